@@ -22,10 +22,10 @@ from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy
 from benchmarks.architectures import ARCHITECTURES, PLAIN
 from benchmarks.harness import SIMULATED, keep_quiet
 from benchmarks.on_the_card import measured_peak, quick_estimate
-from lightning_gpustats._base.memory import CUDA_CONTEXT_MIB
-from lightning_gpustats._base.units import MIB
 from lightning_gpustats._estimate.copies import map_tensors
 from lightning_gpustats._estimate.repeated import repeated_blocks
+from lightning_gpustats._format.memory import CUDA_CONTEXT_MIB
+from lightning_gpustats._format.units import MIB
 
 PRECISIONS = ("32-true", "bf16-mixed", "16-mixed", "bf16-true")
 TOLERANCE = {"auto": 0.03, "ddp": 0.05, "fsdp": 0.05}

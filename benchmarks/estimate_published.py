@@ -18,11 +18,11 @@ from torch.nn import functional
 from benchmarks import architectures
 from benchmarks.architectures import Task, classify, labelled, own_loss
 from benchmarks.harness import keep_quiet
-from lightning_gpustats._base.allocator import replay
-from lightning_gpustats._base.units import MIB
 from lightning_gpustats._estimate.rehearsal import Rehearser
 from lightning_gpustats._estimate.settings import checked_card, checked_settings
 from lightning_gpustats._estimate.verdict import judge
+from lightning_gpustats._format.units import MIB
+from lightning_gpustats._report.allocator import replay
 
 GB, GIB = 1e9, 1024 * MIB
 ALLOCATED_TOLERANCE = 0.02

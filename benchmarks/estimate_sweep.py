@@ -16,11 +16,11 @@ import torch
 from benchmarks.architectures import ARCHITECTURES
 from benchmarks.harness import keep_quiet
 from benchmarks.on_the_card import empty_the_card, measured_peak
-from lightning_gpustats._base.units import MIB
 from lightning_gpustats._estimate.estimate import find_largest_batch
 from lightning_gpustats._estimate.rehearsal import Rehearser
 from lightning_gpustats._estimate.settings import checked_card, checked_settings
 from lightning_gpustats._estimate.verdict import judge
+from lightning_gpustats._format.units import MIB
 
 PRECISIONS = ("32-true", "bf16-mixed", "16-mixed", "bf16-true")
 CARD_GIB = (6, 8, 12, 16, 24, 40)

@@ -6,8 +6,8 @@ import time
 from torch.distributed import TCPStore
 
 from benchmarks.harness import Spread, describe_machine
-from lightning_gpustats._base.metrics import ACROSS_RANKS
-from lightning_gpustats._session.ranks.reports import combine_reports, pack_report
+from lightning_gpustats._format.keys import ACROSS_RANKS
+from lightning_gpustats._gpu.ranks import combine_reports, pack_report
 
 WORLD_SIZES = (8, 64, 512, 4096)
 ROUNDS = 31

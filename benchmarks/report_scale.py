@@ -16,7 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from lightning_gpustats._base import metrics as _metrics
+from lightning_gpustats._format import keys as _metrics
 
 MODULES = 10_000
 TRACES = 4

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from benchmarks.harness import Spread, Workload, train, verdict
-from lightning_gpustats._hardware.devices import card_uuid
-from lightning_gpustats._hardware.nvml import Nvml
-from lightning_gpustats._hardware.sampler import Sampler
-from lightning_gpustats._hardware.vendor import SENSORS
+from lightning_gpustats._core.devices import card_uuid
+from lightning_gpustats._gpu.nvml import Nvml
+from lightning_gpustats._gpu.sampler import Sampler
+from lightning_gpustats._gpu.vendor import SENSORS
 
 TARGET_PCT = 1.0
 

@@ -18,7 +18,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from benchmarks.harness import Spread, describe_machine, interleave, keep_quiet, verdict
 from lightning_gpustats import monitor
-from lightning_gpustats._measure.flops.counter import FlopCounter
+from lightning_gpustats._flops.counter import FlopCounter
 
 ROUNDS = 7
 MOST_SLOWDOWN = 2

@@ -9,19 +9,19 @@
 import importlib as _importlib
 import typing as _typing
 
-from lightning_gpustats._base.log import get_log_level, log_to_file, set_log_level
+from lightning_gpustats._log import get_log_level, log_to_file, set_log_level
 
 if _typing.TYPE_CHECKING:
+    from lightning_gpustats._embeddings.callback import EmbeddingStatsMonitor
     from lightning_gpustats._estimate.estimate import estimate_memory
+    from lightning_gpustats._flops.callback import MFUMonitor
+    from lightning_gpustats._flops.registry import register_flop_formula
+    from lightning_gpustats._gpu.callback import GPUStatsMonitor
     from lightning_gpustats._loops.monitor import monitor
-    from lightning_gpustats._measure.flops.registry import register_flop_formula
-    from lightning_gpustats._measure.memory.stats import MemStats
+    from lightning_gpustats._memory.callback import MemoryTracerCallback
+    from lightning_gpustats._memory.stats import MemStats
     from lightning_gpustats._report.report import load_report
-    from lightning_gpustats.callbacks._embedding import EmbeddingStatsMonitor
-    from lightning_gpustats.callbacks._gpu_stats import GPUStatsMonitor
-    from lightning_gpustats.callbacks._memory import MemoryTracerCallback
-    from lightning_gpustats.callbacks._mfu import MFUMonitor
-    from lightning_gpustats.callbacks._time import TimeTracerCallback
+    from lightning_gpustats._timing.callback import TimeTracerCallback
 
 __version__ = "0.3.0.dev0"
 
@@ -46,13 +46,13 @@ _HOMES = {
     "estimate_memory": "_estimate.estimate",
     "load_report": "_report.report",
     "monitor": "_loops.monitor",
-    "EmbeddingStatsMonitor": "callbacks._embedding",
-    "GPUStatsMonitor": "callbacks._gpu_stats",
-    "MFUMonitor": "callbacks._mfu",
-    "register_flop_formula": "_measure.flops.registry",
-    "MemStats": "_measure.memory.stats",
-    "MemoryTracerCallback": "callbacks._memory",
-    "TimeTracerCallback": "callbacks._time",
+    "EmbeddingStatsMonitor": "_embeddings.callback",
+    "GPUStatsMonitor": "_gpu.callback",
+    "MFUMonitor": "_flops.callback",
+    "register_flop_formula": "_flops.registry",
+    "MemStats": "_memory.stats",
+    "MemoryTracerCallback": "_memory.callback",
+    "TimeTracerCallback": "_timing.callback",
 }
 
 

@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 
-from lightning_gpustats._base import log
+from lightning_gpustats import _log as log
 from tests.embedding.simulated_counts import any_bits_as_a_count
 
 SIMULATED = os.environ.get("SIMGPU") == "1"

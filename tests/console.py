@@ -20,8 +20,8 @@ from typing import NamedTuple
 
 import pytest
 
-from lightning_gpustats._base.metrics import BUCKET_KEYS
 from lightning_gpustats._cli.main import main
+from lightning_gpustats._format.keys import BUCKET_KEYS
 
 SIMULATOR = "tests/simgpu/run"
 #: What `tests/simgpu/run lightning-gpustats run --trace-time examples/slow_run.py NAME` wrote, without the raw trace.

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import lightning_gpustats
-from lightning_gpustats._base import metrics as _metrics
+from lightning_gpustats._format import keys as _metrics
 from lightning_gpustats._report.rules.catalogue import RULES
 from tests.every_callback.kit import SIGNS, Model, data, monitors
 from tests.support import ROOT, make_trainer, read_csv, read_run_file

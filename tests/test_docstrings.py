@@ -10,7 +10,7 @@ import typing
 import pytest
 
 import lightning_gpustats
-from lightning_gpustats.callbacks._import_paths import Callback
+from lightning_gpustats._core.callback import Callback
 from tests.support import ROOT
 
 

@@ -7,14 +7,14 @@ import threading
 
 import pytest
 
-from lightning_gpustats._base.threads import thread_stacks
+from lightning_gpustats._torch.threads import thread_stacks
 from tests.support import ROOT
 
 # Freeing a `threading.local` takes the lock that `sys._current_frames()` holds. Each round leaves one as garbage, and
 # moves the start of the next collection on by one allocation, so that some round has it inside the read.
 COLLECTION_AT_EVERY_POINT = """
 import gc, threading
-from lightning_gpustats._session.stacks import describe_threads
+from lightning_gpustats._core.stacks import describe_threads
 
 for allocations in range(1, 60):
     done = threading.Event()

@@ -49,7 +49,7 @@ def test_log_to_file_refuses_a_path_that_is_no_folder(tmp_path):
 
 @pytest.mark.parametrize("setup", ["", "import logging; logging.basicConfig()"])
 def test_a_message_reaches_the_console_once(setup):
-    script = f"from lightning_gpustats._base import log as _log\n{setup}\n_log.inform_once('a', 'hello')"
+    script = f"from lightning_gpustats import _log\n{setup}\n_log.inform_once('a', 'hello')"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert (done.stdout, done.stderr.count("hello")) == ("", 1)
 

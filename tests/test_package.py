@@ -45,11 +45,9 @@ def test_public_names():
         "set_log_level",
     ]
     assert all(getattr(lightning_gpustats, name).__doc__ for name in lightning_gpustats.__all__)
-    assert {name for name in dir(lightning_gpustats) if name[0] != "_"} - {"callbacks"} == set(
-        lightning_gpustats.__all__
-    )
+    assert {name for name in dir(lightning_gpustats) if name[0] != "_"} == set(lightning_gpustats.__all__)
     modules = pkgutil.walk_packages(lightning_gpustats.__path__, "lightning_gpustats.")
-    assert [module.name for module in modules if "._" not in module.name] == ["lightning_gpustats.callbacks"]
+    assert [module.name for module in modules if "._" not in module.name] == []
 
 
 def test_importing_the_package_imports_neither_torch_nor_lightning():

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import lightning_gpustats
-from lightning_gpustats._base import metrics
 from lightning_gpustats._cli.main import main
+from lightning_gpustats._format import keys as metrics
 from lightning_gpustats._report.read.summary import FIGURES
 from lightning_gpustats._report.rules.catalogue import RULES
 from tests.report.support import STORED_RUN, command, report

@@ -12,9 +12,9 @@ from lightning.pytorch.loggers import CSVLogger
 from mlflow.utils.validation import _validate_metric_name
 
 from lightning_gpustats import GPUStatsMonitor, MemoryTracerCallback, MFUMonitor, load_report
-from lightning_gpustats._base import runfiles
-from lightning_gpustats._base.metrics import name_for_key
-from lightning_gpustats._session.output import Output
+from lightning_gpustats._core.writer import Output
+from lightning_gpustats._format import runfiles
+from lightning_gpustats._format.keys import name_for_key
 from tests.report.support import window, write_run
 from tests.report.workloads import Scripted
 from tests.support import Task, loader, make_trainer, read_csv, read_run_file
@@ -43,7 +43,7 @@ def test_a_full_or_read_only_disk_costs_one_warning(tmp_path, monkeypatch, messa
         raise OSError(code, os.strerror(code), path)
 
     # Root may write to any folder, and a test cannot mount a disk.
-    monkeypatch.setattr("lightning_gpustats._base.runfiles.open", refuse, raising=False)
+    monkeypatch.setattr("lightning_gpustats._format.runfiles.open", refuse, raising=False)
     make_trainer(tmp_path, [GPUStatsMonitor()]).fit(Task(), loader(10))
     assert list(read_csv(tmp_path)["host/rss_mib"]) == [4, 9]
     assert len(messages.warnings) == 1

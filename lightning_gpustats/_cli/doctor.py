@@ -13,13 +13,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from lightning_gpustats import __version__
-from lightning_gpustats._base import units
+from lightning_gpustats._format import units
 from lightning_gpustats._report.diagnosis import JSON_FORMAT_VERSION
 from lightning_gpustats._report.read import fields
 from lightning_gpustats._report.render.terminal import Screen
 
 _PACKAGES = ("torch", "lightning", "pytorch-lightning", "nvidia-ml-py", "plotly", "jinja2")
-_CHILD = "import sys; sys.path[:] = sys.argv[1:]; from lightning_gpustats._hardware.checkup import main; main()"
+_CHILD = "import sys; sys.path[:] = sys.argv[1:]; from lightning_gpustats._gpu.checkup import main; main()"
 # Importing torch from a cold network disk is slow without being stuck.
 _IMPORT_WITHIN_S = 300.0
 

@@ -5,8 +5,8 @@ import os
 import subprocess
 import sys
 
+from lightning_gpustats._loops import environment as _entry_point
 from lightning_gpustats._report.errors import ReportError
-from lightning_gpustats.callbacks import _entry_point
 
 
 def run_script(command: list[str], *, traces_time: bool) -> int:

@@ -9,8 +9,8 @@ from unittest import mock
 import torch
 
 from lightning_gpustats._estimate.autocast import Autocast, Policy
+from lightning_gpustats._estimate.card_memory import CardSpec
 from lightning_gpustats._estimate.kernels import Kernels
-from lightning_gpustats._hardware.card_memory import CardSpec
 from lightning_gpustats._torch import private
 
 # Our kernels must hear the calls inside torch's own composite operators, in this thread only, before the CPU's autocast

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_gpustats._core.tensors import tensors_in
 from lightning_gpustats._estimate.shapes import map_leaves
-from lightning_gpustats._measure.containers import tensors_in
 from lightning_gpustats._torch import private
 
 LOWER_PRECISION = """

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.overrides import TorchFunctionMode
 
-from lightning_gpustats._base.frames import is_users_module, library_file, module_of
+from lightning_gpustats._core.stacks import is_users_module, library_file, module_of
 
 TESTS_THE_DEVICE = re.compile(r"""\.(is_cuda|on_gpu)\b|\.type\s*(==|!=|in)\s*\(?["'](cuda|cpu)""")
 LOOKS_FOR_A_CARD = re.compile(r"\bcuda\.is_available\(")

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from lightning_gpustats._core.callback import Monitor
+
 _OWN_PACKAGES = ("lightning.pytorch.", "pytorch_lightning.")
 #: These keep nothing on the card. They write files, print, or act on losses that a rehearsal does not compute.
 _IDLE = {
@@ -32,7 +34,7 @@ def taking_part(callbacks: list[Any]) -> list[Any]:
 
     def is_idle(callback: Any) -> bool:
         is_lightnings = type(callback).__module__.startswith(_OWN_PACKAGES)
-        is_a_monitor = any(cls.__module__.startswith("lightning_gpustats.callbacks.") for cls in type(callback).__mro__)
+        is_a_monitor = isinstance(callback, Monitor)
         classes = _lightnings_classes(callback)
         return is_a_monitor or "ProgressBar" in classes or (is_lightnings and not _IDLE.isdisjoint(classes))
 

@@ -13,15 +13,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_gpustats._base.frames import is_called_from, running_line
+from lightning_gpustats._core.stacks import is_called_from, running_line
+from lightning_gpustats._core.tensors import tensors_in
 from lightning_gpustats._estimate.branches import read_picks_a_branch
+from lightning_gpustats._estimate.card_memory import CardSpec
 from lightning_gpustats._estimate.errors import NoEstimate, depends_on_data
 from lightning_gpustats._estimate.hollow import Contents, Layout, Provenance, contents_of, hollow_tensor
 from lightning_gpustats._estimate.scratch import Scratch
 from lightning_gpustats._estimate.shapes import ShapeCache, map_leaves
 from lightning_gpustats._estimate.tape import Tape
-from lightning_gpustats._hardware.card_memory import CardSpec
-from lightning_gpustats._measure.containers import tensors_in
 from lightning_gpustats._torch import private
 from lightning_gpustats._torch.autograd import in_backward
 

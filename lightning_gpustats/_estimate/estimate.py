@@ -16,8 +16,6 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
-from lightning_gpustats._base.blocks import group_repeats, with_children_included
-from lightning_gpustats._base.memory import MEMORY_KINDS
 from lightning_gpustats._estimate.alternatives import alternatives
 from lightning_gpustats._estimate.errors import NoEstimate
 from lightning_gpustats._estimate.isolation import contained
@@ -28,6 +26,8 @@ from lightning_gpustats._estimate.result import BlockMemory, MemoryEstimate
 from lightning_gpustats._estimate.settings import Settings, checked_card, checked_settings
 from lightning_gpustats._estimate.shared_state import SharedState
 from lightning_gpustats._estimate.verdict import Verdict, judge
+from lightning_gpustats._format.blocks import group_repeats, with_children_included
+from lightning_gpustats._format.memory import MEMORY_KINDS
 
 
 def estimate_memory(

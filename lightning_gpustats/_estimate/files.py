@@ -23,7 +23,7 @@ from unittest import mock
 
 import torch
 
-from lightning_gpustats._base.frames import is_called_from, library_file, module_of, running_line
+from lightning_gpustats._core.stacks import is_called_from, library_file, module_of, running_line
 
 _WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 #: For each audit event that changes files, the positions of their paths among its arguments.

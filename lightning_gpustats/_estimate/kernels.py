@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lightning_gpustats._hardware.card_memory import CardSpec
+from lightning_gpustats._estimate.card_memory import CardSpec
 
 aten = torch.ops.aten
 

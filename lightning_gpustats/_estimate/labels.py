@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_gpustats._core.modules import users_name
+from lightning_gpustats._core.tensors import tensors_in
 from lightning_gpustats._estimate.hollow import key_of
 from lightning_gpustats._estimate.tape import Tape
-from lightning_gpustats._measure.containers import tensors_in
-from lightning_gpustats._measure.modules.names import users_name
 
 
 class Labels:

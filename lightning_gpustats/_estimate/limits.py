@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 import torch
 
-from lightning_gpustats._base.units import size
 from lightning_gpustats._estimate.branches import GATHERS, LOOKS_FOR_A_CARD, TESTS_THE_DEVICE, WAITS_FOR_LATER
 from lightning_gpustats._estimate.hollow import Provenance
 from lightning_gpustats._estimate.rehearsal import Rehearsal
 from lightning_gpustats._estimate.settings import Settings
 from lightning_gpustats._estimate.verdict import Verdict, judge
+from lightning_gpustats._format.units import size
 
 _MOST_NAMED = 3
 #: A list of losses grows too, but never enough to matter.

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_gpustats._base.units import MIB
+from lightning_gpustats._core.tensors import tensors_in
 from lightning_gpustats._estimate.copies import map_tensors
 from lightning_gpustats._estimate.hollow import Contents, Layout, Provenance, contents_of, hollow_tensor
 from lightning_gpustats._estimate.packages import lightning_of
 from lightning_gpustats._estimate.settings import Settings
 from lightning_gpustats._estimate.tape import Tape
-from lightning_gpustats._measure.containers import tensors_in
+from lightning_gpustats._format.units import MIB
 from lightning_gpustats._torch import private
 from lightning_gpustats._torch.autograd import in_backward
 

@@ -10,10 +10,10 @@ from torch.nn import functional
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
+from lightning_gpustats._core.tensors import tensors_in
 from lightning_gpustats._estimate.dry_run import DryRun
 from lightning_gpustats._estimate.hollow import Layout, Provenance, contents_of, key_of
 from lightning_gpustats._estimate.saving import check_export
-from lightning_gpustats._measure.containers import tensors_in
 from lightning_gpustats._torch import private
 
 _CPU = torch.device("cpu")

@@ -10,10 +10,12 @@ import torch
 from lightning_utilities.core.overrides import is_overridden
 from torch.utils.data import DataLoader, Dataset
 
-from lightning_gpustats._base.frames import line_that_raised, running_line
+from lightning_gpustats._core.callback import Callback
+from lightning_gpustats._core.stacks import line_that_raised, running_line
 from lightning_gpustats._estimate.as_on_cuda import CudaChoices
 from lightning_gpustats._estimate.branches import UsersFunctions
 from lightning_gpustats._estimate.callbacks import as_list, taking_part, what_comes_later
+from lightning_gpustats._estimate.card_memory import CardSpec
 from lightning_gpustats._estimate.copies import first_dimensions, hollow_batch, hollow_copies
 from lightning_gpustats._estimate.dry_run import DryRun, Observations
 from lightning_gpustats._estimate.errors import NoEstimate, depends_on_data
@@ -30,9 +32,7 @@ from lightning_gpustats._estimate.shapes import ShapeCache
 from lightning_gpustats._estimate.shared_state import SharedState
 from lightning_gpustats._estimate.stand_in import CLAIMED_BATCHES, Director, stand_in_trainer, what_it_lacks
 from lightning_gpustats._estimate.tape import Tape
-from lightning_gpustats._hardware.card_memory import CardSpec
 from lightning_gpustats._torch import private
-from lightning_gpustats.callbacks._import_paths import Callback
 
 #: The first step makes the optimizer's state, the second runs beside it, and by the third the allocator has settled.
 _STEPS = 3

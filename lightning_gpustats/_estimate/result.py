@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_gpustats._base import units
-from lightning_gpustats._base.blocks import worth_showing
 from lightning_gpustats._estimate.verdict import Fits
+from lightning_gpustats._format import units
+from lightning_gpustats._format.blocks import worth_showing
 from lightning_gpustats._report.diagnosis import JSON_FORMAT_VERSION
 from lightning_gpustats._report.render.terminal import Screen
 

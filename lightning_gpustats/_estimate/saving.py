@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from lightning_gpustats._base.frames import is_called_from, running_line
+from lightning_gpustats._core.stacks import is_called_from, running_line
 from lightning_gpustats._estimate.dry_run import DryRun
 from lightning_gpustats._estimate.errors import NoEstimate
 from lightning_gpustats._estimate.files import running_guard

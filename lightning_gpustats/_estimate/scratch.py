@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_gpustats._base.units import round_up
+from lightning_gpustats._estimate.card_memory import CardSpec
 from lightning_gpustats._estimate.hollow import key_of
 from lightning_gpustats._estimate.tape import Tape
-from lightning_gpustats._hardware.card_memory import CardSpec
-from lightning_gpustats._measure.memory.workspaces import default_workspace
+from lightning_gpustats._format.units import round_up
+from lightning_gpustats._memory.workspaces import default_workspace
 
 aten = torch.ops.aten
 

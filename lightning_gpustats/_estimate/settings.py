@@ -7,9 +7,9 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from lightning_gpustats._base import arguments
-from lightning_gpustats._base.units import MIB
-from lightning_gpustats._hardware.card_memory import CardSpec, cards_called, known_cards, short_name
+from lightning_gpustats._core import arguments
+from lightning_gpustats._estimate.card_memory import CardSpec, cards_called, known_cards, short_name
+from lightning_gpustats._format.units import MIB
 
 PRECISIONS = ("32-true", "bf16-mixed", "16-mixed", "bf16-true", "16-true", "64-true")
 _PRECISION_ALIASES = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}

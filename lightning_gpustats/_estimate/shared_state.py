@@ -13,7 +13,7 @@ from typing import Any
 import numpy
 import torch
 
-from lightning_gpustats._base.frames import is_users_module, library_file
+from lightning_gpustats._core.stacks import is_users_module, library_file
 
 #: A search goes breadth first, and ends after this many objects. A longer container is a data set, and is not opened.
 _MOST_OBJECTS, _MOST_ITEMS = 50_000, 10_000

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from lightning_gpustats._base.allocator import Request
+from lightning_gpustats._report.allocator import Request
 
 _HANDED_OVER_WITHIN = 16
 

@@ -2,11 +2,11 @@
 
 from typing import Literal, NamedTuple
 
-from lightning_gpustats._base.allocator import fits_safely, replay
-from lightning_gpustats._base.memory import CUDA_CONTEXT_MIB
-from lightning_gpustats._base.units import MIB
 from lightning_gpustats._estimate.settings import Settings
 from lightning_gpustats._estimate.tape import Tape
+from lightning_gpustats._format.memory import CUDA_CONTEXT_MIB
+from lightning_gpustats._format.units import MIB
+from lightning_gpustats._report.allocator import fits_safely, replay
 
 Fits = Literal["yes", "borderline", "no"]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from lightning_gpustats._base.log import warn_once
+from lightning_gpustats._log import warn_once
 from lightning_gpustats._torch import private
 
 

@@ -6,17 +6,17 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, TypeVar, cast
 
-from lightning_gpustats._base import log
-from lightning_gpustats._base.metrics import Bucket
+from lightning_gpustats import _log as log
+from lightning_gpustats._core.budget import Activity
+from lightning_gpustats._core.loggers import finalize_loggers
+from lightning_gpustats._core.probe import Stage
+from lightning_gpustats._core.ranks import follow_rank_zero
+from lightning_gpustats._core.session import ProbeFactory, Session
+from lightning_gpustats._core.stopwatch import OPTIMIZER, PLAIN
+from lightning_gpustats._format.keys import Bucket
 from lightning_gpustats._loops.backward import BackwardWatch
 from lightning_gpustats._loops.plain import PlainLoop
 from lightning_gpustats._loops.updates import UpdateWatch
-from lightning_gpustats._session.budget import Activity
-from lightning_gpustats._session.loggers import finalize_loggers
-from lightning_gpustats._session.probe import Stage
-from lightning_gpustats._session.ranks.store import follow_rank_zero
-from lightning_gpustats._session.session import ProbeFactory, Session
-from lightning_gpustats._session.stopwatch import OPTIMIZER, PLAIN
 
 _Method = TypeVar("_Method", bound=Callable[..., None])
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from lightning_gpustats._base.advice import LoopKind
+from lightning_gpustats._core import trainer as _strategy
 from lightning_gpustats._loops.plain import LoopSettings, PlainLoop
-from lightning_gpustats.callbacks import _strategy
+from lightning_gpustats._report.advice import LoopKind
 
 
 class FabricLoop(PlainLoop):

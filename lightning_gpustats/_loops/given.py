@@ -7,10 +7,10 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from lightning_gpustats.callbacks._base import Monitor
-from lightning_gpustats.callbacks._gpu_stats import GPUStatsMonitor
-from lightning_gpustats.callbacks._memory import MemoryTracerCallback
-from lightning_gpustats.callbacks._mfu import MFUMonitor
+from lightning_gpustats._core.callback import Monitor
+from lightning_gpustats._flops.callback import MFUMonitor
+from lightning_gpustats._gpu.callback import GPUStatsMonitor
+from lightning_gpustats._memory.callback import MemoryTracerCallback
 
 #: The attribute that holds the model, by the wrapper's class. Names serve both of Lightning's import paths.
 _WRAPPERS = {

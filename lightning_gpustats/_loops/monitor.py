@@ -11,14 +11,15 @@ from typing import Any, Literal, get_args
 import torch
 from torch.optim import Optimizer
 
-from lightning_gpustats._base import arguments, log
-from lightning_gpustats._base.metrics import BUCKETS, Bucket
+from lightning_gpustats import _log as log
+from lightning_gpustats._core import arguments
+from lightning_gpustats._core.callback import probe_factories
+from lightning_gpustats._core.session import ProbeFactory
+from lightning_gpustats._format.keys import BUCKETS, Bucket
 from lightning_gpustats._loops import given
 from lightning_gpustats._loops.driver import Driver
 from lightning_gpustats._loops.fabric import FabricLoop
 from lightning_gpustats._loops.plain import LoopSettings, PlainLoop
-from lightning_gpustats._session.session import ProbeFactory
-from lightning_gpustats.callbacks._base import probe_factories
 
 StepStage = Literal["train", "val", "test", "predict"]
 _STAGES = get_args(StepStage)

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from lightning_gpustats._base.advice import LoopKind
-from lightning_gpustats._base.metrics import Bucket
+from lightning_gpustats._format.keys import Bucket
 from lightning_gpustats._loops.precision import Precision
 from lightning_gpustats._loops.progress import Progress, steps_taken
+from lightning_gpustats._report.advice import LoopKind
 
 
 class LoopSettings(NamedTuple):

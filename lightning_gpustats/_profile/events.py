@@ -5,7 +5,7 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from lightning_gpustats._base.profile import MODULE_MARK, STEP_MARK
+from lightning_gpustats._format.profile import MODULE_MARK, STEP_MARK
 from lightning_gpustats._profile import names
 from lightning_gpustats._profile.shapes import TracedProduct, product_of, shapes_of
 from lightning_gpustats._profile.stream import read_events

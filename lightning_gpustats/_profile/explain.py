@@ -4,11 +4,11 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from lightning_gpustats._base import units
-from lightning_gpustats._base.collector import collector_paused
-from lightning_gpustats._base.profile import TIME_KINDS
+from lightning_gpustats._format import units
+from lightning_gpustats._format.profile import TIME_KINDS
 from lightning_gpustats._profile.calls import nest_calls
 from lightning_gpustats._profile.causes import find_causes
+from lightning_gpustats._profile.collector import collector_paused
 from lightning_gpustats._profile.events import Events, load_events
 from lightning_gpustats._profile.idle import idle_by_place
 from lightning_gpustats._profile.stream import TraceError

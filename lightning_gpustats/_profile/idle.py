@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
 
-from lightning_gpustats._base.profile import BETWEEN_STEPS, OUTSIDE_MODULES
+from lightning_gpustats._format.profile import BETWEEN_STEPS, OUTSIDE_MODULES
 from lightning_gpustats._profile.calls import Calls, ModuleChanges
 from lightning_gpustats._profile.work import Piece, Steps
 

@@ -3,7 +3,7 @@
 import functools
 import re
 
-from lightning_gpustats._base.profile import TimeKind
+from lightning_gpustats._format.profile import TimeKind
 
 _PRODUCT_OPERATOR = re.compile(
     r"aten::_?(?:(?:add|badd|scaled_|int_|grouped_|scaled_grouped_|sparse_|sparse_add)?b?mm(?:_v2|_activation)?_?"

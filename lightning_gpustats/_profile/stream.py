@@ -13,7 +13,7 @@ import zlib
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
-from lightning_gpustats._base import units
+from lightning_gpustats._format import units
 
 #: Unpacked. A trace of twenty million events is smaller.
 LARGEST_TRACE = 8 * 2**30

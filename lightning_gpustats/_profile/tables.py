@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from lightning_gpustats._base.blocks import with_ancestors
-from lightning_gpustats._base.profile import COMMUNICATION
+from lightning_gpustats._format.blocks import with_ancestors
+from lightning_gpustats._format.profile import COMMUNICATION
 from lightning_gpustats._profile import names
 from lightning_gpustats._profile.shapes import TracedProduct
 from lightning_gpustats._profile.work import Piece

@@ -3,7 +3,7 @@
 import heapq
 from operator import attrgetter
 
-from lightning_gpustats._base.profile import TIME_KINDS
+from lightning_gpustats._format.profile import TIME_KINDS
 from lightning_gpustats._profile.work import Piece
 
 _RANKS = {kind: rank for rank, kind in enumerate(TIME_KINDS)}

@@ -3,7 +3,7 @@
 import bisect
 from dataclasses import dataclass
 
-from lightning_gpustats._base.profile import BETWEEN_STEPS, COMPILED, EARLIER, OPTIMIZER, OUTSIDE_MODULES, TimeKind
+from lightning_gpustats._format.profile import BETWEEN_STEPS, COMPILED, EARLIER, OPTIMIZER, OUTSIDE_MODULES, TimeKind
 from lightning_gpustats._profile import names
 from lightning_gpustats._profile.calls import Calls, HostCall
 from lightning_gpustats._profile.events import Events, HostRange

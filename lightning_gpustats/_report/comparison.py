@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from lightning_gpustats._base import units
+from lightning_gpustats._format import units
 from lightning_gpustats._report.diagnosis import JSON_FORMAT_VERSION, Diagnosis
 from lightning_gpustats._report.errors import ReportError
 from lightning_gpustats._report.gates import Gate, check_gates, how_it_ended

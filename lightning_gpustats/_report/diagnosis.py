@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from lightning_gpustats._base import units
-from lightning_gpustats._base.metrics import STAGE_NAMES
+from lightning_gpustats._format import units
+from lightning_gpustats._format.keys import STAGE_NAMES
 from lightning_gpustats._report.notes import notes_on
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.read.summary import MOST_BLOCKS, heaviest_blocks, heaviest_modules, summarise

@@ -2,8 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
-from lightning_gpustats._base import metrics as keys
-from lightning_gpustats._base import runfiles, units
+from lightning_gpustats._format import keys, runfiles, units
 from lightning_gpustats._report.read.run import Run
 
 _NOTABLE_UNMARKED_SHARE = 0.2

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lightning_gpustats._base.log import warn_once
+from lightning_gpustats._log import warn_once
 
 
 class MissingTorchName(Exception):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lightning_gpustats._torch import notice, private
+from lightning_gpustats._torch import patch, private
 
 #: Held while we run the process's one profiler.
 _in_use = threading.Lock()
@@ -50,9 +50,9 @@ class AllocationLog:
             self.gave_way = True
             return
         self._cleanup.callback(_in_use.release)
-        self._cleanup.callback(notice.before_fork(self._give_way))
+        self._cleanup.callback(patch.before_fork(self._give_way))
         for name in ("user_prepares_profiler", "user_enables_profiler"):
-            self._cleanup.callback(notice.before_private_call(name, self._give_way))
+            self._cleanup.callback(patch.before_private_call(name, self._give_way))
         types, disable = private.profiler_types, private.disable_profiler
         # The flags are for shapes, memory, stacks, FLOPs and modules.
         flags = (False, True, False, False, False)

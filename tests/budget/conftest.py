@@ -1,7 +1,7 @@
 import pytest
 
-from lightning_gpustats._hardware import clock as host_clock
-from lightning_gpustats._session import budget
+from lightning_gpustats._core import budget
+from lightning_gpustats._core import timeline as host_clock
 from tests.budget.planted import ScriptedTime
 
 

@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch.plugins.io import AsyncCheckpointIO
 
 from lightning_gpustats import GPUStatsMonitor
-from lightning_gpustats._base.metrics import BUCKETS
+from lightning_gpustats._format.keys import BUCKETS
 from tests.budget.planted import Plan, Slow, fit_planted
 from tests.report.support import STORED_RUN, assert_quiet, command, findings, report, unchecked, window, write_run
 from tests.support import Task, make_trainer

@@ -2,7 +2,7 @@
 
 from unittest import mock
 
-from lightning_gpustats._hardware.readback import Readback
+from lightning_gpustats._core.devices import Readback
 
 
 def any_bits_as_a_count():

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from benchmarks.on_the_card import quick_estimate
-from lightning_gpustats._base.units import MIB
+from lightning_gpustats._format.units import MIB
 
 WIDTH, DEPTH = 2048, 4
 #: Of one layer's weight, and of one sample's features, in fp32.

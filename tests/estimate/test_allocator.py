@@ -5,8 +5,8 @@ import random
 import pytest
 import torch
 
-from lightning_gpustats._base.allocator import Request, fits_safely, replay
-from lightning_gpustats._base.units import MIB
+from lightning_gpustats._format.units import MIB
+from lightning_gpustats._report.allocator import Request, fits_safely, replay
 from tests.support import in_new_process
 
 

@@ -28,10 +28,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks.architectures import ARCHITECTURES, Task, classify, from_timm, from_torchvision, labelled
 from benchmarks.on_the_card import quick_estimate
 from lightning_gpustats import estimate_memory
-from lightning_gpustats._base.units import MIB
 from lightning_gpustats._cli.main import main
 from lightning_gpustats._estimate import autocast
-from lightning_gpustats._hardware.card_memory import cards_called, known_cards, short_name
+from lightning_gpustats._estimate.card_memory import cards_called, known_cards, short_name
+from lightning_gpustats._format.units import MIB
 from tests.estimate.support import DEPTH, ROW, WEIGHT, WIDTH, WORKSPACES, Block, Stack, near, peak, rows
 from tests.support import ROOT
 

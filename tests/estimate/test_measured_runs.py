@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader
 
 from benchmarks.architectures import from_torchvision
 from lightning_gpustats import GPUStatsMonitor, MemoryTracerCallback, monitor
-from lightning_gpustats._base.blocks import group_repeats, with_children_included
-from lightning_gpustats._base.units import MIB
+from lightning_gpustats._format.blocks import group_repeats, with_children_included
+from lightning_gpustats._format.units import MIB
 from lightning_gpustats._report.render.closing import closing_lines
 from tests.estimate.support import DEPTH, ROW, WIDTH, Block, Stack
 from tests.report.support import command, findings, report

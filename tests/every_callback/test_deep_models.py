@@ -14,7 +14,7 @@ from lightning_gpustats import (
     MFUMonitor,
     TimeTracerCallback,
 )
-from lightning_gpustats._measure.modules.calls import DEEPEST_CALL
+from lightning_gpustats._torch.module_calls import DEEPEST_CALL
 from tests.support import Repeat, Task, make_trainer, read_csv, read_run_file, watched_modules
 
 

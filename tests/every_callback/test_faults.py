@@ -11,10 +11,10 @@ import lightning.pytorch as pl
 import pytest
 
 from lightning_gpustats._cli.main import main
-from lightning_gpustats._measure.modules.call_stack import CallStack
-from lightning_gpustats._session import probe_set
-from lightning_gpustats._session.output import Output
-from lightning_gpustats._session.stopwatch import Stopwatch
+from lightning_gpustats._core import probe_set
+from lightning_gpustats._core.stopwatch import Stopwatch
+from lightning_gpustats._core.writer import Output
+from lightning_gpustats._memory.module_tracker import CallStack
 from tests.every_callback.kit import (
     EVERY_NAME,
     SIGNS,

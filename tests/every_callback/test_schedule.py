@@ -1,8 +1,8 @@
 """Steps that one probe has reserved are left alone by the others."""
 
 from lightning_gpustats import MemoryTracerCallback, MFUMonitor
-from lightning_gpustats._session.probe import Probe
-from lightning_gpustats.callbacks._base import Monitor
+from lightning_gpustats._core.callback import Monitor
+from lightning_gpustats._core.probe import Probe
 from tests.every_callback.kit import Model, assert_logged, data
 from tests.support import make_trainer, read_csv, read_run_file
 

@@ -12,7 +12,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from lightning_gpustats import EmbeddingStatsMonitor, GPUStatsMonitor, MemoryTracerCallback, MFUMonitor, monitor
-from lightning_gpustats._measure.batches import BatchArrays
+from lightning_gpustats._core.tensors import BatchArrays
 from tests.loops.kit import curves
 from tests.support import read_run_file
 

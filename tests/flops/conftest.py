@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from lightning_gpustats._measure.flops import registry
+from lightning_gpustats._flops import registry
 
 
 @pytest.fixture(autouse=True)

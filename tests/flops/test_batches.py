@@ -10,8 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_gpustats import MemoryTracerCallback, MFUMonitor
-from lightning_gpustats._measure.batches import BatchSizes, shapes_of
-from lightning_gpustats._measure.containers import named_tensors, tensors_in
+from lightning_gpustats._core.tensors import BatchSizes, named_tensors, shapes_of, tensors_in
 from tests.flops.running import Batches, fit
 from tests.support import Task, make_trainer, read_run_file
 

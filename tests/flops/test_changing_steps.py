@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from lightning_gpustats import MFUMonitor
-from lightning_gpustats._measure.flops.planner import Planner
-from lightning_gpustats._measure.flops.work import Work
+from lightning_gpustats._flops.planner import Planner
+from lightning_gpustats._flops.work import Work
 from tests.flops.models import GAN, GPT, ids, mlp, mlp_flops
 from tests.flops.running import Batches, fit, read_run
 from tests.report.support import report

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_gpustats._measure.flops.counter import FlopCounter
-from lightning_gpustats._measure.flops.registry import counter_for
+from lightning_gpustats._flops.counter import FlopCounter
+from lightning_gpustats._flops.registry import counter_for
 
 aten = torch.ops.aten
 ones = torch.ones

@@ -9,10 +9,11 @@ import torch
 from torch import nn
 
 from lightning_gpustats import MFUMonitor
-from lightning_gpustats._hardware import measured_peak, peaks
-from lightning_gpustats._hardware.card_memory import cards_called
-from lightning_gpustats._hardware.devices import tf32_settings
-from lightning_gpustats._hardware.peaks import mixed_peak, rated_peaks, rating_by_name
+from lightning_gpustats._core import peaks
+from lightning_gpustats._core.devices import tf32_settings
+from lightning_gpustats._core.peaks import mixed_peak, rated_peaks, rating_by_name
+from lightning_gpustats._estimate.card_memory import cards_called
+from lightning_gpustats._flops import measured_peak
 from tests.flops.models import mlp, mlp_flops
 from tests.flops.running import fit
 from tests.support import Repeat, Task, in_new_process, loader

@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_sequence
 
 from lightning_gpustats import GPUStatsMonitor, MFUMonitor
-from lightning_gpustats._hardware import clock
+from lightning_gpustats._core import timeline as clock
 from tests.flops.models import GPT, ids, mlp_flops
 from tests.flops.running import Batches, fit
 from tests.support import Repeat, Task, is_observing, loader, make_trainer, read_csv

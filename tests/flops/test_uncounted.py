@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode, flop_registry
 
 from lightning_gpustats import MFUMonitor, register_flop_formula
-from lightning_gpustats._measure.flops import formulas
+from lightning_gpustats._flops import formulas
 from tests.flops.models import mlp_flops
 from tests.flops.running import fit, read_run
 from tests.support import Task, is_observing, loader, make_trainer

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lightning_gpustats._hardware.gauges import WindowMeans, add_sample
-from lightning_gpustats._hardware.samples import Samples
+from lightning_gpustats._gpu.gauges import WindowMeans, add_sample
+from lightning_gpustats._gpu.samples import Samples
 
 
 def sample(gauges, value, now, lifetime_s=10.0):

@@ -14,8 +14,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_gpustats import GPUStatsMonitor
-from lightning_gpustats._hardware import host_memory
-from lightning_gpustats._hardware.host_limits import HostLimits
+from lightning_gpustats._gpu import host as host_memory
+from lightning_gpustats._gpu.host import HostLimits
 from tests.gpu_stats.workloads import idle_run
 from tests.report.support import CARD, assert_quiet, findings, unchecked, window, write_run
 from tests.report.workloads import Scripted

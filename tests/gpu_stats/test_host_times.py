@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from lightning_gpustats import GPUStatsMonitor
-from lightning_gpustats._hardware import clock
+from lightning_gpustats._core import timeline as clock
 from tests.budget.planted import ScriptedTime
 from tests.gpu_stats.test_steps import TwoOptimizers
 from tests.support import Repeat, Task, make_trainer, read_csv

@@ -7,9 +7,8 @@ import pytest
 from torch import distributed
 from torch.distributed import TCPStore
 
-from lightning_gpustats._session.ranks.exchange import RankExchange
-from lightning_gpustats._session.ranks.reports import combine_reports, pack_report
-from lightning_gpustats._session.ranks.store import announce_log_dir, announced_log_dir
+from lightning_gpustats._core.ranks import announce_log_dir, announced_log_dir
+from lightning_gpustats._gpu.ranks import RankExchange, combine_reports, pack_report
 
 WAIT, FORWARD, POWER = "batch_time/inter_step_ms", "batch_time/forward_ms", "gpu{i}/power.draw_w"
 

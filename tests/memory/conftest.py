@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from lightning_gpustats._measure.compilation import has_compiled_code
+from lightning_gpustats._torch.compiler import has_compiled_code
 
 pytest.register_assert_rewrite("tests.memory.support")
 

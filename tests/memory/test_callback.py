@@ -12,11 +12,11 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from torch import nn
 
 from lightning_gpustats import MemoryTracerCallback, MemStats
-from lightning_gpustats._measure.memory import tracefile
-from lightning_gpustats._measure.memory.cpu_ledger import CpuLedger
-from lightning_gpustats._measure.memory.storage_ledger import StorageLedger
-from lightning_gpustats._measure.modules import tracker
-from lightning_gpustats._measure.modules.call_stack import CallStack
+from lightning_gpustats._memory import module_tracker as tracker
+from lightning_gpustats._memory import tracefile
+from lightning_gpustats._memory.cpu_ledger import CpuLedger
+from lightning_gpustats._memory.module_tracker import CallStack
+from lightning_gpustats._memory.storage_ledger import StorageLedger
 from tests.memory.support import (
     DIVISOR_BYTES,
     KINDS,

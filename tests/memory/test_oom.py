@@ -15,9 +15,9 @@ from torch.cuda import _memory_viz
 from torch.utils.checkpoint import checkpoint
 
 from lightning_gpustats import MemoryTracerCallback, load_report
-from lightning_gpustats._measure.memory import oom_scene
-from lightning_gpustats._measure.memory.baseline import Baseline
-from lightning_gpustats._measure.memory.model_data import foresee
+from lightning_gpustats._memory import oom_scene
+from lightning_gpustats._memory.baseline import Baseline
+from lightning_gpustats._memory.model_data import foresee
 from tests.memory.support import MIB, At, Spike, attached, mlp, parameter_bytes
 from tests.support import Repeat, Task, in_new_process, make_trainer, read_run_file
 

@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lightning_gpustats._measure.memory import tracefile
+from lightning_gpustats._memory import tracefile
 
 
 @settings(derandomize=True, max_examples=100, deadline=None, database=None)

@@ -6,8 +6,8 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
-from lightning_gpustats._base.metrics import BUCKETS
 from lightning_gpustats._cli.main import main
+from lightning_gpustats._format.keys import BUCKETS
 
 #: Written by release 0.1.0 on the simulator, and never regenerated: every later release must open it.
 STORED_RUN = Path(__file__).parent / "runs" / "format-1"

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lightning_gpustats import GPUStatsMonitor
-from lightning_gpustats._base.memory import uses_expandable_segments
+from lightning_gpustats._format.memory import uses_expandable_segments
 from tests.report.support import budget, findings, window, write_run
 from tests.support import Task, loader, make_trainer, read_run_file
 

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from lightning_gpustats._base.blocks import with_children_included
+from lightning_gpustats._format.blocks import with_children_included
 from tests.report.support import command, report
 from tests.support import ROOT
 

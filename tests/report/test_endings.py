@@ -19,7 +19,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader
 
 from lightning_gpustats import GPUStatsMonitor, MFUMonitor, monitor
-from lightning_gpustats._session import watchdog
+from lightning_gpustats._core import watchdog
 from tests.report.support import budget, command, findings, refusal, report, unchecked, window, write_run
 from tests.report.workloads import Scripted
 from tests.support import Repeat, Task, in_new_process, loader, make_trainer, read_run_file
@@ -364,7 +364,7 @@ def test_a_stall_is_shown_while_it_lasts_and_warned_of_once(tmp_path, messages, 
     assert (trainer.global_step, len(messages.containing("No progress for"))) == (20, 1)
     stack = read_run_file(tmp_path, "stall-rank0.json")["threads"][0]["stack"]
     assert any(line.endswith("in on_train_batch_end") for line in stack)
-    assert "lightning_gpustats._session.stacks" in calls
+    assert "lightning_gpustats._core.stacks" in calls
     assert [call for call in calls if "cuda" in call.lower()] == []
     assert not (tmp_path / "gpustats" / "heartbeat.json").exists()
 
@@ -440,7 +440,7 @@ def test_a_plain_loop_stalls_in_its_loader_and_then_fails(tmp_path):
 
 @pytest.mark.plants_failure
 def test_an_error_of_ours_is_not_reported_as_the_runs_failure(tmp_path, monkeypatch):
-    monkeypatch.setattr("lightning_gpustats._session.stopwatch.Stopwatch.backward_started", lambda _: 1 / 0)
+    monkeypatch.setattr("lightning_gpustats._core.stopwatch.Stopwatch.backward_started", lambda _: 1 / 0)
     make_trainer(tmp_path, [GPUStatsMonitor()]).fit(Task(), loader(3))
 
     assert (report(tmp_path)["run"]["status"], findings(tmp_path)) == ("unknown", {})

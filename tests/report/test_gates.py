@@ -11,7 +11,7 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.strategies import DDPStrategy
 
 from lightning_gpustats import GPUStatsMonitor
-from lightning_gpustats._session import ending
+from lightning_gpustats._core import writer as ending
 from tests.report.support import command, refusal, report
 from tests.support import Task, in_new_process, loader, make_trainer
 

@@ -11,7 +11,7 @@ import sys
 
 import pytest
 
-from lightning_gpustats._base import units
+from lightning_gpustats._format import units
 from lightning_gpustats._report.read.summary import FIGURES
 from lightning_gpustats._report.render.closing import closing_lines
 from tests.report.support import STORED_RUN, command, report, window, write_run

@@ -14,7 +14,7 @@ from torch import nn
 from torch.profiler import ProfilerActivity
 
 from lightning_gpustats import TimeTracerCallback, monitor
-from lightning_gpustats._session.time import analysis
+from lightning_gpustats._timing import analysis
 from tests.every_callback.kit import Model, assert_logged, assert_nothing_attached, assert_same_weights, data, monitors
 from tests.report.support import command, report
 from tests.support import Repeat, Task, loader, make_trainer, read_csv, read_run_file
@@ -134,7 +134,7 @@ def test_a_step_that_compiles_a_function_again_is_not_kept_either(tmp_path):
 
 @pytest.mark.plants_failure
 def test_a_failure_while_tracing_is_not_blamed_on_the_warm_up(tmp_path, monkeypatch):
-    monkeypatch.setattr("lightning_gpustats._session.time.probe.blocks_of", lambda units: 1 / 0)
+    monkeypatch.setattr("lightning_gpustats._timing.callback.blocks_of", lambda units: 1 / 0)
     make_trainer(tmp_path, [TimeTracerCallback(warmup=2)]).fit(Task(), loader())
     assert read_run_file(tmp_path)["time_tracer"]["problem"].startswith("tracing failed")
 

@@ -6,8 +6,8 @@ import warnings
 import torch
 from torch.utils._pytree import tree_leaves
 
-from lightning_gpustats._measure.flops.counter import FlopCounter
-from lightning_gpustats._measure.memory.cpu_ledger import CpuLedger
+from lightning_gpustats._flops.counter import FlopCounter
+from lightning_gpustats._memory.cpu_ledger import CpuLedger
 from tests.support import in_new_process
 
 CPU = torch.device("cpu")

@@ -17,8 +17,8 @@ import torch
 from torch import nn
 
 from lightning_gpustats import MFUMonitor
-from lightning_gpustats._base.threads import call_while_others_wait
-from lightning_gpustats._measure.flops.counter import FlopCounter
+from lightning_gpustats._flops.counter import FlopCounter
+from lightning_gpustats._torch.threads import call_while_others_wait
 from tests.support import in_new_process, is_observing
 from tests.watching.running import BATCH, FLOPS, logged, train
 

@@ -4,8 +4,8 @@ import math
 from pathlib import Path
 from typing import NamedTuple
 
-from lightning_gpustats._base import runfiles
-from lightning_gpustats._base.card_errors import CardError
+from lightning_gpustats._format import runfiles
+from lightning_gpustats._format.card_errors import CardError
 from lightning_gpustats._report.read import fields
 from lightning_gpustats._report.read.excerpt import read_tail
 

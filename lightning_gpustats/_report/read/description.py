@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_gpustats._base.advice import wording_for
+from lightning_gpustats._report.advice import wording_for
 from lightning_gpustats._report.read import fields
 from lightning_gpustats._report.read.host_syncs import sync_places
 from lightning_gpustats._report.read.time_budget import StoredBudget

@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from lightning_gpustats._base.processes import is_alive
+from lightning_gpustats._format.processes import is_alive
 from lightning_gpustats._report.read import fields
 
 #: A run on another machine counts as killed after this long without a heartbeat. It allows for clocks that differ a

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from lightning_gpustats._base import metrics as keys
+from lightning_gpustats._format import keys
 from lightning_gpustats._report.read.run import Run
 
 

@@ -2,8 +2,8 @@
 
 import re
 
-from lightning_gpustats._base import metrics as keys
-from lightning_gpustats._base.units import MIB
+from lightning_gpustats._format import keys
+from lightning_gpustats._format.units import MIB
 from lightning_gpustats._report.read.spellings import ParsedKey
 
 #: Only DeviceStatsMonitor gives these. They are about the whole machine, where our `host/` keys are about the process.

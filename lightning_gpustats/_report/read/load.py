@@ -5,8 +5,7 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lightning_gpustats._base import metrics as keys
-from lightning_gpustats._base import runfiles, units
+from lightning_gpustats._format import keys, runfiles, units
 from lightning_gpustats._report.errors import NoRunYet, ReportError
 from lightning_gpustats._report.read import run_files
 from lightning_gpustats._report.read.card_errors import read_card_errors

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lightning_gpustats._base import runfiles
+from lightning_gpustats._format import runfiles
 from lightning_gpustats._report.errors import NoRunYet, ReportError
 from lightning_gpustats._report.read import fields
 from lightning_gpustats._report.read.description import RunDescription

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from lightning_gpustats._base import metrics as _metrics
+from lightning_gpustats._format import keys as _metrics
 from lightning_gpustats._report.errors import NoRunYet, ReportError
 from lightning_gpustats._report.read import fields, lightning_columns
 from lightning_gpustats._report.read.cells import decimal_mark, read_number

@@ -7,8 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from lightning_gpustats._base import metrics as keys
-from lightning_gpustats._base.memory import CUDA_CONTEXT_MIB
+from lightning_gpustats._format import keys
+from lightning_gpustats._format.memory import CUDA_CONTEXT_MIB
 from lightning_gpustats._report.read.card_errors import RecordedError
 from lightning_gpustats._report.read.description import RunDescription
 from lightning_gpustats._report.read.ending import RunEnding

@@ -8,9 +8,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from lightning_gpustats._base import metrics as keys
-from lightning_gpustats._base import runfiles
-from lightning_gpustats._base.memory import traces_newest_first
+from lightning_gpustats._format import keys, runfiles
+from lightning_gpustats._format.memory import traces_newest_first
 from lightning_gpustats._report.read import fields
 from lightning_gpustats._report.read.excerpt import RowLimit, checked_size, read_excerpt, read_tail
 from lightning_gpustats._report.read.last_rows import blocks_of_lines, last_rows

@@ -4,8 +4,8 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
-from lightning_gpustats._base import metrics as _metrics
-from lightning_gpustats._base.profile import TIME_KINDS
+from lightning_gpustats._format import keys as _metrics
+from lightning_gpustats._format.profile import TIME_KINDS
 
 _STAGE = re.compile(r"(val|test|predict)/(.*)", re.IGNORECASE)
 _LONGEST_PREFIX = 100

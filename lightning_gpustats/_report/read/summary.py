@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from lightning_gpustats._base import metrics as keys
-from lightning_gpustats._base import units
-from lightning_gpustats._base.blocks import BlockGroup, group_repeats, with_children_included
-from lightning_gpustats._base.memory import TRACED_KINDS
+from lightning_gpustats._format import keys, units
+from lightning_gpustats._format.blocks import BlockGroup, group_repeats, with_children_included
+from lightning_gpustats._format.memory import TRACED_KINDS
 from lightning_gpustats._report.read.energy import energy_figures
 from lightning_gpustats._report.read.lightning_columns import MACHINE_CPU, MACHINE_MEMORY
 from lightning_gpustats._report.read.run import Run

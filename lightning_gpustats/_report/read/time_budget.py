@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from lightning_gpustats._base.metrics import BUCKET_KEYS, BUCKETS
+from lightning_gpustats._format.keys import BUCKET_KEYS, BUCKETS
 from lightning_gpustats._report.read import fields
 
 

@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lightning_gpustats._base.profile import TIME_KINDS
-from lightning_gpustats._base.runfiles import parse_record
+from lightning_gpustats._format.profile import TIME_KINDS
+from lightning_gpustats._format.runfiles import parse_record
 from lightning_gpustats._report.errors import ReportError
 from lightning_gpustats._report.read import fields
 from lightning_gpustats._report.read.excerpt import read_tail

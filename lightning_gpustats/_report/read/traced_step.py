@@ -3,9 +3,9 @@
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from lightning_gpustats._base.blocks import shortened
-from lightning_gpustats._base.memory import sample_elements
-from lightning_gpustats._base.units import MIB
+from lightning_gpustats._format.blocks import shortened
+from lightning_gpustats._format.memory import sample_elements
+from lightning_gpustats._format.units import MIB
 from lightning_gpustats._report.read import fields
 
 _LONGEST_NAME = 500

@@ -8,8 +8,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from lightning_gpustats._base import metrics as keys
-from lightning_gpustats._base.profile import BETWEEN_STEPS
+from lightning_gpustats._format import keys
+from lightning_gpustats._format.profile import BETWEEN_STEPS
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.read.time_profile import TimeProfile
 

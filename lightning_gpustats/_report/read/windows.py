@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from lightning_gpustats._base import metrics as keys
+from lightning_gpustats._format import keys
 
 # Leading windows this much slower than the median are warm-up: compilation, autotuning, cold caches.
 WARM_UP_SLOWDOWN = 1.5

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from lightning_gpustats._base import metrics as _metrics
-from lightning_gpustats._base import units
+from lightning_gpustats._format import keys as _metrics
+from lightning_gpustats._format import units
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.read.traced_step import TracedStep
 from lightning_gpustats._report.read.windows import LoggedWindow

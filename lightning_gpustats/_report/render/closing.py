@@ -4,7 +4,7 @@ import os
 import shlex
 import statistics
 
-from lightning_gpustats._base import units
+from lightning_gpustats._format import units
 from lightning_gpustats._report.diagnosis import diagnose
 from lightning_gpustats._report.errors import ReportError
 from lightning_gpustats._report.read.load import QUICK, load_run

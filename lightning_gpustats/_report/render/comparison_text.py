@@ -2,7 +2,7 @@
 
 import math
 
-from lightning_gpustats._base import units
+from lightning_gpustats._format import units
 from lightning_gpustats._report.comparison import Change, Comparison
 from lightning_gpustats._report.read.summary import FIGURES
 from lightning_gpustats._report.render.profile import show_profile_changes

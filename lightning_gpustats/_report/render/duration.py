@@ -1,6 +1,6 @@
 """A run's duration and where it went, in a line."""
 
-from lightning_gpustats._base import units
+from lightning_gpustats._format import units
 from lightning_gpustats._report.read.time_budget import StoredBudget
 
 _SMALLEST_SHARE = 0.01

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from lightning_gpustats._base import units
+from lightning_gpustats._format import units
 from lightning_gpustats._report.diagnosis import Diagnosis
 from lightning_gpustats._report.read.summary import FIGURES
 from lightning_gpustats._report.render.memory import OutOfMemory

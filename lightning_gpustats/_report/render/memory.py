@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from lightning_gpustats._base.memory import TRACED_KINDS, kind_label
+from lightning_gpustats._format.memory import TRACED_KINDS, kind_label
 from lightning_gpustats._report.diagnosis import Diagnosis
 from lightning_gpustats._report.read.failed_step import FailedStep
 

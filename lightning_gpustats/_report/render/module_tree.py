@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from lightning_gpustats._base.blocks import parent_of, shared_names, shortened, with_ancestors
-from lightning_gpustats._base.profile import OUTSIDE_MODULES
+from lightning_gpustats._format.blocks import parent_of, shared_names, shortened, with_ancestors
+from lightning_gpustats._format.profile import OUTSIDE_MODULES
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.read.summary import heaviest_modules
 from lightning_gpustats._report.read.traced_step import ModuleMemory

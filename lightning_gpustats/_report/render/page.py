@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_gpustats import __version__
-from lightning_gpustats._base import metrics as keys
-from lightning_gpustats._base import units
+from lightning_gpustats._format import keys, units
 from lightning_gpustats._report.diagnosis import Diagnosis
 from lightning_gpustats._report.errors import ReportError
 from lightning_gpustats._report.read.locate import CSV, is_run_file

@@ -3,8 +3,8 @@
 import textwrap
 from typing import Any
 
-from lightning_gpustats._base import units
-from lightning_gpustats._base.profile import BETWEEN_STEPS, COMMUNICATION, EARLIER, OPTIMIZER
+from lightning_gpustats._format import units
+from lightning_gpustats._format.profile import BETWEEN_STEPS, COMMUNICATION, EARLIER, OPTIMIZER
 from lightning_gpustats._report.profile_changes import ProfileChanges
 from lightning_gpustats._report.read.time_profile import ModuleTime, OperatorShapes
 from lightning_gpustats._report.read.waterfall import Part, Waterfall

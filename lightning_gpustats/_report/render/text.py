@@ -1,8 +1,8 @@
 """The report for a terminal, on one screen."""
 
-from lightning_gpustats._base import units
-from lightning_gpustats._base.blocks import worth_showing
-from lightning_gpustats._base.memory import TRACED_KINDS, kind_label
+from lightning_gpustats._format import units
+from lightning_gpustats._format.blocks import worth_showing
+from lightning_gpustats._format.memory import TRACED_KINDS, kind_label
 from lightning_gpustats._report.diagnosis import Diagnosis
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.read.summary import FIGURES, MOST_BLOCKS, heaviest_blocks, heaviest_modules, time_split

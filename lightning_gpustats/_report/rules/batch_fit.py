@@ -9,8 +9,8 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from lightning_gpustats._base.allocator import Request
-from lightning_gpustats._base.units import MIB
+from lightning_gpustats._format.units import MIB
+from lightning_gpustats._report.allocator import Request
 from lightning_gpustats._report.read.traced_step import ModuleMemory, TracedStep
 
 #: The allocator's gaps settle within this many steps.

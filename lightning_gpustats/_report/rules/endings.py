@@ -1,7 +1,6 @@
 """`failed`, `killed` and `stalled`: the run did not reach its end."""
 
-from lightning_gpustats._base import metrics as keys
-from lightning_gpustats._base import runfiles, units
+from lightning_gpustats._format import keys, runfiles, units
 from lightning_gpustats._report.read.ending import RankEvent, RankFailure, RankStall
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.rules.finding import NOT_APPLICABLE, Finding, Outcome, Unchecked

@@ -7,7 +7,7 @@ is looked for only on request; or None where the rule looked and all is well.
 from dataclasses import dataclass
 from typing import Literal
 
-from lightning_gpustats._base import metrics as keys
+from lightning_gpustats._format import keys
 from lightning_gpustats._report.read.run import Run
 
 Severity = Literal["critical", "warning", "info"]

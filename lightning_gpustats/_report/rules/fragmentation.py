@@ -1,7 +1,6 @@
 """`fragmentation`: the allocator holds memory that it cannot use."""
 
-from lightning_gpustats._base import metrics as keys
-from lightning_gpustats._base import units
+from lightning_gpustats._format import keys, units
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.read.windows import rises
 from lightning_gpustats._report.rules.finding import GPU_STATS, NOT_APPLICABLE, Finding, Outcome, needs

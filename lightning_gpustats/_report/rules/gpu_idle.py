@@ -3,7 +3,7 @@
 import statistics
 from typing import NamedTuple
 
-from lightning_gpustats._base import metrics as keys
+from lightning_gpustats._format import keys
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.read.waterfall import waterfall_of
 from lightning_gpustats._report.read.windows import WindowSeries, weighted_mean

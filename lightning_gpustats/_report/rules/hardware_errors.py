@@ -1,7 +1,7 @@
 """`hardware-errors`: a card had an uncorrected memory error, reported an Xid or was lost."""
 
-from lightning_gpustats._base import metrics as keys
-from lightning_gpustats._base.card_errors import CardError
+from lightning_gpustats._format import keys
+from lightning_gpustats._format.card_errors import CardError
 from lightning_gpustats._report.read.card_errors import RecordedError
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.rules.finding import (

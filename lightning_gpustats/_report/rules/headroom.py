@@ -3,9 +3,8 @@
 import math
 from typing import NamedTuple
 
-from lightning_gpustats._base import metrics as keys
-from lightning_gpustats._base import units
-from lightning_gpustats._base.allocator import fits_safely
+from lightning_gpustats._format import keys, units
+from lightning_gpustats._report.allocator import fits_safely
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.read.traced_step import TracedStep
 from lightning_gpustats._report.rules.batch_fit import ScalableStep

@@ -1,7 +1,7 @@
 """`host-bound`: the device has nothing to do inside steps."""
 
-from lightning_gpustats._base import units
-from lightning_gpustats._base.profile import OUTSIDE_MODULES
+from lightning_gpustats._format import units
+from lightning_gpustats._format.profile import OUTSIDE_MODULES
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.read.waterfall import waterfall_of
 from lightning_gpustats._report.rules.finding import (

@@ -3,8 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from lightning_gpustats._base import metrics as keys
-from lightning_gpustats._base import units
+from lightning_gpustats._format import keys, units
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.read.windows import LoggedWindow, WindowSeries
 from lightning_gpustats._report.rules.finding import GPU_STATS, TOO_SHORT, Finding, Outcome, needs

@@ -1,6 +1,6 @@
 """`host-sync`: the host waits for the device, which then has nothing queued."""
 
-from lightning_gpustats._base import units
+from lightning_gpustats._format import units
 from lightning_gpustats._report.read.host_syncs import SyncPlace
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.rules.finding import NOT_APPLICABLE, Finding, Outcome, Unchecked

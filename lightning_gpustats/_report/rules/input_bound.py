@@ -1,7 +1,6 @@
 """`input-bound`: the device waits for batches to be loaded, or to be copied to it."""
 
-from lightning_gpustats._base import metrics as keys
-from lightning_gpustats._base import units
+from lightning_gpustats._format import keys, units
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.rules.finding import FEWEST_BATCHES, GPU_STATS, TOO_SHORT, Finding, Loss, Outcome, needs
 from lightning_gpustats._report.rules.host_memory import host_memory

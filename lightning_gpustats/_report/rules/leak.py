@@ -3,8 +3,7 @@
 import itertools
 import math
 
-from lightning_gpustats._base import metrics as keys
-from lightning_gpustats._base import units
+from lightning_gpustats._format import keys, units
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.rules.finding import GPU_STATS, NOT_APPLICABLE, TOO_SHORT, Finding, Outcome, needs
 from lightning_gpustats._report.rules.growth import CRITICAL_LENGTHS, PARTS, Growth, MemoryLevel, find_growth

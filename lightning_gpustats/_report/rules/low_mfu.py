@@ -1,7 +1,6 @@
 """`low-mfu`: no fault was found, and yet most of the peak goes unused. It stands in for the all-clear."""
 
-from lightning_gpustats._base import metrics as keys
-from lightning_gpustats._base import units
+from lightning_gpustats._format import keys, units
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.read.waterfall import Waterfall, waterfall_of
 from lightning_gpustats._report.rules.finding import (

@@ -4,7 +4,7 @@ import math
 import re
 from typing import Any
 
-from lightning_gpustats._base import units
+from lightning_gpustats._format import units
 from lightning_gpustats._report.read import fields
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.read.traced_step import mib

@@ -1,7 +1,6 @@
 """`padding`: much of each batch is padding, which costs as much as real tokens do."""
 
-from lightning_gpustats._base import metrics as keys
-from lightning_gpustats._base import units
+from lightning_gpustats._format import keys, units
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.read.windows import WindowSeries
 from lightning_gpustats._report.rules.finding import FEWEST_BATCHES, NOT_APPLICABLE, TOO_SHORT, Finding, Loss, Outcome

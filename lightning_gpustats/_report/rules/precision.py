@@ -2,7 +2,7 @@
 
 import re
 
-from lightning_gpustats._base import units
+from lightning_gpustats._format import units
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.read.windows import weighted_mean
 from lightning_gpustats._report.rules.finding import (

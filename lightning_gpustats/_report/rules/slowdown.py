@@ -2,8 +2,7 @@
 
 import statistics
 
-from lightning_gpustats._base import metrics as keys
-from lightning_gpustats._base import units
+from lightning_gpustats._format import keys, units
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.read.windows import LoggedWindow, WindowSeries
 from lightning_gpustats._report.rules.finding import (

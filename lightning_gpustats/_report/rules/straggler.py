@@ -3,8 +3,7 @@
 import statistics
 from collections import Counter
 
-from lightning_gpustats._base import metrics as keys
-from lightning_gpustats._base import units
+from lightning_gpustats._format import keys, units
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.read.windows import WindowSeries, weighted_mean
 from lightning_gpustats._report.rules.finding import NOT_APPLICABLE, TOO_SHORT, Finding, Loss, Outcome, Unchecked

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 
-from lightning_gpustats._base import units
+from lightning_gpustats._format import units
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.read.time_budget import HookTime, StoredBudget
 from lightning_gpustats._report.rules.finding import NEEDS_RUN_FILES, NOT_APPLICABLE, Finding, Loss, Outcome, Unchecked

@@ -1,1 +1,0 @@
-"""What every other part shares: keys, units, messages and run-file formats. Nothing here imports torch."""

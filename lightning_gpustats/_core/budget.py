@@ -1,0 +1,168 @@
+"""How long the batches of one window took.
+
+The time budget: the bucket that each second of a run falls in, across resumes.
+"""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from lightning_gpustats._format.keys import BUCKETS, Bucket
+
+Phase = Literal["forward", "backward", "optimizer"]
+#: What can make a step take longer than usual. Each is a bucket of the time budget, or for the last, part of one.
+Delay = Literal["startup", "monitoring", "checkpoints", "compilation", "recompilation"]
+
+
+@dataclass(slots=True)
+class Mean:
+    total: float = 0.0
+    count: int = 0
+
+    def add(self, value: float) -> None:
+        self.total += value
+        self.count += 1
+
+    @property
+    def value(self) -> float | None:
+        return self.total / self.count if self.count else None
+
+
+@dataclass(slots=True)
+class StepTimes:
+    """Milliseconds of a set of batches. The phases add up to the step."""
+
+    step: Mean = field(default_factory=Mean)
+    phase_totals: defaultdict[Phase, float] = field(default_factory=lambda: defaultdict(float))
+    #: Hooks and fetching that ran inside these steps, and are no part of any phase.
+    interruptions: float = 0.0
+
+    def phase_mean(self, phase: Phase) -> float | None:
+        return self.phase_totals[phase] / self.step.count if phase in self.phase_totals else None
+
+
+@dataclass(slots=True)
+class WindowTimes:
+    """Batches slowed by warm-up, compilation, counting or tracing are kept apart from the steady ones."""
+
+    steady: StepTimes = field(default_factory=StepTimes)
+    disturbed: StepTimes = field(default_factory=StepTimes)
+    #: Waits after a steady batch, and waits after anything else. Validation, a checkpoint or a slow batch lets the
+    #: device's queue run dry, which exposes loading that is otherwise hidden.
+    clean_wait: Mean = field(default_factory=Mean)
+    doubtful_wait: Mean = field(default_factory=Mean)
+    #: Batches that the host has finished and the device has not, as far as we have looked.
+    unread: int = 0
+
+    @property
+    def most_telling(self) -> StepTimes:
+        """The steady batches, or the others where there are none."""
+        return self.steady if self.steady.step.count else self.disturbed
+
+    @property
+    def wait_ms(self) -> float | None:
+        """The mean time outside the step for each batch, from the best evidence in the window."""
+        steps, before = self.most_telling, self.clean_wait if self.clean_wait.count else self.doubtful_wait
+        return before.total / before.count + steps.interruptions / steps.step.count if before.count else None
+
+
+_MOST_STORED_HOOKS = 20
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Activity:
+    """What a loop is busy with during one piece of the timeline."""
+
+    bucket: Bucket
+    #: The hook, such as "MyCallback.on_train_batch_end".
+    name: str | None = None
+    #: Set inside a step.
+    phase: Phase | None = None
+
+
+class TimeBudget:
+    def __init__(self) -> None:
+        self._started = time.time()
+        self._started_on_clock = time.perf_counter()
+        self._ms: dict[Bucket, float] = dict.fromkeys(BUCKETS, 0.0)
+        self._hook_ms: defaultdict[str, float] = defaultdict(float)
+        #: Steps by their bucket and by what slowed them. The time beyond a usual step belongs to that cause.
+        self._steps: defaultdict[tuple[Bucket, Delay | None], Mean] = defaultdict(Mean)
+        self._shortest_step_ms: dict[Bucket, float] = {}
+        self._earlier_s = 0.0
+        self._batches = 0
+        #: How many optimizer steps the run has finished. After a resume, those up to here are done twice.
+        self.steps_done = 0
+
+    def continue_from(self, earlier: Mapping[str, Any]) -> None:
+        """Take over the `describe()` of the run that this one resumes. A damaged one is ignored."""
+        try:
+            seconds = {bucket: float(earlier["seconds"][bucket]) for bucket in BUCKETS}
+            seconds["restarts"] += max(0.0, self._started - earlier["until"])
+            hooks = {str(hook["name"]): float(hook["seconds"]) for hook in earlier["hooks"]}
+            batches, steps = int(earlier["batches"]), int(earlier["steps"])
+        except (KeyError, TypeError, ValueError, OverflowError):
+            return
+        if not all(0 <= value < math.inf for value in (*seconds.values(), *hooks.values())):
+            return
+        self._earlier_s, self._batches, self.steps_done = sum(seconds.values()), batches, steps
+        for bucket in BUCKETS:
+            self._ms[bucket] += 1e3 * seconds[bucket]
+        self._hook_ms.update({name: 1e3 * value for name, value in hooks.items()})
+
+    def add(self, pieces: Iterable[tuple[Activity, float]], moved: Mapping[Bucket, Bucket]) -> None:
+        """Add pieces of the timeline, in milliseconds. Those of a bucket in `moved` go to another."""
+        totals = self._ms
+        for activity, ms in pieces:
+            if activity.bucket in moved:
+                totals[moved[activity.bucket]] += ms
+            else:
+                totals[activity.bucket] += ms
+                if activity.name is not None:
+                    self._hook_ms[activity.name] += ms
+
+    def add_step(self, bucket: Bucket, ms: float, slowed_by: Delay | None) -> None:
+        """Note a step whose pieces have been added to `bucket`."""
+        if ms < self._shortest_step_ms.get(bucket, math.inf):
+            self._shortest_step_ms[bucket] = ms
+        self._steps[bucket, slowed_by].add(ms)
+        self._batches += bucket == "training"
+
+    def close(self) -> None:
+        """Whatever the timeline could not tell, as after a failure on the device, is `other`."""
+        wall_s = self._earlier_s + time.perf_counter() - self._started_on_clock
+        self._ms["other"] += max(0.0, 1e3 * wall_s - sum(self._ms.values()))
+
+    def seconds(self) -> dict[Bucket, float]:
+        """Each bucket, as far as the device has come."""
+        totals = self._ms.copy()
+        for bucket, delay, ms in self._delays():
+            totals[bucket] -= ms
+            totals["compilation" if delay == "recompilation" else delay] += ms
+        return {bucket: ms / 1e3 for bucket, ms in totals.items()}
+
+    def _delays(self) -> Iterator[tuple[Bucket, Delay, float]]:
+        """What slowed steps took beyond usual ones. It is worked out late, since a run's first steps are all slowed."""
+        for (bucket, delay), steps in self._steps.copy().items():
+            if delay is not None:
+                usual = self._steps.get((bucket, None))
+                usual_ms = (usual and usual.value) or self._shortest_step_ms[bucket]
+                yield bucket, delay, max(0.0, steps.total - steps.count * usual_ms)
+
+    def describe(self) -> dict[str, Any]:
+        """The `time_budget` section of run.json. Another thread calls this too, which is why it reads copies."""
+        seconds = self.seconds()
+        total_s = sum(seconds.values())
+        slowest = sorted(self._hook_ms.copy().items(), key=lambda hook: -hook[1])[:_MOST_STORED_HOOKS]
+        return {
+            "total_s": total_s,
+            "seconds": seconds,
+            "hooks": [{"name": name, "seconds": ms / 1e3} for name, ms in slowest],
+            "recompilation_s": sum(ms for _, delay, ms in self._delays() if delay == "recompilation") / 1e3,
+            "batches": self._batches,
+            "steps": self.steps_done,
+            "until": self._started + total_s - self._earlier_s,
+        }

@@ -1,0 +1,246 @@
+"""What torch knows of a device. None of it creates a CUDA context.
+
+Figures from torch's allocator: host counters, so reading them waits for nothing and resets nothing.
+
+Brings numbers and small tensors from a device to the host without waiting for them.
+"""
+
+import platform
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from numpy.typing import NDArray
+
+from lightning_gpustats._format import keys
+from lightning_gpustats._format.units import MIB
+from lightning_gpustats._log import inform_once
+from lightning_gpustats._torch import private
+from lightning_gpustats._torch.unseen import own_operators
+
+
+def describe_device(device: torch.device) -> dict[str, Any]:
+    if device.type != "cuda":
+        name = f"{platform.machine()} CPU" if device.type == "cpu" else device.type
+        return {"type": device.type, "index": device.index, "name": name}
+    properties = torch.cuda.get_device_properties(device)
+    return {
+        "type": "cuda",
+        "index": device.index,
+        "name": card_name(device),
+        "uuid": card_uuid(device),
+        "memory_mib": properties.total_memory / MIB,
+        "compute_capability": [properties.major, properties.minor],
+        "multiprocessors": properties.multi_processor_count,
+    }
+
+
+def card_name(device: torch.device) -> str:
+    try:
+        return str(torch.cuda.get_device_properties(device).name)
+    except UnicodeDecodeError as error:
+        return bytes(error.object).decode(errors="replace")
+
+
+def card_uuid(device: torch.device) -> str:
+    """The UUID without a `GPU-` or `MIG-` prefix."""
+    return str(torch.cuda.get_device_properties(device).uuid)
+
+
+def tf32_settings() -> dict[str, bool]:
+    """Whether float32 matrix products and cuDNN's convolutions and RNNs may use TF32."""
+    switches = _tf32_switches()
+    if torch.version.hip:
+        # cuDNN's switches are on by default here too, but torch does not pass them to MIOpen (pytorch#190711).
+        switches.update(convolution=False, rnn=False)
+    return switches
+
+
+def _tf32_switches() -> dict[str, bool]:
+    cudnn = torch.backends.cudnn
+    if not hasattr(torch.backends, "fp32_precision"):
+        matmul, others = bool(torch.backends.cuda.matmul.allow_tf32), bool(cudnn.allow_tf32)
+        return {"matmul": matmul, "convolution": others, "rnn": others}
+    # The older flags raise once the newer ones have been set, while the newer ones reflect both.
+    owners = {"matmul": torch.backends.cuda.matmul, "convolution": cudnn.conv, "rnn": cudnn.rnn}  # type: ignore[attr-defined]
+    return {kind: owner.fp32_precision == "tf32" for kind, owner in owners.items()}
+
+
+_EARLIER = "dates from before this run"
+_AUTOTUNED = "is from a step in which cuDNN's autotuner tried the largest workspace that fitted"
+
+
+class AllocatorReading(NamedTuple):
+    """In bytes."""
+
+    allocated: int
+    reserved: int
+    #: The process's high-water mark. Its reset is the user's business.
+    peak: int
+    #: What the allocator has given back to the driver so far. None where it does not count that, as cudaMallocAsync.
+    released: int | None
+
+    @classmethod
+    def of(cls, stats: dict[str, Any]) -> "AllocatorReading":
+        allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
+        released = reserved["freed"] if reserved["allocated"] else None
+        return cls(allocated["current"], reserved["current"], allocated["peak"], released)
+
+    def may_have_autotuned_since(self, earlier: "AllocatorReading") -> bool:
+        """cuDNN tunes each new shape, in any step, and torch then empties the allocator's cache."""
+        return bool(torch.backends.cudnn.benchmark) and self.released != (earlier.released or 0)
+
+
+def allocator_stats(device: torch.device) -> dict[str, Any]:
+    """The nested counters. `memory_allocated()` and the like flatten and sort them all, at five times the cost."""
+    if device.type == "cuda":  # The same figures, without the checks around them.
+        return private.cuda_memory_stats(device.index)  # type: ignore[no-any-return]
+    return dict(getattr(torch, device.type).memory_stats_as_nested_dict(device.index))
+
+
+def keeps_stats(device: torch.device) -> bool:
+    """A plugged-in allocator raises when it is asked."""
+    if device.type == "cuda":
+        return torch.cuda.get_allocator_backend() != "pluggable"
+    return hasattr(getattr(torch, device.type, None), "memory_stats_as_nested_dict")
+
+
+def earlier_peak_mib(device: torch.device) -> float | None:
+    """The allocator's high-water mark, if it stands above what is allocated now."""
+    if not keeps_stats(device):
+        return None
+    reading = AllocatorReading.of(allocator_stats(device))
+    return reading.peak / MIB if reading.peak > reading.allocated else None
+
+
+def capacity_bytes(device: torch.device) -> int | None:
+    """The most that the allocator could hold just now: what it has and what is free, within the process's share."""
+    if device.type != "cuda" or not keeps_stats(device) or private.is_capturing():
+        return None
+    free, total = torch.cuda.mem_get_info(device)
+    # Torch 2.5 lets the share be set, but not read.
+    share = getattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1.0)(device)
+    return int(min(free + allocator_stats(device)["reserved_bytes"]["all"]["current"], share * total))
+
+
+def allocator_reader(device: torch.device) -> Callable[[], dict[str, float]] | None:
+    """A function that gives the `torch.*` metrics of a run that starts now, or None where torch keeps no figures."""
+    if device.type == "mps":
+        return lambda: {
+            keys.TORCH_ALLOCATED.format(i=0): torch.mps.current_allocated_memory() / MIB,
+            keys.TORCH_RESERVED.format(i=0): torch.mps.driver_allocated_memory() / MIB,
+        }
+    return _RunFigures(device).read if keeps_stats(device) else None
+
+
+class _RunFigures:
+    """Takes one run's figures from counters that cover the whole process."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._allocated_key, self._reserved_key, self._peak_key, self._retries_key = (
+            key.format(i=device.index or 0)
+            for key in (keys.TORCH_ALLOCATED, keys.TORCH_RESERVED, keys.TORCH_PEAK, keys.TORCH_RETRIES)
+        )
+        stats = allocator_stats(device)
+        self._latest = AllocatorReading.of(stats)
+        #: Why the high-water mark is not what this run needs. None while it is.
+        self._foreign_peak = _EARLIER if self._latest.peak > self._latest.allocated else None
+        counts_retries = device.type == "cuda" and torch.cuda.get_allocator_backend() == "native"
+        self._earlier_retries: int | None = stats["num_alloc_retries"] if counts_retries else None
+
+    def read(self) -> dict[str, float]:
+        stats = allocator_stats(self._device)
+        before, now = self._latest, AllocatorReading.of(stats)
+        self._latest = now
+        if now.peak != before.peak:
+            is_autotuned = self._device.type == "cuda" and now.may_have_autotuned_since(before)
+            self._foreign_peak = _AUTOTUNED if is_autotuned else None
+        metrics = {self._allocated_key: now.allocated / MIB, self._reserved_key: now.reserved / MIB}
+        if self._foreign_peak is None:
+            metrics[self._peak_key] = now.peak / MIB
+        else:
+            inform_once(
+                "allocator-peak",
+                f"{self._peak_key} is left out until the run passes the allocator's high-water mark, which "
+                f"{self._foreign_peak}. MemoryTracerCallback logs a step's own peak as {keys.MEMORY_PEAK}.",
+            )
+        if self._earlier_retries is not None:
+            if (retries := stats["num_alloc_retries"]) < self._earlier_retries:  # The user has reset the count.
+                self._earlier_retries = 0
+            metrics[self._retries_key] = float(retries - self._earlier_retries)
+        return metrics
+
+
+def may_copy(value: object) -> bool:
+    """Whether `HostCopy` can take this value now, without a wait."""
+    if type(value) is not torch.Tensor or value.is_nested or value.layout != torch.strided:
+        return False
+    return value.is_cpu or (value.is_cuda and not torch.cuda.is_current_stream_capturing())
+
+
+class HostCopy:
+    """A tensor's values as they will be once the work queued so far is done. A CPU tensor is not copied."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._event: torch.cuda.Event | None = None
+        with own_operators():
+            if not tensor.is_cuda:
+                self._array = tensor.detach().cpu().numpy()
+                return
+            while _on_their_way and next(iter(_on_their_way)).has_arrived():
+                pass  # That lets go of any copies that nobody came back for.
+            self._array = _untracked_pinned_array(tensor)
+            _on_their_way.add(self)
+            torch.from_numpy(self._array).copy_(tensor.detach(), non_blocking=True)
+        self._event = torch.cuda.current_stream(tensor.device).record_event()
+
+    def has_arrived(self) -> bool:
+        if self._event is not None and (torch.cuda.is_current_stream_capturing() or not self._event.query()):
+            return False
+        _on_their_way.discard(self)
+        return True
+
+    def read(self) -> NDArray[Any]:
+        """It waits if the values have not arrived."""
+        if self._event is not None and not self.has_arrived():
+            self._event.synchronize()
+            _on_their_way.discard(self)
+        return self._array
+
+
+#: Keeps each copy's memory from being used again while the device may still write to it.
+_on_their_way: set[HostCopy] = set()
+
+
+def _untracked_pinned_array(like: torch.Tensor) -> NDArray[Any]:
+    """Pinned memory that torch does not recognise as its own, since it starts one element into a block.
+
+    As torch frees a block that it knows to have been in a copy, it records a CUDA event. On a device that has failed,
+    that throws inside a destructor, and the process aborts before the user sees any traceback.
+    """
+    block = torch.empty(like.numel() + 1, dtype=like.dtype, device="cpu", pin_memory=True)
+    return block.numpy()[1:].reshape(like.shape)
+
+
+class Readback:
+    """Counts from any devices, with one `HostCopy` for each device. NaN and the infinities become -1."""
+
+    def __init__(self, scalars: Sequence[torch.Tensor]) -> None:
+        self._devices = [scalar.device for scalar in scalars]
+        self._copies = {
+            device: HostCopy(torch.stack([_as_count(scalar) for scalar in scalars if scalar.device == device]))
+            for device in set(self._devices)
+        }
+
+    def has_arrived(self) -> bool:
+        return all(copy.has_arrived() for copy in self._copies.values())
+
+    def values(self) -> list[int]:
+        """In the order given. It waits for any that have not arrived."""
+        by_device = {device: iter(copy.read().tolist()) for device, copy in self._copies.items()}
+        return [next(by_device[device]) for device in self._devices]
+
+
+def _as_count(scalar: torch.Tensor) -> torch.Tensor:
+    return (scalar.nan_to_num(-1, -1, -1) if scalar.is_floating_point() else scalar).long()

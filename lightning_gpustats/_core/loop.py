@@ -1,0 +1,101 @@
+"""What the session needs to know of a training loop, whoever runs it."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+
+from lightning_gpustats._format.keys import Bucket
+from lightning_gpustats._report.advice import LoopKind
+
+
+class Loop(Protocol):
+    """The session reads these when it needs them. Numbers must be Python's own, since they are written as JSON."""
+
+    kind: LoopKind
+    #: "fit", "validate", "test" or "predict".
+    function: str
+    rank: int
+    world_size: int
+    device: torch.device
+    #: Names the run that the loop goes on with. The session sets it, and a loop that can keeps it in its checkpoints.
+    run_mark: str | None
+
+    @property
+    def module(self) -> torch.nn.Module:
+        """The user's model, without any strategy's wrapper."""
+
+    @property
+    def optimizers(self) -> list[torch.optim.Optimizer]: ...
+
+    @property
+    def train_loaders(self) -> Sequence[Any]:
+        """Empty where the loop cannot see them."""
+
+    @property
+    def loggers(self) -> Sequence[Any]:
+        """Objects with Lightning's `log_metrics(metrics, step)`."""
+
+    @property
+    def log_dir(self) -> str | None:
+        """On rank zero, the folder that the logger or the user has named for this run, if there is one."""
+
+    @property
+    def root_dir(self) -> str | None:
+        """Where runs with no `log_dir` get their folders. None if the loop wants no files at all."""
+
+    @property
+    def is_resuming(self) -> bool:
+        """Whether optimizer steps were taken before this session."""
+
+    @property
+    def optimizer_steps(self) -> int:
+        """The count that a checkpoint saved now would restore."""
+
+    @property
+    def checkpoint_path(self) -> str | None:
+        """The checkpoint that this run resumes from, if that is known."""
+
+    @property
+    def node_devices(self) -> list[torch.device]:
+        """The devices that the job uses on this node."""
+
+    @property
+    def data_parallel_size(self) -> int:
+        """How many different batches the job takes at a time. Tensor-parallel ranks share theirs."""
+
+    @property
+    def precision(self) -> str:
+        """In Lightning's words, such as "32-true" or "bf16-mixed"."""
+
+    @property
+    def accumulate_grad_batches(self) -> int: ...
+
+    @property
+    def log_every_n_steps(self) -> int:
+        """Zero means never."""
+
+    @property
+    def logger_step(self) -> int:
+        """The optimizer steps finished before the current batch, those before a resume included."""
+
+    @property
+    def may_step_optimizer(self) -> bool:
+        """False only if the running batch is sure to leave the optimizer step to a later one."""
+
+    @property
+    def is_last_batch(self) -> bool:
+        """True only if training is sure to end with the running batch."""
+
+    @property
+    def batches_fetched(self) -> int:
+        """So far in this epoch. It is asked only around a step that fetches for itself."""
+
+    def fetched_batch(self) -> Any:
+        """The running batch, where it was not yet known as it started. Otherwise None."""
+
+    def bucket_between_batches(self, is_logging_step: bool) -> Bucket:
+        """Where the time after a training batch goes, unless a section claims it."""
+
+    def describe(self) -> dict[str, Any]:
+        """More entries for run.json, such as "strategy" and "num_nodes". "versions" is merged with ours."""

@@ -1,0 +1,373 @@
+"""One `fit`, `validate`, `test` or `predict`: turns a loop's events into batches and windows for the probes."""
+
+import contextlib
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar, cast
+
+import torch
+
+from lightning_gpustats import _log as log
+from lightning_gpustats._core.backlog import Backlog
+from lightning_gpustats._core.budget import Activity, TimeBudget
+from lightning_gpustats._core.loop import Loop
+from lightning_gpustats._core.probe import Probe, Schedule, Stage, Step, Window
+from lightning_gpustats._core.probe_set import ProbeSet
+from lightning_gpustats._core.stopwatch import FORWARD, OPTIMIZER, PLAIN, Stopwatch
+from lightning_gpustats._core.timeline import lasting_error
+from lightning_gpustats._core.watchdog import Position, Watchdog
+from lightning_gpustats._core.writer import Ending, Output, describe_loader
+from lightning_gpustats._format.keys import Bucket
+from lightning_gpustats._torch import private
+
+#: A callback's name, and a function that makes its probe, or None if it has nothing to do on this rank.
+ProbeFactory = tuple[str, Callable[["Session"], Probe | None]]
+
+_NO_STEP = Step("train", None, number=-1, group=0, starts_group=True, phase=None, first_node=0)
+_Event = TypeVar("_Event", bound=Callable[..., None])
+
+
+def _event(method: _Event) -> _Event:
+    """An event never raises: an error of ours closes the session with one warning, and later events do nothing."""
+
+    @functools.wraps(method)
+    def guarded(session: "Session", *arguments: Any, **options: Any) -> None:
+        if not session.is_closed:
+            try:
+                method(session, *arguments, **options)
+            except Exception as error:
+                session.give_up(error)
+
+    return cast(_Event, guarded)
+
+
+class Session:
+    """One session drives the probes of all our callbacks, so their order makes no difference.
+
+    A loop reports its events in the order of the methods below, all on the training thread.
+    """
+
+    def __init__(self, loop: Loop, factories: Sequence[ProbeFactory], evaluated: Counter[str] | None = None) -> None:
+        """The time budget starts here. `evaluated` carries the evaluation stages' logger steps between sessions."""
+        log.set_rank(loop.rank)
+        self.loop = loop
+        self.budget = TimeBudget()
+        self.stopwatch = Stopwatch(self.budget)
+        self.schedule = Schedule()
+        self.output = Output(loop, self.budget)
+        #: None until a stage starts, since asking a device for its state would make a CUDA context on it.
+        self._device: torch.device | None = None
+        self._probes = ProbeSet(self._device_error)
+        self.backlog = Backlog(loop, self._probes, self.stopwatch, self.output)
+        self.is_closed = False
+        #: Whether the run failed before any stage began. Probes are then made only to explain that.
+        self.has_failed_early = False
+        #: The latest batch of any stage. It is running while it has a phase.
+        self.step = _NO_STEP
+        self._factories = factories
+        self._evaluated = Counter() if evaluated is None else evaluated
+        self._has_opened_output = False
+        self._has_probes = False
+        #: The stages that have started and not ended, innermost last.
+        self._stages: list[Stage] = []
+        self._latest_steps: dict[Stage, Step] = {}
+        self._windows: dict[Stage, Window] = {}
+        self._starts_group = True
+        self.watchdog = Watchdog(loop, self.output, self._position)
+        self._ending = Ending(on_exit=self.failed)
+
+    def _device_error(self) -> RuntimeError | None:
+        return lasting_error(self._device)
+
+    def _position(self) -> Position:
+        """The watchdog's thread calls this too."""
+        step, activity = self.step, self.stopwatch.activity
+        return Position(
+            next(iter(self._stages[-1:]), "setup" if step is _NO_STEP else "teardown"),
+            self.loop.logger_step if self.loop.function == "fit" else max(0, step.number),
+            activity.name or activity.phase or activity.bucket,
+            step.number,
+        )
+
+    @_event
+    def stage_started(self, stage: Stage, loaders: Iterable[object] = ()) -> None:
+        """Validation may start and end inside training. `loaders` are the training loaders, where they are known."""
+        self.abandon_batch()
+        self._ending.forget()
+        if not self._has_probes:
+            self._start_probes()
+        if stage == "train":
+            self.output.describe(train_loaders=[describe_loader(loader) for loader in loaders])
+        self._stages.append(stage)
+        self._windows[stage] = Window(stage)
+        self.schedule.stage_started()
+        self._probes.tell("stage_started", stage)
+        self.stopwatch.cut(stage)
+        self.stopwatch.switch(self._between_batches())
+
+    def _start_probes(self) -> None:
+        """Put off until a stage starts: before that the model may not be built, placed or restored."""
+        self._has_probes = True
+        self._device = self.loop.device
+        self.stopwatch.use_device(self._device)
+        self._open_output()
+        self._add_probes()
+        self.watchdog.start()
+
+    def _add_probes(self) -> None:
+        for name, factory in self._factories:
+            self._probes.add(name, functools.partial(factory, self))
+
+    def _open_output(self, *, has_failed: bool = False) -> None:
+        if not self._has_opened_output:
+            self._has_opened_output = True
+            self.output.open([name for name, _ in self._factories], has_failed=has_failed)
+
+    def _between_batches(self, *, is_logging_step: bool = False) -> Activity:
+        if self._stages[-1:] == ["train"]:
+            return PLAIN[self.loop.bucket_between_batches(is_logging_step)]
+        # Outside any stage the loop is setting up, or undoing that, as when it moves the model off the device.
+        return PLAIN["other" if self._stages else "startup"]
+
+    @_event
+    def batch_started(self, batch: Any) -> None:
+        """`batch` is None where it is not known until it ends."""
+        if self.step.phase is not None:
+            self.abandon_batch()
+        stage = self._stages[-1]
+        before = self._latest_steps.get(stage, _NO_STEP)
+        starts_group = self._starts_group or stage != "train"
+        step = Step(stage, batch, before.number + 1, before.group + starts_group, starts_group)
+        self.step = self._latest_steps[stage] = step
+        self.schedule.batch_started(step)
+        self.stopwatch.batch_started()
+        self._probes.tell("batch_started", step)
+
+    @_event
+    def backward_started(self) -> None:
+        if (step := self.step).phase is not None:
+            step.phase, step.forward_nodes = "backward", private.next_node_number() - step.first_node
+            step.passes += 1
+            self.stopwatch.backward_started()
+            self._probes.tell("backward_started", step)
+
+    @_event
+    def backward_ended(self) -> None:
+        if (step := self.step).phase is not None:
+            step.phase = "after backward"
+            self._probes.tell("backward_ended", step)
+            self.stopwatch.switch(OPTIMIZER)
+
+    @_event
+    def optimizer_started(self) -> None:
+        if (step := self.step).phase is not None:
+            step.phase = "optimizer"
+            self.stopwatch.switch(OPTIMIZER)
+            self._probes.tell("optimizer_started", step)
+
+    @_event
+    def optimizer_ended(self) -> None:
+        """Needed only where another forward may follow in the same batch."""
+        if self.step.phase is not None:
+            self._probes.tell("optimizer_ended", self.step)
+            self.stopwatch.switch(FORWARD)
+
+    @_event
+    def batch_ended(self, batch: Any, ends_group: bool = True, is_stopping: bool = False) -> None:
+        """`ends_group`: whether the optimizer has stepped. `is_stopping` makes that a logging step, as in Lightning."""
+        step, window = self.step, self._windows[self._stages[-1]]
+        is_due = self._advance(window, ends_group, is_stopping)
+        following = self._between_batches(is_logging_step=is_due)
+        if step.phase is not None:  # Lightning ends a batch that is None without starting it.
+            step.batch, step.ends_group = batch, ends_group
+            self.schedule.batch_ended(step)
+            # Only logging steps and disturbed batches give us enough to do for a piece of time of its own.
+            has_work = is_due or not step.steady
+            self.stopwatch.batch_ended(step, window.times, window.step, PLAIN["monitoring"] if has_work else following)
+            self._probes.tell("batch_ended", step)
+            step.end()
+            if step.slowed_by == "recompilation":
+                self.output.describe(recompilations=self.schedule.recompilations.describe())
+            window.batches += 1
+            window.steady_batches += step.steady
+        if is_due:
+            self._close_window(window.stage)
+        if self.backlog.rows:
+            self.backlog.write_ready()
+        self.stopwatch.switch(following)
+
+    def _advance(self, window: Window, ends_group: bool, is_stopping: bool) -> bool:
+        """Move the window to the logger's step for the batch that is ending. True if that is a logging step."""
+        if window.stage == "sanity":
+            return False
+        if window.stage == "train":
+            self._starts_group = ends_group
+            window.step = self.loop.logger_step
+        else:
+            window.step, window.shared_step = self._evaluated[window.stage], self._evaluated.total()
+            self._evaluated[window.stage] += 1
+        every = self.loop.log_every_n_steps
+        return ends_group and every > 0 and ((window.step + 1) % every == 0 or is_stopping)
+
+    @_event
+    def group_ended(self) -> None:
+        """The optimizer has stepped after all, since a training batch ended with `ends_group` false."""
+        if self._advance(self._windows["train"], ends_group=True, is_stopping=False):
+            self._close_window("train")
+
+    @_event
+    def abandon_batch(self) -> None:
+        """The running batch, if there is one, will not end."""
+        if (step := self.step).phase is not None:
+            self.stopwatch.batch_abandoned(self._between_batches())
+            self._probes.tell("batch_abandoned", step)
+            step.end()
+
+    def _close_window(self, stage: Stage) -> None:
+        window = self._windows[stage]
+        if window.batches and stage != "sanity":
+            self._windows[stage] = Window(stage, window.step)
+            self.backlog.add_window(window)
+
+    def section(self, bucket: Bucket, name: str | None = None) -> "Section":
+        """A context manager, which can be reused and nested, whose time goes to `bucket` and to the hook `name`."""
+        return Section(self, Activity(bucket, name))
+
+    @_event
+    def switch_to(self, bucket: Bucket) -> None:
+        """Between batches: until the next one starts, time that no section claims goes to `bucket`."""
+        if self.step.phase is None:
+            self.stopwatch.switch(PLAIN[bucket])
+
+    @_event
+    def epoch_ended(self) -> None:
+        """Starting the loader again is a real wait, so the next one counts even if it follows validation."""
+        self.abandon_batch()
+        self.stopwatch.cut(self._stages[-1] if self._stages else None, ends_epoch=True)
+
+    @_event
+    def checkpoint_saving(self) -> None:
+        """For a save that has no section of its own: the section or the batch that it is part of stands for it."""
+        if not self.stopwatch.reassign_section("checkpoints") and self.step.phase is not None:
+            self.step.steady, self.step.slowed_by = False, "checkpoints"
+
+    @_event
+    def stage_ended(self) -> None:
+        self.abandon_batch()
+        stage = self._stages.pop()
+        self.stopwatch.cut(self._stages[-1] if self._stages else None)
+        self.stopwatch.switch(PLAIN["monitoring"])
+        self._close_window(stage)
+        self._probes.tell("stage_ended", stage)
+        if self._stages or stage == "sanity":
+            self.backlog.write_ready()
+        else:
+            self.backlog.write_until_last_window()
+            self.stopwatch.cut(None)
+            self.stopwatch.read(wait=True)
+            self._stop_probes()
+        self.stopwatch.switch(self._between_batches())
+
+    def _stop_probes(self) -> None:
+        """Write every row that is left, with whatever is known of it, and take the probes off the model."""
+        self.stopwatch.use_host()
+        self._probes.tell("run_ending")
+        self.backlog.write_all()
+        self._probes.close()
+        self._has_probes = False
+        self.backlog.write_all()  # A probe may add a last row as it closes.
+
+    @_event
+    def exception_rising(self, exception: BaseException) -> None:
+        """The exception may yet be caught. It counts as the run's end if the process exits with no other event."""
+        circumstances = {"function": self.loop.function, **self._position()._asdict()}
+        if (error := self._device_error()) is not None:  # The exception may not name it, as those of cuBLAS do not.
+            circumstances["device_error"] = str(error).partition("\n")[0]
+        self._ending.note(exception, circumstances)
+
+    @_event
+    def failed(self, exception: BaseException | None) -> None:
+        """The user's exception ends the run. Nothing here waits for the device, which may be what hangs."""
+        self.watchdog.stop()
+        if isinstance(exception, KeyboardInterrupt):
+            self.watchdog.interrupted(exception)
+        if exception is not None:
+            self.exception_rising(exception)
+        self._open_output(has_failed=True)
+        if exception is not None and not self._has_probes:
+            self.has_failed_early = True
+            self._add_probes()
+        self._probes.tell("run_failed", exception)
+        self._ending.write(self.output.folder, self.loop.rank)
+        try:
+            self.abandon_batch()
+            for stage in self._stages:
+                self._close_window(stage)
+            self._stop_probes()
+        finally:
+            self._close(self._ending.status)
+
+    @_event
+    def end_stages(self) -> None:
+        """End any stage that has not ended, while the loggers still take rows."""
+        while self._stages and not self.is_closed:
+            self.stage_ended()
+
+    @_event
+    def finished(self) -> None:
+        """The run is over, and so is any stage that has not ended."""
+        self.end_stages()
+        if (error := self._device_error()) is None:
+            self._close("finished")
+        elif not self.is_closed:  # The user's code has made no CUDA call since, or has caught the error.
+            log.warn_once("device-failed", f"The GPU has failed, so the run counts as failed. {error}", this_rank=True)
+            self.failed(error)
+
+    def give_up(self, error: Exception) -> None:
+        """An error of ours ends the monitoring, and not the training.
+
+        A failed device is no error of ours. The session then stays open, to record the exception that the user's next
+        CUDA call raises.
+        """
+        if self._device_error() is None:
+            log.warn_of_failure("Monitoring", error)
+            self.close()
+
+    def close(self) -> None:
+        """Release everything, where the run has neither finished nor failed in our sight. Safe to repeat."""
+        with contextlib.suppress(Exception):
+            self._close(self._ending.status)
+
+    def _close(self, status: str) -> None:
+        if self.is_closed:
+            return
+        self.is_closed = True
+        self._ending.cancel()
+        self.watchdog.stop()
+        self.step.end()
+        self._probes.close()
+        self.stopwatch.use_host()
+        self.budget.close()
+        self.output.close(status)
+
+
+class Section:
+    """See `Session.section`. Like an event, it never raises."""
+
+    def __init__(self, session: Session, activity: Activity) -> None:
+        self._session, self._activity = session, activity
+
+    def __enter__(self) -> None:
+        if not (session := self._session).is_closed:
+            try:
+                session.stopwatch.enter(self._activity)
+            except Exception as error:
+                session.give_up(error)
+
+    def __exit__(self, *_: object) -> None:
+        if not (session := self._session).is_closed:
+            try:
+                session.stopwatch.leave()
+            except Exception as error:
+                session.give_up(error)

@@ -1,0 +1,194 @@
+"""Turns the named spans that Lightning reports to `trainer.profiler` into sections of the time budget."""
+
+import contextlib
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+
+from lightning_gpustats._core.session import Session
+
+_SPAN = re.compile(r"\[(?P<kind>\w+)\](?P<owner>.*)\.(?P<hook>\w+)", re.DOTALL)
+#: Hooks defined in these modules do nothing, or are ours.
+_IDLE_MODULES = (".callbacks.callback", ".core.hooks", ".core.module", "lightning_gpustats._core.callback")
+_PASSED_ON = ("profile", "start", "stop")
+
+Span = AbstractContextManager[Any]
+
+
+class SpanListener:
+    """Stands in for the Trainer's profiler during a run, and passes every call on to it.
+
+    Most spans are of empty hooks, and cost less here than in Lightning's own default profiler. Attributes are read and
+    set on the user's profiler, so ours have private names that cannot hide any of them.
+    """
+
+    def __init__(self, trainer: Any, session: Session, on_exception: Callable[[BaseException], None]) -> None:
+        self.__trainer, self.__session, self.__on_exception = trainer, session, on_exception
+        self.__profiler = trainer.profiler
+        self.__profiler_is_idle = type(trainer.profiler).__name__ == "PassThroughProfiler"
+        self.__spans: dict[str, Span] = {
+            # In a spawned worker Lightning calls no hook for an exception, but it does leave its spans.
+            "run_training_epoch": _Cue(on_exit=self._epoch_ended, on_error=session.exception_rising),
+            "run_training_batch": contextlib.nullcontext(),
+            "save_checkpoint": session.section("checkpoints"),
+            "optimizer_step": _Cue(on_exit=session.optimizer_ended),  # Only under manual optimization.
+        }
+        self.__on_described: Callable[[], None] = lambda: None
+        trainer.profiler = self
+
+    def after_teardown(self, action: Callable[[], None]) -> None:
+        """The last thing that Lightning does in a call is to have the profiler describe it."""
+        self.__on_described = action
+
+    @property
+    def describe(self) -> Callable[[], None]:
+        """The profiler's method is looked up first, so that a replacement for it may call what this returns."""
+        describe = self.__profiler.describe
+
+        def describe_and_tell() -> None:
+            describe()
+            self.__on_described()
+
+        return describe_and_tell
+
+    def remove(self) -> None:
+        self.__on_described = lambda: None
+        if self.__trainer.profiler is self:
+            self.__trainer.profiler = self.__profiler
+
+    def profile(self, action_name: str) -> Any:
+        if is_dynamo_compiling():  # The compiler must see what it would see without us.
+            return self.__profiler.profile(action_name)
+        span = self.__spans.get(action_name) or self._new_span(action_name)
+        if span is None:
+            return self.__profiler.profile(action_name)
+        return span if self.__profiler_is_idle else self._with_profiler(action_name, span)
+
+    @contextlib.contextmanager
+    def _with_profiler(self, name: str, span: Span) -> Iterator[Any]:
+        with self.__profiler.profile(name) as value, span:
+            yield value
+
+    def start(self, action_name: str) -> None:
+        self.__profiler.start(action_name)
+        if not is_dynamo_compiling() and (span := self.__spans.get(action_name) or self._new_span(action_name)):
+            span.__enter__()
+
+    def stop(self, action_name: str) -> None:
+        if not is_dynamo_compiling() and (span := self.__spans.get(action_name)):
+            span.__exit__(None, None, None)
+        self.__profiler.stop(action_name)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__profiler, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A replacement for one of our methods stays here: it may call that method, which calls the profiler's.
+        if name.startswith("_SpanListener__") or name in _PASSED_ON:
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self.__profiler, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if name in vars(self):
+            object.__delattr__(self, name)
+        else:
+            delattr(self.__profiler, name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # type: ignore[override]
+        """So that `isinstance(trainer.profiler, ...)` answers as it would without us."""
+        return type(self.__profiler)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A copy of the Trainer gets a copy of the user's profiler."""
+        return next, (iter([self.__profiler]),)
+
+    def _new_span(self, name: str) -> Span | None:
+        """None for a name of the user's own. Those are not remembered, since each step might make a new one."""
+        match = _SPAN.fullmatch(name) if isinstance(name, str) else None
+        if match is None:
+            return None
+        try:
+            span = self._span_for(*match.groups())
+        except Exception as error:
+            self.__session.give_up(error)
+            span = None
+        self.__spans[name] = span or contextlib.nullcontext(name)
+        return self.__spans[name]
+
+    def _span_for(self, kind: str, owner_name: str, hook: str) -> Span | None:
+        """None where the time belongs to whatever surrounds the span."""
+        session = self.__session
+        if hook == "on_exception":  # If an earlier callback raises in this hook, Lightning never calls ours.
+            return _Cue(on_enter=self._exception_raised)
+        if hook == "on_validation_model_zero_grad":  # The only notice before validation starts its loader's workers.
+            return _Cue(on_enter=lambda: session.switch_to("evaluation"))
+        if hook == "train_dataloader_next":
+            return session.section("data")
+        if hook == "batch_to_device":
+            return session.section("transfer")
+        if not (hook.startswith("on_") or hook in ("train_dataloader", "teardown")) or hook == "on_save_checkpoint":
+            return None
+        owner = next((owner for owner in self._owners(kind, owner_name) if _has_work_in(owner, hook)), None)
+        if owner is None:
+            return None
+        if hook in ("on_train_start", "teardown"):
+            section = session.section("startup")
+        elif any(owner is callback for callback in self.__trainer.checkpoint_callbacks):
+            section = session.section("checkpoints")
+        else:
+            section = session.section("hooks", f"{type(owner).__name__}.{hook}")
+
+        def leave_with(exception: BaseException) -> None:
+            """In a spawned worker, nothing else tells of an exception that is raised after the last epoch."""
+            session.exception_rising(exception)
+            section.__exit__()
+
+        return _Cue(section.__enter__, section.__exit__, leave_with)
+
+    def _owners(self, kind: str, name: str) -> list[Any]:
+        trainer = self.__trainer
+        if kind == "Callback":
+            return [callback for callback in trainer.callbacks if callback.state_key == name]
+        return {"LightningModule": [trainer.lightning_module], "LightningDataModule": [trainer.datamodule]}.get(
+            kind, []
+        )
+
+    def _epoch_ended(self) -> None:
+        self.__session.epoch_ended()
+        self.__session.switch_to("logging")  # Apart from hooks, Lightning now logs the epoch's metrics.
+
+    def _exception_raised(self) -> None:
+        if (exception := sys.exc_info()[1]) is not None:
+            self.__on_exception(exception)
+
+
+def _has_work_in(owner: object, hook: str) -> bool:
+    function = getattr(owner, hook, None)
+    return function is not None and not str(getattr(function, "__module__", "")).endswith(_IDLE_MODULES)
+
+
+class _Cue:
+    """A span that takes no time of its own, but tells us that something has happened."""
+
+    def __init__(
+        self,
+        on_enter: Callable[[], None] = lambda: None,
+        on_exit: Callable[[], None] = lambda: None,
+        on_error: Callable[[BaseException], None] = lambda _: None,
+    ) -> None:
+        self._on_enter, self._on_exit, self._on_error = on_enter, on_exit, on_error
+
+    def __enter__(self) -> None:
+        self._on_enter()
+
+    def __exit__(self, _: object, exception: BaseException | None, __: object) -> None:
+        if exception is None:
+            self._on_exit()
+        else:
+            self._on_error(exception)

@@ -1,0 +1,218 @@
+"""Follows what the loop is busy with, and gives each piece of time to the budget and to its batch's window."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+
+from lightning_gpustats._core.budget import Activity, TimeBudget, WindowTimes
+from lightning_gpustats._core.probe import Stage, Step
+from lightning_gpustats._core.timeline import Clock, HostClock, Timeline, clock_for
+from lightning_gpustats._format.keys import BUCKETS, Bucket
+
+FORWARD = Activity("training", phase="forward")
+BACKWARD = Activity("training", phase="backward")
+OPTIMIZER = Activity("training", phase="optimizer")
+PLAIN = {bucket: Activity(bucket) for bucket in BUCKETS}
+
+# Reading in bunches is cheaper, and these bound the stamps alive however long a window or a gap between batches is.
+_MOST_UNREAD_GROUPS = 32
+_MOST_PIECES = 256
+# Looking the current stream up costs ten times as much as a stamp.
+_STREAM_EVERY = 64
+
+_ALL_TO_STARTUP: dict[Bucket, Bucket] = dict.fromkeys(BUCKETS, "startup")
+_ALL_TO_RESTARTS: dict[Bucket, Bucket] = dict.fromkeys(BUCKETS, "restarts")
+_WORK_TO_EVALUATION: dict[Bucket, Bucket] = dict.fromkeys(("training", "data", "transfer", "other"), "evaluation")
+#: Time in these buckets is no part of a steady rate, and it makes the wait around it doubtful.
+_BREAKS = frozenset({"checkpoints", "evaluation", "compilation", "startup", "restarts"})
+# A checkpoint callback's hook runs after every batch, and mostly returns at once.
+_SHORTEST_BREAK_MS = 1.0
+
+
+class _Group(NamedTuple):
+    """A batch with the time since the batch before, or, where `step` is None, time that leads to no batch."""
+
+    stage: Stage | None
+    step: Step | None = None
+    times: WindowTimes | None = None
+    logger_step: int = 0
+    ends_epoch: bool = False
+
+
+class Stopwatch:
+    """The loop has one main activity at a time: a phase of a step, or whatever comes between steps.
+
+    Sections, such as a hook or a checkpoint, interrupt it and may nest.
+    """
+
+    def __init__(self, budget: TimeBudget) -> None:
+        self._budget = budget
+        self._timeline: Timeline[Activity, _Group] = Timeline(HostClock())
+        self._stage: Stage | None = None
+        #: What the host is doing now: the innermost section, or else the main activity.
+        self.activity = self._main = PLAIN["startup"]
+        self._sections: list[Activity] = []
+        #: So many sections were open as the running batch started. Its own time is not theirs.
+        self._sections_around_batch = 0
+        self._batch_is_timed = False
+        # The rest follows the device, so it lags behind the above.
+        self._has_trained = False
+        self._is_repeating = False
+        self._follows_steady_batch = False
+        self._opens_epoch = False
+
+    def use_device(self, device: torch.device) -> None:
+        self._use(clock_for(device))
+
+    def use_host(self) -> None:
+        """The groups that the device has not passed are lost, and so are all if it has failed."""
+        self._use(HostClock())
+
+    def _use(self, clock: Clock) -> None:
+        with contextlib.suppress(RuntimeError):
+            self.cut(self._stage)
+            self.read()
+        self._timeline = Timeline(clock)
+
+    def switch(self, main: Activity) -> None:
+        self._main = main
+        if main is not self.activity and len(self._sections) == self._sections_around_batch:
+            self._timeline.end_piece(self.activity)
+            self.activity = main
+
+    def backward_started(self) -> None:
+        if self.activity is OPTIMIZER:  # What followed the last backward pass turns out to be another forward.
+            self.activity = FORWARD
+        self.switch(BACKWARD)
+
+    def enter(self, section: Activity) -> None:
+        self._timeline.end_piece(self.activity)
+        self._sections.append(section)
+        self.activity = section
+
+    def leave(self) -> None:
+        timeline, sections = self._timeline, self._sections
+        timeline.end_piece(self.activity)
+        sections.pop()
+        if len(sections) > self._sections_around_batch:
+            self.activity = sections[-1]
+        else:
+            self.activity, self._sections_around_batch = self._main, len(sections)
+        if len(timeline.labels) > _MOST_PIECES and self._main.phase is None:
+            self.cut(self._stage)
+            self.read()
+
+    @contextlib.contextmanager
+    def during(self, section: Activity) -> Iterator[None]:
+        self.enter(section)
+        try:
+            yield
+        finally:
+            self.leave()
+
+    def reassign_section(self, bucket: Bucket) -> bool:
+        """Give the innermost section's running piece, and the rest of it, to `bucket`. False outside any section."""
+        if len(self._sections) == self._sections_around_batch:
+            return False
+        self.activity = self._sections[-1] = PLAIN[bucket]
+        return True
+
+    def relabel(self, main: Activity) -> None:
+        """The running piece turns out to be another main activity, unless it is a section's."""
+        self._main = main
+        if len(self._sections) == self._sections_around_batch:
+            self.activity = main
+
+    def hand_over(self, next_stage: Stage) -> None:
+        """The time since the last batch turns out to have led to a batch of another stage.
+
+        Evaluation gets only the running piece, since it would take in sections that the user has given to others.
+        """
+        if next_stage != "train":
+            self._timeline.end_group(_Group(self._stage))
+        self._stage = next_stage
+        self.relabel(PLAIN["data"])
+
+    def cut(self, next_stage: Stage | None, *, ends_epoch: bool = False) -> None:
+        """Keep the time since the last batch out of the wait for the next."""
+        self._timeline.end_piece(self.activity)
+        self._timeline.end_group(_Group(self._stage, ends_epoch=ends_epoch))
+        self._stage = next_stage
+
+    def batch_started(self) -> None:
+        self._batch_is_timed = self._timeline.end_piece(self.activity)
+        self._sections_around_batch = len(self._sections)
+        self.activity = self._main = FORWARD
+
+    def batch_ended(self, step: Step, times: WindowTimes, logger_step: int, following: Activity) -> None:
+        timeline = self._timeline
+        if timeline.end_piece(self.activity) and self._batch_is_timed:
+            times.unread += timeline.end_group(_Group(step.stage, step, times, logger_step))
+        else:
+            timeline.end_group(_Group(step.stage))
+        self._leave_batch(following)
+        if not step.number % _STREAM_EVERY:
+            timeline.follow_current_stream()
+        if len(timeline.unread) >= _MOST_UNREAD_GROUPS:
+            self.read()
+
+    def batch_abandoned(self, following: Activity) -> None:
+        self.cut(self._stage)
+        self._leave_batch(following)
+
+    def _leave_batch(self, following: Activity) -> None:
+        self._main, self._sections_around_batch = following, 0
+        self.activity = self._sections[-1] if self._sections else following
+
+    def read(self, *, wait: bool = False) -> None:
+        """Add up all that the device has finished."""
+        if wait:
+            self._timeline.wait()
+        for group, pieces in self._timeline.read():
+            moved = self._buckets_moved_in(group)
+            self._budget.add(pieces, moved)
+            if group.step is None or group.times is None:
+                self._follows_steady_batch, self._opens_epoch = False, group.ends_epoch
+                continue
+            step_ms = self._add_to_window(group.step, group.times, pieces)
+            if not self._is_repeating:
+                self._budget.add_step(moved.get("training", "training"), step_ms, group.step.slowed_by)
+
+    def _buckets_moved_in(self, group: _Group) -> Mapping[Bucket, Bucket]:
+        if group.stage == "train":
+            self._has_trained = True
+            if group.step is not None:
+                self._is_repeating = group.logger_step < self._budget.steps_done
+                if group.step.ends_group and not self._is_repeating:
+                    self._budget.steps_done = group.logger_step + 1
+        if group.stage is None:
+            return {} if self._has_trained else _ALL_TO_STARTUP
+        if self._is_repeating:
+            return _ALL_TO_RESTARTS
+        return {} if group.stage == "train" else _WORK_TO_EVALUATION
+
+    def _add_to_window(self, step: Step, times: WindowTimes, pieces: list[tuple[Activity, float]]) -> float:
+        """Returns the step's milliseconds. A hook counts towards the wait even where it runs inside the step."""
+        steps = times.steady if step.steady else times.disturbed
+        phase_totals = steps.phase_totals
+        step_ms = wait_ms = 0.0
+        is_clean, has_started = self._follows_steady_batch, False
+        for activity, ms in pieces:
+            if activity.phase is not None:
+                phase_totals[activity.phase] += ms
+                step_ms += ms
+                has_started = True
+            elif activity.bucket not in _BREAKS or (activity.bucket == "evaluation" and step.stage != "train"):
+                if has_started:
+                    steps.interruptions += ms
+                else:
+                    wait_ms += ms
+            elif ms > _SHORTEST_BREAK_MS:
+                is_clean = False
+        steps.step.add(step_ms)
+        (times.clean_wait if is_clean or self._opens_epoch else times.doubtful_wait).add(wait_ms)
+        times.unread -= 1
+        self._follows_steady_batch, self._opens_epoch = step.steady, False
+        return step_ms

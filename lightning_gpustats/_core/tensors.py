@@ -1,0 +1,344 @@
+"""The one walk through batches, modules' outputs and operators' arguments.
+
+It runs none of the user's code. A property, a `__getitem__` or a `__torch_function__` may draw random numbers, load a
+file or use up an iterator, so only what an object already stores is read, through the methods of the built-in type.
+
+From a tensor to the memory behind it on this rank. No code of a tensor's subclass runs.
+
+What a batch's shapes say of it. Nothing here reads a value from the device, or runs the user's code.
+"""
+
+import contextlib
+import functools
+import math
+import re
+from collections import Counter, UserDict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import GetSetDescriptorType, MemberDescriptorType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
+from torch.nn.utils.rnn import PackedSequence
+
+from lightning_gpustats._torch import private
+from lightning_gpustats._torch.unseen import own_operators
+
+#: The keys, indices and field names that lead to a value.
+KeyPath = tuple[str | int, ...]
+Items = Iterable[tuple[str | int, Any]]
+
+#: Cycles end at this depth.
+_DEEPEST = 8
+_SCALARS = frozenset({type(None), bool, int, float, str})
+#: A longer list that starts and ends with numbers is taken to hold nothing else, since walking it would be slow.
+_LONGEST_MIXED_LIST = 16
+#: Where a TensorDict and the storage of a PyTorch Geometric graph keep their entries.
+_ENTRY_ATTRIBUTES = ("_tensordict", "_mapping")
+
+
+def is_a(value: object, classes: type | tuple[type, ...]) -> bool:
+    """`isinstance` would go on to ask the object for its `__class__`, which makes a lazy proxy load."""
+    return issubclass(type(value), classes)
+
+
+def bare(tensor: Tensor) -> Any:
+    """The tensor's attributes, past a subclass's overrides. Read them under `private.without_torch_function`."""
+    return super(Tensor, tensor)
+
+
+def find(value: object, is_wanted: Callable[[Any], bool]) -> list[tuple[KeyPath, Any]]:
+    """What is wanted within nested sequences, mappings and dataclasses, in order. What is found is not opened."""
+    if is_wanted(value):
+        return [((), value)]
+    found: list[tuple[KeyPath, Any]] = []
+    _search(value, (), is_wanted, found)
+    return found
+
+
+def _search(
+    container: object, path: KeyPath, is_wanted: Callable[[Any], bool], found: list[tuple[KeyPath, Any]]
+) -> None:
+    for key, item in items_of(container):
+        if type(item) in _SCALARS:
+            continue
+        if is_wanted(item):
+            found.append(((*path, key), item))
+        elif len(path) + 1 < _DEEPEST:
+            _search(item, (*path, key), is_wanted, found)
+
+
+def items_of(value: object) -> Items:
+    """What a container stores, each with its key. Anything else holds nothing."""
+    cls = type(value)
+    if issubclass(cls, (list, tuple)):
+        items = elements_of(value)
+        if len(items) > _LONGEST_MIXED_LIST and type(items[0]) is type(items[-1]) in (int, float):
+            return ()
+        fields = _class_attribute(cls, "_fields")
+        return zip(fields, items, strict=False) if type(fields) is tuple else enumerate(items)
+    if issubclass(cls, Mapping):
+        return [(_plain_key(key, position), item) for position, (key, item) in enumerate(_entries_of(value))]
+    return attributes_of(value).items() if _class_attribute(cls, "__dataclass_fields__") is not None else ()
+
+
+def elements_of(value: Any) -> list[Any] | tuple[Any, ...]:
+    """The elements of a list or a tuple, as one of the built-in type. Anything else has none."""
+    cls = type(value)
+    if cls is list or cls is tuple:
+        return value  # type: ignore[no-any-return]
+    if issubclass(cls, list):
+        return list.copy(value)
+    return tuple(tuple.__iter__(value)) if issubclass(cls, tuple) else ()
+
+
+def _entries_of(mapping: Any) -> Iterable[tuple[Any, Any]]:
+    """A mapping that keeps more than a dict may be a view of a whole data set, so it counts as empty."""
+    if is_a(mapping, dict):
+        return dict.items(mapping)
+    stored = attributes_of(mapping)
+    names = ("data",) if is_a(mapping, UserDict) else stored if len(stored) == 1 else _ENTRY_ATTRIBUTES
+    return next((dict.items(stored[name]) for name in names if is_a(stored.get(name), dict)), ())
+
+
+def _plain_key(key: Any, position: int) -> str | int:
+    """Paths are printed and compared, which must not call a key's own methods."""
+    return str.__str__(key) if is_a(key, str) else key if type(key) is int else position
+
+
+def attributes_of(value: object) -> dict[str, Any]:
+    """What an object keeps in its `__dict__` and its slots."""
+    attributes: dict[str, Any] = {}
+    cls: type = type(value)
+    for name, descriptor in _storage_of(cls):
+        with contextlib.suppress(AttributeError):  # A slot may be empty.
+            stored = descriptor.__get__(value)
+            attributes.update(dict.items(stored) if name == "__dict__" else [(name, stored)])
+    return attributes
+
+
+@functools.lru_cache(maxsize=256)
+def _storage_of(cls: type) -> list[tuple[str, Any]]:
+    """The interpreter's own descriptors for what instances store. A proxy would pass even those on, so it has none."""
+    if _class_attribute(cls, "__class__") is not vars(object)["__class__"]:
+        return []
+    return [
+        (name, descriptor)
+        for ancestor in cls.__mro__
+        for name, descriptor in vars(ancestor).items()
+        if type(descriptor) is MemberDescriptorType or (type(descriptor) is GetSetDescriptorType and name == "__dict__")
+    ]
+
+
+def _class_attribute(cls: type, name: str) -> Any:
+    for ancestor in cls.__mro__:
+        if name in (attributes := vars(ancestor)):
+            return attributes[name]
+    return None
+
+
+def _is_tensor(value: object) -> bool:
+    return is_a(value, Tensor)
+
+
+def tensors_in(value: object) -> list[Tensor]:
+    return [tensor for _, tensor in find(value, _is_tensor)]
+
+
+def named_tensors(value: object, path: str = "") -> Iterator[tuple[str, Tensor]]:
+    """Each tensor with its dotted path, which starts with `path`."""
+    start = (path,) if path else ()
+    for keys, tensor in find(value, _is_tensor):
+        yield ".".join(map(str, start + keys)), tensor
+
+
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The ordinary tensors that hold its data: a DTensor's local shard, a sparse tensor's indices and values."""
+    parts: list[torch.Tensor] = []
+    waiting, wrappers = [tensor], set()
+    with private.without_torch_function():
+        for part in waiting:
+            if not _is_wrapper(part):
+                parts += [part] if bare(part).layout is torch.strided else _sparse_parts(part)
+            elif id(part) not in wrappers:
+                wrappers.add(id(part))
+                waiting += tensors_in(attributes_of(part))
+    return parts
+
+
+def _is_wrapper(tensor: torch.Tensor) -> bool:
+    """A wrapper subclass has a storage of the full size that points nowhere. A lazy parameter has none yet."""
+    if type(tensor) in _PLAIN_TYPES:
+        return False
+    if is_a(tensor, (UninitializedParameter, UninitializedBuffer)) or hasattr(type(tensor), "__tensor_flatten__"):
+        return True
+    try:
+        return bare(tensor).layout is torch.strided and not bare(tensor).untyped_storage().data_ptr()
+    except RuntimeError:
+        return True
+
+
+def _sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    sparse = bare(tensor)
+    # With autograd on, reading these would add nodes to the user's graph; and they are not the user's operators.
+    with torch.no_grad(), own_operators():
+        if sparse.layout is torch.sparse_coo:
+            return [sparse._indices(), sparse._values()]
+        if sparse.layout in (torch.sparse_csr, torch.sparse_bsr):
+            return [sparse.crow_indices(), sparse.col_indices(), sparse.values()]
+        if sparse.layout in (torch.sparse_csc, torch.sparse_bsc):
+            return [sparse.ccol_indices(), sparse.row_indices(), sparse.values()]
+    return []
+
+
+def storages_on(device: torch.device, tensors: Iterable[torch.Tensor | None]) -> list[torch.UntypedStorage]:
+    storages = []
+    with private.without_torch_function():
+        for part in (bare(part) for tensor in tensors if tensor is not None for part in dense_parts(tensor)):
+            if part.device == device:
+                try:
+                    storages.append(part.untyped_storage())
+                except RuntimeError:  # The wrappers of `torch.func` have none.
+                    continue
+    return storages
+
+
+def own_bytes(device: torch.device, tensor: torch.Tensor) -> int:
+    """Bytes of a tensor's own elements. Its storage may hold more, as with FSDP's flat parameters."""
+    with private.without_torch_function():
+        return sum(part.nbytes for part in map(bare, dense_parts(tensor)) if part.device == device)
+
+
+Shapes = tuple[tuple[int, ...], ...]
+
+_TOKEN_NAMES = frozenset({"input_ids", "decoder_input_ids", "token_ids", "tokens"})
+_NOT_AN_INPUT = re.compile("label|target|mask|position|type")
+_ID_DTYPES = frozenset({torch.int64, torch.int32, torch.int16, torch.uint16, torch.uint32})
+
+
+def shapes_of(batch: Any) -> Shapes:
+    """The shape of each array in a batch. A list of strings has its length for a shape."""
+    return BatchArrays(batch).shapes
+
+
+class BatchArrays:
+    """A batch's tensors, NumPy arrays, packed sequences and lists of strings, found in one walk for every probe."""
+
+    def __init__(self, batch: Any) -> None:
+        self.found = find(_opened(batch), _is_array)
+        with private.without_torch_function():
+            described = [_shape_and_dtype(array) for _, array in self.found]
+        self.shapes: Shapes = tuple([shape for shape, _ in described])
+        #: Each array's path and, for a tensor, its dtype.
+        self.kinds: list[tuple[KeyPath, torch.dtype | None]] = [
+            (path, dtype) for (path, _), (_, dtype) in zip(self.found, described, strict=True)
+        ]
+
+    def layout(self) -> object:
+        """Batches whose arrays agree in shape, place and dtype have equal layouts, and so the same sizes."""
+        return self.shapes, self.kinds
+
+
+def _opened(batch: Any) -> Any:
+    """A batch may be of any class. Objects inside it stay closed, since one could lead to a whole data set."""
+    return batch if is_a(batch, (list, tuple, Tensor, np.ndarray, Mapping)) else attributes_of(batch)
+
+
+def _is_array(value: Any) -> bool:
+    if is_a(value, (Tensor, np.ndarray, PackedSequence)):
+        return True
+    first = elements_of(value)[:4]
+    return bool(first) and all(is_a(item, str) for item in first)
+
+
+def _shape_and_dtype(array: Any) -> tuple[tuple[Any, ...], torch.dtype | None]:
+    """Ragged sequences have their mean length, so that the sizes still multiply to the number of elements."""
+    if is_a(array, Tensor):
+        tensor = bare(array)
+        if tensor.is_nested:
+            return (tensor.size(0), tensor.numel() / max(tensor.size(0), 1)), tensor.dtype
+        return tuple(tensor.shape), tensor.dtype
+    if is_a(array, PackedSequence):
+        data, batch_sizes = map(bare, elements_of(array)[:2])
+        sequences = batch_sizes.tolist()[0]  # Always on the host.
+        return (sequences, data.size(0) / sequences, *data.shape[1:]), data.dtype
+    return vars(np.ndarray)["shape"].__get__(array) if is_a(array, np.ndarray) else (len(elements_of(array)),), None
+
+
+class BatchSizes:
+    """Samples and tokens, each None where the batch does not show it."""
+
+    def __init__(self, *, model_embeds_ids: bool) -> None:
+        self._model_embeds_ids = model_embeds_ids
+        self._has_seen_tokens = False
+        #: Which of the ways to count samples fits this run. The first batch decides.
+        self._way: int | None = None
+
+    def of(self, batch: Any, shapes: Shapes, loaders: Sequence[Any] = ()) -> tuple[int | None, int | None]:
+        tensors = [
+            (position, str(path[-1]) if path else "", dtype in _ID_DTYPES)
+            for position, (path, dtype) in enumerate(BatchArrays(batch).kinds)
+            if dtype is not None
+        ]
+        by_name = {name: shapes[position] for position, name, has_ids in tensors if has_ids}
+        is_graph = by_name.get("edge_index", ())[:-1] == (2,) or {"ptr", "batch"} <= by_name.keys()
+        ids = [shapes[position] for position in self._find_token_ids(tensors, shapes, is_graph)]
+        tokens = None
+        if ids:
+            self._has_seen_tokens = True
+            tokens = sum(round(math.prod(shape)) for shape in ids)
+        elif self._has_seen_tokens and shapes and not any(len(shapes[at]) > 1 for at, _, has_ids in tensors if has_ids):
+            tokens = 0  # This is a batch of another task, such as audio between batches of text.
+        if is_graph:  # Its rows are nodes. PyTorch Geometric's `ptr` holds where each graph starts, and the end.
+            return by_name["ptr"][0] - 1 if by_name.get("ptr") else None, tokens
+        return self._samples(batch, shapes, ids, loaders), tokens
+
+    def _find_token_ids(self, tensors: list[tuple[int, str, bool]], shapes: Shapes, is_graph: bool) -> list[int]:
+        named = [position for position, name, has_ids in tensors if has_ids and _names_tokens(name)]
+        if named or is_graph or not self._model_embeds_ids:
+            return named
+        for position, name, has_ids in tensors:
+            if not _NOT_AN_INPUT.search(name):
+                return [position] if has_ids and len(shapes[position]) == 2 else []
+        return []
+
+    def _samples(self, batch: Any, shapes: Shapes, ids: list[tuple[int, ...]], loaders: Sequence[Any]) -> int | None:
+        """Only the loader's batch size can show that time comes first, or that a list holds single samples."""
+        fields = [field for _, field in items_of(_opened(batch))]
+        lists = [elements for elements in map(elements_of, fields) if elements]
+        usual = ids[0][0] if ids and len(ids[0]) > 1 else _listed_samples(fields, lists) or _commonest_length(shapes)
+        after_time = _commonest_length(tuple(shape[1:] or shape for shape in ids or shapes))
+        in_each_field = _commonest_length(tuple((len(elements),) for elements in lists))
+        ways = [usual, after_time, in_each_field, len(elements_of(batch)) or None]
+        if self._way is None:
+            stated = attributes_of(loaders[0]).get("batch_size") if len(loaders) == 1 else None
+            self._way = ways.index(stated) if type(stated) is int and stated in ways else 0
+        return ways[self._way]
+
+
+def _names_tokens(name: str) -> bool:
+    return name in _TOKEN_NAMES or name.endswith("_input_ids")
+
+
+def _commonest_length(shapes: Shapes) -> int | None:
+    """The first dimension that more than half of the arrays share."""
+    lengths = Counter(shape[0] for shape in shapes if shape)
+    return next((length for length, arrays in lengths.items() if 2 * arrays > lengths.total()), None)
+
+
+def _listed_samples(fields: list[Any], lists: list[Any]) -> int | None:
+    """The size of a batch that lists its samples one by one, as detection models take images of different sizes.
+
+    Lists of tensors alone could as well be the batches of several loaders, so labels or targets must confirm it.
+    """
+    inputs = next((elements for elements in lists if is_a(elements[0], Tensor)), None)
+    if inputs is None:
+        return None
+    labels = [shape[0] for shape in shapes_of([field for field in fields if is_a(field, Tensor)]) if shape]
+    labels += [len(elements) for elements in lists if is_a(elements[0], (Mapping, int, str))]
+    return len(inputs) if set(labels) == {len(inputs)} else None

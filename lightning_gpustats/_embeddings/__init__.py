@@ -1,0 +1,1 @@
+"""EmbeddingStatsMonitor: finds embedding tables, and measures their rows and memory."""

@@ -1,0 +1,198 @@
+"""Infers a step's FLOPs from its batch's shapes, given the counts for a few other shapes.
+
+A model's FLOPs are a short polynomial in the sizes that vary, such as `a·B·T + b·B·T²`. The fit looks for its terms,
+first among few and simple ones, since those take the fewest counts to pin down.
+"""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lightning_gpustats._core.tensors import Shapes
+from lightning_gpustats._flops.work import Work
+
+#: The positions of the sizes that a term multiplies, each as often as its power.
+_Term = tuple[int, ...]
+
+#: Attention over the pixels of a batch of cubes is of this degree.
+_HIGHEST_DEGREE = 7
+_MOST_CANDIDATES = 500
+_MOST_TERMS = 12
+#: Partial fits kept at each length. The terms are so alike that the best single one is often not in the best pair.
+_BEAM_WIDTH = 6
+_EXACT = 1e-6
+#: A freer fit must cut the error to this fraction, or it is fitting noise.
+_MUCH_BETTER = 0.8
+#: How far beyond the counted sizes the fit is relied on without another count.
+_REACH = 1.5
+#: How many of `_sizes` sum up the whole batch.
+_TOTALS = 4
+
+
+def _sizes(shapes: Shapes, *, only_totals: bool) -> list[float]:
+    """Totals over a batch's arrays, which serve for lists of images or sentences, and then every single size."""
+    elements = [math.prod(shape) for shape in shapes]
+    widest = [max(sizes) for sizes in itertools.zip_longest(*shapes, fillvalue=1)]
+    totals: list[float] = [sum(elements), len(shapes), sum(count**2 for count in elements), math.prod(widest)]
+    return totals if only_totals else [*totals, *itertools.chain.from_iterable(shapes)]
+
+
+class ShapeFit:
+    def __init__(self, counts: Mapping[Shapes, Work], earlier: "ShapeFit | None" = None) -> None:
+        """The terms of an `earlier` fit are tried first: counts have tested those, while others may fit by chance."""
+        self._counts = dict(counts)
+        self._ranks = {tuple(map(len, shapes)) for shapes in counts}
+        self._only_totals = len(self._ranks) > 1
+        sizes = [_sizes(shapes, only_totals=self._only_totals) for shapes in counts]
+        columns = list(zip(*sizes, strict=True))
+        # The totals follow from the single sizes, so where those are known, they alone say what is near.
+        watched = range(2) if self._only_totals else range(_TOTALS, len(columns))
+        self._ranges = {axis: (min(columns[axis]), max(columns[axis])) for axis in watched}
+        self._dtypes = sorted({dtype for work in counts.values() for dtype in work.by_dtype})
+        self._terms: list[tuple[_Term, list[float]]] = []
+        if len(counts) > 1 and all(work.model for work in counts.values()):
+            families = _families(columns)
+            if earlier is not None and earlier._terms and earlier._ranks == self._ranks:
+                families.insert(0, [term for term, _ in earlier._terms])
+            self._fit(np.array(sizes, dtype=np.float64), families)
+
+    def _fit(self, sizes: NDArray[np.float64], families: list[list[_Term]]) -> None:
+        counts = list(self._counts.values())
+        # Each row is divided by its count, so that errors are relative.
+        totals = np.array([[work.model] for work in counts])
+        best: list[_Term] = []
+        least_error = math.inf
+        for family in families:
+            chosen, error = _choose_terms(_evaluate(family, sizes, totals)[0])
+            if error < _MUCH_BETTER * least_error:
+                best, least_error = [family[column] for column in chosen], error
+            if least_error < _EXACT:
+                break
+        if best:
+            terms, scales = _evaluate(best, sizes, totals)
+            parts = [[work.recomputed, *(work.by_dtype.get(dtype, 0.0) for dtype in self._dtypes)] for work in counts]
+            weights = np.linalg.lstsq(terms, np.array(parts) / totals, rcond=None)[0] / scales[:, None]
+            self._terms = list(zip(best, weights.tolist(), strict=True))
+
+    def _sizes_if_alike(self, shapes: Shapes) -> list[float] | None:
+        """None if these shapes differ in a way in which the counted ones never did."""
+        if not self._only_totals and tuple(map(len, shapes)) not in self._ranks:
+            return None
+        sizes = _sizes(shapes, only_totals=self._only_totals)
+        return None if any(low == high != sizes[axis] for axis, (low, high) in self._ranges.items()) else sizes
+
+    def covers(self, shapes: Shapes) -> bool:
+        """Whether these shapes are near enough to the counted ones."""
+        sizes = self._sizes_if_alike(shapes)
+        return sizes is not None and all(
+            low / _REACH <= sizes[axis] <= high * _REACH for axis, (low, high) in self._ranges.items()
+        )
+
+    def estimate(self, shapes: Shapes) -> Work | None:
+        """None where the fit has nothing to say."""
+        sizes = self._sizes_if_alike(shapes)
+        if sizes is None:
+            return None
+        parts = [0.0] * (1 + len(self._dtypes))
+        for term, weights in self._terms:
+            value = math.prod([sizes[axis] for axis in term])
+            parts = [part + value * weight for part, weight in zip(parts, weights, strict=True)]
+        by_dtype = {dtype: flops for dtype, flops in zip(self._dtypes, parts[1:], strict=True) if flops > 0}
+        return Work(by_dtype, max(parts[0], 0.0)) if by_dtype else None
+
+    def in_proportion(self, shapes: Shapes) -> Work:
+        """With nothing better, scale the count of the batch that is nearest in size."""
+        elements = _elements(shapes)
+        ratios = ((elements / _elements(counted), work) for counted, work in self._counts.items())
+        ratio, work = min(ratios, key=lambda pair: abs(math.log(pair[0])))
+        return work.scaled(ratio)
+
+
+def _elements(shapes: Shapes) -> float:
+    return max(sum(map(math.prod, shapes)), 1)
+
+
+def _families(columns: Sequence[tuple[float, ...]]) -> list[list[_Term]]:
+    """Sets of terms to choose from, the likeliest first. A column holds one of `_sizes` for each count."""
+    single, totals = _varying(columns, range(_TOTALS, len(columns))), _varying(columns, range(_TOTALS))
+    up_to_squares = [term for term in _products(single, 5) if all(term.count(axis) <= 2 for axis in term)]
+    families = [
+        _products(totals, 1),
+        _products(single, 1),
+        # Most models treat each sample alike, and the first size to vary is often the batch size.
+        [term for term in up_to_squares if term and term.count(single[0]) == 1],
+        # Each input may have an encoder of its own.
+        [term for term in up_to_squares if len(set(term)) <= 1],
+        up_to_squares,
+        _products(single, _HIGHEST_DEGREE),
+        _products(totals, 2),
+    ]
+    return [family for place, family in enumerate(families) if len(family) > 1 and family not in families[:place]]
+
+
+def _varying(columns: Sequence[tuple[float, ...]], among: range) -> list[int]:
+    """Positions of the sizes that vary. Of those that move together, like a text and its labels, the first."""
+    positions: dict[tuple[float, ...], int] = {}
+    for position in among:
+        column = columns[position]
+        if len(set(column)) > 1:
+            positions.setdefault(tuple(size - column[0] for size in column), position)
+    return list(positions.values())
+
+
+def _products(axes: list[int], highest_degree: int) -> list[_Term]:
+    """Every product of these sizes up to a degree, which is lowered until they are few enough to search."""
+    degrees = [d for d in range(highest_degree + 1) if math.comb(len(axes) + d, d) <= _MOST_CANDIDATES]
+    return [term for degree in degrees for term in itertools.combinations_with_replacement(axes, degree)]
+
+
+def _evaluate(
+    family: list[_Term], sizes: NDArray[np.float64], totals: NDArray[np.float64]
+) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """Each term over each count, in columns of length one, and what each column was divided by for that."""
+    terms = np.stack([sizes[:, term].prod(axis=1) for term in family], axis=1) / totals
+    scales = np.maximum(np.linalg.norm(terms, axis=0), np.finfo(np.float64).tiny)
+    return terms / scales, scales
+
+
+def _choose_terms(terms: NDArray[np.float64]) -> tuple[tuple[int, ...], float]:
+    """The few columns whose weighted sum is nearest to one in every row, and its error on rows left out of the fit."""
+    beam: list[tuple[int, ...]] = [()]
+    best: tuple[int, ...] = (0,)
+    least_error = math.inf
+    for length in range(1, min(_MOST_TERMS, len(terms) - 1, terms.shape[1]) + 1):
+        extended: dict[tuple[int, ...], float] = {}
+        for chosen in beam:
+            for column, misfit in _best_additions(terms, chosen):
+                extended.setdefault(tuple(sorted((*chosen, column))), misfit)
+        if not extended:
+            break
+        beam = sorted(extended, key=extended.__getitem__)[:_BEAM_WIDTH]
+        error = _leave_one_out_error(terms[:, beam[0]])
+        # Among so many columns, some come near any rows by chance. So a long fit must be exact to be believed.
+        if error < _MUCH_BETTER * least_error and (error < _EXACT or 2 * length <= len(terms)):
+            best, least_error = beam[0], error
+        if least_error < _EXACT:
+            break
+    return best, least_error
+
+
+def _best_additions(terms: NDArray[np.float64], chosen: tuple[int, ...]) -> list[tuple[int, float]]:
+    """The columns that would most reduce the squared error, each with what would be left."""
+    basis = np.linalg.qr(terms[:, chosen])[0] if chosen else np.zeros((len(terms), 0))
+    residual = 1 - basis @ basis.sum(axis=0)
+    new_parts = terms - basis @ (basis.T @ terms)
+    lengths = np.square(new_parts).sum(axis=0)
+    columns = np.flatnonzero(lengths > 1e-14)
+    misfits = np.round(residual @ residual - np.square(residual @ new_parts[:, columns]) / lengths[columns], 13)
+    return [(int(columns[i]), float(misfits[i])) for i in np.argsort(misfits, kind="stable")[:_BEAM_WIDTH]]
+
+
+def _leave_one_out_error(terms: NDArray[np.float64]) -> float:
+    basis = np.linalg.qr(terms)[0]
+    residual = 1 - basis @ basis.sum(axis=0)
+    leverage = np.square(basis).sum(axis=1)
+    return float(np.sqrt(np.mean(np.square(residual / np.maximum(1 - leverage, 1e-6)))))

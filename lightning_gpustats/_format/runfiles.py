@@ -1,0 +1,263 @@
+"""The versioned files under `<log_dir>/gpustats/`: their names, and a writer that cannot fail a run."""
+
+import contextlib
+import copy
+import itertools
+import json
+import os
+import posixpath
+import re
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, cast
+
+from lightning_gpustats._log import warn_once
+
+FORMAT_VERSION = 1
+FOLDER = "gpustats"
+RUN = "run.json"
+METRICS = "metrics.jsonl"
+#: Where a store cannot append, the rows go on in these files, numbered from 1.
+MORE_METRICS = "metrics-{part}.jsonl"
+MEMORY = "memory-rank{rank}.jsonl"
+TIME = "time-rank{rank}.jsonl"
+TRACE = "trace-rank{rank}.json.gz"
+OOM = "oom-rank{rank}.json"
+OOM_SNAPSHOT = "oom-rank{rank}.pickle"
+HEARTBEAT = "heartbeat.json"
+FAILURE = "failure-rank{rank}.json"
+STALL = "stall-rank{rank}.json"
+ERRORS = "errors-rank{rank}.jsonl"
+#: A job holds the folder with this file from its setup until it has written run.json.
+CLAIM = "starting-{token}.json"
+SET_ASIDE = "previous-{number}"
+
+RUN_FILE = re.compile(
+    r"run\.json|metrics(-\d+)?\.jsonl|heartbeat\.json"
+    r"|(memory|oom|failure|stall|time|trace|errors)-rank\d+\.(jsonl?|json\.gz|pickle)"
+)
+CLAIM_FILE = re.compile(r"starting-\w+\.json")
+SET_ASIDE_FOLDER = re.compile(r"previous-\d+")
+
+# Each write to a store sends a whole file, so a file of rows is left alone once it has this size.
+_PART_BYTES = 2**20
+_MOST_UNSENT_BYTES = 16 * 2**20
+_encode_compactly = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+
+
+class NewerFormatError(ValueError):
+    """A run file was written by a later release."""
+
+
+def parse_record(content: bytes, path: object) -> dict[str, Any] | None:
+    """A JSON file of ours, or one line of a JSON Lines file. None if it is damaged or not ours."""
+    try:
+        record = json.loads(content)
+    except (ValueError, RecursionError):
+        return None
+    version = record.get("format_version") if isinstance(record, dict) else None
+    if isinstance(version, bool) or not isinstance(version, int | float) or not 0 < version < 1e30:
+        return None
+    if version > FORMAT_VERSION:
+        raise NewerFormatError(
+            f"{path} has format version {version:g}, and this release reads up to {FORMAT_VERSION}. "
+            "Read it with the release that wrote it, or a later one."
+        )
+    return cast("dict[str, Any]", record)
+
+
+def metrics_file(part: int) -> str:
+    return MORE_METRICS.format(part=part) if part else METRICS
+
+
+def inode_of(folder: str | os.PathLike[str]) -> str:
+    """What tells a folder from its copy, even where machines or containers mount it at different paths."""
+    return str(os.stat(folder).st_ino)
+
+
+class RunFolder:
+    """One run's files, on any fsspec file system. No file stays open, and a failure to write is one warning."""
+
+    def __init__(self, log_dir: str) -> None:
+        from fsspec.core import url_to_fs  # The report imports this module for its names alone, and must start fast.
+
+        self._fs, path = url_to_fs(log_dir)
+        protocols = self._fs.protocol
+        self.is_local: bool = "file" in ([protocols] if isinstance(protocols, str) else protocols)
+        self._point_at(log_dir, path)
+
+    def _point_at(self, log_dir: str, path: str) -> None:
+        self.log_dir = log_dir
+        #: `log_dir` as an absolute path on its file system, with neither protocol nor password.
+        self.path = path.rstrip("/") or path
+        self._root = posixpath.join(self.path, FOLDER)
+        self._appended_to: set[str] = set()
+        self._unsent: dict[str, bytes] = {}
+        self._metrics_part: int | None = None
+
+    def _other(self, log_dir: str, path: str) -> "RunFolder":
+        other = copy.copy(self)
+        other._point_at(log_dir, path)
+        return other
+
+    def at(self, path: str) -> "RunFolder":
+        """The folder with this `path` on the same file system."""
+        return self._other(path, path)
+
+    def inner(self, name: str) -> "RunFolder":
+        """The folder of another run, kept inside this one's `gpustats/`."""
+        return self._other(self.location(name), self._path(name))
+
+    def inner_folders(self) -> list["RunFolder"]:
+        names = self.names(re.compile(r"[^.].*"))
+        return [self.inner(name) for name in names if not (RUN_FILE.fullmatch(name) or CLAIM_FILE.fullmatch(name))]
+
+    @property
+    def inode(self) -> str:
+        """Empty on a store, whose files the report can only know as a copy."""
+        with contextlib.suppress(OSError):
+            return inode_of(self._root) if self.is_local else ""
+        return ""
+
+    def location(self, name: str = "") -> str:
+        """The path or URL of a file, for messages."""
+        return os.path.join(self.log_dir, FOLDER, name)
+
+    def write_json(self, name: str, record: Mapping[str, Any]) -> bool:
+        text = json.dumps({"format_version": FORMAT_VERSION, **record}, indent=2, allow_nan=False)
+        return self.write_bytes(name, f"{text}\n".encode())
+
+    def write_bytes(self, name: str, content: bytes) -> bool:
+        """Replace a file so that a reader, or a killed run, sees the old content or the new. True if written."""
+        with self._failure_as_warning():
+            self._fs.makedirs(self._root, exist_ok=True)
+            if not self.is_local:  # Object stores replace a file in one piece.
+                self._fs.pipe_file(self._path(name), content)
+                return True
+            draft = self._path(f".{name}.{uuid.uuid4().hex[:8]}")
+            try:
+                with open(draft, "wb") as file:
+                    file.write(content)
+                os.replace(draft, self._path(name))
+            finally:
+                with contextlib.suppress(FileNotFoundError):
+                    os.remove(draft)
+            return True
+        return False
+
+    def append_lines(self, name: str, records: Iterable[Mapping[str, Any]]) -> bool:
+        """Append records as JSON Lines. True if written."""
+        text = "".join(f"{_encode_compactly({'format_version': FORMAT_VERSION, **record})}\n" for record in records)
+        with self._failure_as_warning():
+            (self._append if self.is_local else self._rewrite)(name, text.encode())
+            return True
+        return False
+
+    def send_unsent(self) -> None:
+        """Try once more the lines that a store has not taken."""
+        for name in list(self._unsent):
+            self.append_lines(name, ())
+
+    def _append(self, name: str, lines: bytes) -> None:
+        name = self._last_part(name)
+        if name not in self._appended_to:
+            self._fs.makedirs(self._root, exist_ok=True)
+            if self.size(name) and self._fs.cat_file(self._path(name), start=-1) != b"\n":
+                lines = b"\n" + lines  # A killed run or a full disk left half a line.
+        self._appended_to.discard(name)
+        with open(self._path(name), "ab") as file:
+            file.write(lines)
+        self._appended_to.add(name)
+
+    def _rewrite(self, name: str, lines: bytes) -> None:
+        """Some stores refuse to append, and some quietly overwrite instead. Lines that fail go with the next ones."""
+        lines = self._unsent.pop(name, b"") + lines
+        if len(lines) < _MOST_UNSENT_BYTES:
+            self._unsent[name] = lines
+        self._fs.makedirs(self._root, exist_ok=True)
+        while len(held := self._held(self._last_part(name))) >= _PART_BYTES and name == METRICS:
+            self._metrics_part = (self._metrics_part or 0) + 1
+        self._fs.pipe_file(self._path(self._last_part(name)), held + lines)
+        self._unsent.pop(name, None)
+
+    def _held(self, name: str) -> bytes:
+        """A file's lines. Any other error than its absence is raised, or the next write would erase them."""
+        try:
+            content = bytes(self._fs.cat_file(self._path(name)))
+        except FileNotFoundError:
+            return b""
+        return content + b"\n" * (content[-1:] not in b"\n")
+
+    def _last_part(self, name: str) -> str:
+        if name != METRICS:
+            return name
+        if self._metrics_part is None:
+            names = set(self.names())
+            self._metrics_part = next(part for part in itertools.count() if metrics_file(part + 1) not in names)
+        return metrics_file(self._metrics_part)
+
+    def read_bytes(self, name: str) -> bytes | None:
+        with contextlib.suppress(Exception):  # Each fsspec back end has its own errors.
+            return bytes(self._fs.cat_file(self._path(name)))
+        return None
+
+    def read_json(self, name: str) -> dict[str, Any] | None:
+        try:
+            record = json.loads(self.read_bytes(name) or b"")
+        except ValueError:
+            return None
+        return record if isinstance(record, dict) else None
+
+    def size(self, name: str) -> int:
+        """Bytes in a file; zero if there is none."""
+        with contextlib.suppress(Exception):
+            return int(self._fs.size(self._path(name)))
+        return 0
+
+    def names(self, pattern: re.Pattern[str] = RUN_FILE) -> list[str]:
+        """The run files that exist, or the entries that fit another pattern."""
+        with contextlib.suppress(Exception):
+            self._fs.invalidate_cache(self._root)  # A store's client remembers listings, and other jobs write too.
+            paths = (path.rstrip("/") for path in self._fs.ls(self._root, detail=False))
+            return sorted(filter(pattern.fullmatch, map(posixpath.basename, paths)))
+        return []
+
+    def remove(self, name: str) -> None:
+        with self._failure_as_warning(), contextlib.suppress(FileNotFoundError):
+            self._fs.rm_file(self._path(name))
+
+    def remove_if_empty(self, outer: "RunFolder") -> None:
+        """Remove the empty folders from this one's `gpustats/` up to that of `outer`. A store has none."""
+        paths = [self._root] if self.path == outer.path else [self._root, self.path, outer._root]
+        with contextlib.suppress(OSError):
+            for path in paths if self.is_local else ():
+                os.rmdir(path)
+
+    def set_aside(self, names: Iterable[str]) -> None:
+        """Move an earlier run's files to `previous-N/gpustats/`, where the report still opens them."""
+        with self._failure_as_warning():
+            candidates = (self.inner(SET_ASIDE.format(number=number)) for number in itertools.count(1))
+            archive = next(folder for folder in candidates if not self._fs.exists(folder.path))
+            self._fs.makedirs(archive._root, exist_ok=True)
+            for name in names:
+                with contextlib.suppress(FileNotFoundError):  # The earlier job may have removed its heartbeat since.
+                    # fsspec's `mv` reads brackets in a path as a pattern.
+                    self._fs.cp_file(self._path(name), archive._path(name))
+                    self._fs.rm_file(self._path(name))
+            if (beat := archive.read_json(HEARTBEAT)) and beat.get("inode") == self.inode:
+                archive.write_json(HEARTBEAT, {**beat, "inode": archive.inode})  # These files are not a copy.
+
+    def _path(self, name: str) -> str:
+        return posixpath.join(self._root, name)
+
+    @contextlib.contextmanager
+    def _failure_as_warning(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            warn_once(
+                "run-files",
+                f"Cannot write to {self.location()} ({error}). Training and the loggers go on; the report will "
+                "lack what is lost.",
+                this_rank=True,
+            )

@@ -1,0 +1,1 @@
+"""GPUStatsMonitor: what the cards, the allocator and the host are doing."""

@@ -1,0 +1,249 @@
+"""The training process's use of the host.
+
+How much host memory this process may use, and how much of that is left. Linux only.
+
+The host memory of the training process and its loader workers, read on a thread of its own. Linux only.
+"""
+
+import contextlib
+import multiprocessing.process
+import re
+import shutil
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
+
+from lightning_gpustats._format import keys
+from lightning_gpustats._format.units import MIB
+from lightning_gpustats._log import inform_once, warn_of_failure, warn_once
+
+# Reading it opens a file in /proc, which costs more than all the rest of a logging step.
+_RSS_FRESH_S = 0.1
+
+
+def _this_process() -> Any:
+    try:
+        import psutil
+    except ImportError as error:  # A plain checkout on a machine that has only torch and Lightning.
+        warn_once("no-psutil", f"{keys.HOST_RSS} is absent: install psutil ({error}).")
+        return None
+    return psutil.Process()
+
+
+class HostUsage:
+    """CPU use from one `take` to the next, leaving out the time between `pause` and `resume`. It starts paused."""
+
+    def __init__(self) -> None:
+        self._process = _this_process()
+        self._cpu_s = self._wall_s = 0.0
+        self._start: tuple[float, float] | None = None
+        self._rss_mib = self._rss_fresh_until = 0.0
+
+    def resume(self) -> None:
+        self._start = (time.process_time(), time.perf_counter())
+
+    def pause(self) -> None:
+        self._accumulate()
+        self._start = None
+
+    def _accumulate(self) -> None:
+        if (start := self._start) is not None:
+            self._start = cpu_s, wall_s = time.process_time(), time.perf_counter()
+            self._cpu_s += cpu_s - start[0]
+            self._wall_s += wall_s - start[1]
+
+    def take(self) -> dict[str, float]:
+        self._accumulate()
+        if self._process is not None and (now := time.monotonic()) >= self._rss_fresh_until:
+            self._rss_mib, self._rss_fresh_until = self._process.memory_info().rss / MIB, now + _RSS_FRESH_S
+        metrics = {keys.HOST_RSS: self._rss_mib} if self._rss_mib else {}
+        if self._wall_s > 0:
+            metrics[keys.HOST_CPU] = 100 * self._cpu_s / self._wall_s
+        self._cpu_s = self._wall_s = 0.0
+        return metrics
+
+
+class Allowance(NamedTuple):
+    """In bytes. The page cache counts as available, since the kernel frees it before it kills anything."""
+
+    limit: int
+    available: int
+
+
+class _Names(NamedTuple):
+    """What a version of cgroups calls its files, and the entries of memory.stat that hold the page cache."""
+
+    limit: str
+    usage: str
+    cache: tuple[str, str]
+
+
+_VERSION_1 = _Names("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file"))
+_VERSION_2 = _Names("memory.max", "memory.current", ("active_file", "inactive_file"))
+
+
+def read_table(path: Path) -> dict[str, int]:
+    """A file of lines such as `MemTotal:  16 kB` or `active_file 4096`, in bytes."""
+    lines = re.findall(r"^(\w+):?\s+(\d+)( kB)?$", path.read_text(encoding="ascii", errors="replace"), re.MULTILINE)
+    return {name: int(number) * (1024 if unit else 1) for name, number, unit in lines}
+
+
+class HostLimits:
+    """The machine limits a process, and so does its cgroup and each cgroup above that."""
+
+    def __init__(self, root: Path = Path("/")) -> None:
+        self._meminfo = root / "proc/meminfo"
+        self._cgroups: list[tuple[Path, _Names]] = []
+        with contextlib.suppress(OSError, ValueError):  # The kernel has no cgroups.
+            self._cgroups = list(_cgroups(root))
+
+    def read(self) -> Allowance:
+        machine = read_table(self._meminfo)
+        limit, available = machine["MemTotal"], machine["MemAvailable"]
+        for folder, names in self._cgroups:
+            with contextlib.suppress(OSError, ValueError):  # A cgroup with no limit has no such file, or "max" in it.
+                # Version 1 writes "no limit" as a huge number.
+                if (allowed := int((folder / names.limit).read_text())) < machine["MemTotal"]:
+                    limit = min(limit, allowed)
+                    stat = read_table(folder / "memory.stat")
+                    used = int((folder / names.usage).read_text()) - sum(stat.get(name, 0) for name in names.cache)
+                    available = min(available, allowed - used)
+        return Allowance(limit, max(0, min(available, limit)))
+
+
+def _cgroups(root: Path) -> Iterator[tuple[Path, _Names]]:
+    """The folders of this process's memory cgroup and of those above it, as far as they are mounted."""
+    paths = {}
+    for line in _lines(root / "proc/self/cgroup"):
+        _, controllers, path = line.split(":", 2)
+        paths.update(dict.fromkeys(controllers.split(","), PurePosixPath(path)))
+    for line in _lines(root / "proc/self/mountinfo"):
+        mount, _, system = line.partition(" - ")
+        kind, options = system.split()[0], system.split()[-1].split(",")
+        if kind == "cgroup2" and "" in paths:
+            own, names = paths[""], _VERSION_2
+        elif kind == "cgroup" and "memory" in options and "memory" in paths:
+            own, names = paths["memory"], _VERSION_1
+        else:
+            continue
+        # A container often has its own cgroup mounted as the top one, while its path is still the host's.
+        top, mount_point = mount.split()[3:5]
+        inside = own.relative_to(top) if own.is_relative_to(top) else PurePosixPath()
+        for level in (inside, *inside.parents):
+            yield root / mount_point.lstrip("/") / level, names
+
+
+def _lines(path: Path) -> list[str]:
+    return path.read_text(encoding="utf-8", errors="surrogateescape").splitlines()
+
+
+# With workers, the kernel walks every page to answer, at about 20 ms a GiB. The thread then rests for a multiple of
+# that cost, which rises by one a second from the first figure to the second, so that a short run still has a curve.
+# After the first 90 s, the thread therefore uses at most 1% of a core.
+_FIRST_REST_PER_COST, _LAST_REST_PER_COST = 15, 100
+# Otherwise the pause is a twentieth of the run so far, within these bounds.
+_PAUSE_PER_AGE = 0.05
+_SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 10.0
+_LONGEST_WAIT_S = 0.25
+_SHARED_MEMORY = "/dev/shm"
+
+
+def read_host_memory(limits: HostLimits) -> dict[str, float]:
+    """Mapped files are left out, since the kernel drops their pages when it needs the room."""
+    own = read_table(Path("/proc/self/status"))
+    in_workers, shared = _read_workers()
+    allowance = limits.read()
+    sizes = {
+        keys.HOST_TOTAL: own["RssAnon"] + in_workers + max(own["RssShmem"], shared),
+        keys.HOST_PRIVATE: own["RssAnon"],
+        keys.HOST_WORKERS: in_workers,
+        keys.HOST_LIMIT: allowance.limit,
+        keys.HOST_AVAILABLE: allowance.available,
+    }
+    with contextlib.suppress(OSError):
+        sizes[keys.HOST_SHM] = shutil.disk_usage(_SHARED_MEMORY).used
+    return {key: nbytes / MIB for key, nbytes in sizes.items()}
+
+
+def describe_host() -> dict[str, Any]:
+    """The `host` section of run.json."""
+    with contextlib.suppress(OSError):
+        return {"shm_limit_mib": shutil.disk_usage(_SHARED_MEMORY).total / MIB}
+    return {}
+
+
+def _read_workers() -> tuple[int, int]:
+    """The bytes that the workers add to this process's own, and the shared memory of them all."""
+    workers = []
+    for pid in _workers():
+        try:
+            workers.append(read_table(Path(f"/proc/{pid}/smaps_rollup")))
+        except OSError as error:
+            if not isinstance(error, ProcessLookupError) and Path(f"/proc/{pid}").exists():
+                raise  # It has not ended, so a total without it would be wrong.
+    if not (workers := [worker for worker in workers if worker]):
+        return 0, 0
+    own = read_table(Path("/proc/self/smaps_rollup"))
+    # The proportional sizes (Pss) charge each process an equal part of what it shares, so their sum counts each page
+    # once. What goes beyond our own pages is the workers', including the copies of ours that they have written to.
+    beyond_ours = sum(process["Pss_Anon"] for process in (own, *workers)) - own["Anonymous"]
+    # That is too little where we were forked ourselves and share pages with our parent. This is a second lower bound.
+    unshared = sum(max(0, worker["Anonymous"] - worker["Shared_Dirty"]) for worker in workers)
+    return max(beyond_ours, unshared), sum(process["Pss_Shmem"] for process in (own, *workers))
+
+
+def _workers() -> list[int]:
+    """The children that `multiprocessing` started, by any method. Other ranks can be children too, but not these.
+
+    The public `active_children` also reaps those that have ended, which would race with the loader's own `join`.
+    """
+    pids = []
+    for child in list(multiprocessing.process._children):  # type: ignore[attr-defined]
+        with contextlib.suppress(ValueError):  # It has been closed.
+            pids.append(child.pid)
+    return pids
+
+
+class HostMemorySampler:
+    def __init__(self) -> None:
+        """It waits a moment for the first reading, so that every row has one."""
+        #: The latest `host/` memory figures. It is replaced whole, and is empty where they cannot be read.
+        self.latest: dict[str, float] = {}
+        self._has_read = threading.Event()
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="gpustats-host", daemon=True)
+        self._thread.start()
+        self._has_read.wait(_LONGEST_WAIT_S)
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._thread.join(_LONGEST_WAIT_S)
+
+    def _run(self) -> None:
+        try:
+            self._sample_until_stopped(HostLimits())
+        except Exception as error:
+            self.latest = {}
+            warn_of_failure("Reading host memory", error)
+        finally:
+            self._has_read.set()
+
+    def _sample_until_stopped(self, limits: HostLimits) -> None:
+        started, pause_s = time.monotonic(), 0.0
+        while not self._stopping.wait(pause_s):
+            worked_s = time.thread_time()
+            try:
+                self.latest = read_host_memory(limits)
+            except (OSError, KeyError) as error:
+                self.latest = {}
+                inform_once(
+                    "host-memory",
+                    f"{keys.HOST_TOTAL} and the host's limits are left out where they cannot be read. They need the "
+                    f"/proc of Linux 5.3 or later ({type(error).__name__}: {error}).",
+                )
+            self._has_read.set()
+            age_s, cost_s = time.monotonic() - started, time.thread_time() - worked_s
+            rest_s = cost_s * min(_FIRST_REST_PER_COST + age_s, _LAST_REST_PER_COST)
+            pause_s = max(rest_s, min(max(_PAUSE_PER_AGE * age_s, _SHORTEST_PAUSE_S), _LONGEST_PAUSE_S))

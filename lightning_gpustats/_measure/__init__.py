@@ -1,1 +1,0 @@
-"""What happens in a step: its modules, operators, FLOPs, memory, waits and lookups. It knows no loop."""

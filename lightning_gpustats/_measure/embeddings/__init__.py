@@ -1,1 +1,0 @@
-"""Finds embedding tables, and measures their rows and memory."""

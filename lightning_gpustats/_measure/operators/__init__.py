@@ -1,1 +1,0 @@
-"""What a step's operators were given, and the CUDA graphs that run in their place."""

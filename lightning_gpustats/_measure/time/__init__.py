@@ -1,1 +1,0 @@
-"""Records a few steps with `torch.profiler`, with the steps and the modules marked."""

@@ -1,0 +1,1 @@
+"""MemoryTracerCallback: where a step's memory goes, and why it ran out."""

@@ -1,1 +1,0 @@
-"""What EmbeddingStatsMonitor does during a run."""

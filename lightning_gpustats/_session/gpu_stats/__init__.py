@@ -1,1 +1,0 @@
-"""What GPUStatsMonitor does during a run."""

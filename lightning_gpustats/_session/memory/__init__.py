@@ -1,1 +1,0 @@
-"""What MemoryTracerCallback does during a run."""

@@ -1,1 +1,0 @@
-"""What MFUMonitor does during a run."""

@@ -1,1 +1,0 @@
-"""How ranks tell one another things without a collective."""

@@ -1,1 +1,0 @@
-"""What TimeTracerCallback does during a run."""

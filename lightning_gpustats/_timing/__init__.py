@@ -1,0 +1,1 @@
+"""TimeTracerCallback: records a few steps with `torch.profiler`, and has the trace explained."""

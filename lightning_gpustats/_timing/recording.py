@@ -1,0 +1,136 @@
+"""Puts a named range around each module's forward. The trace itself links backward to it, by autograd's numbers.
+
+One run of the profiler, which ends early rather than get in the way of the user's.
+"""
+
+import contextlib
+import threading
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.profiler import ProfilerActivity
+
+from lightning_gpustats._core.modules import TracedModule, safe_to_watch
+from lightning_gpustats._format.blocks import shared_names
+from lightning_gpustats._format.profile import MODULE_MARK, STEP_MARK
+from lightning_gpustats._torch import patch, private
+from lightning_gpustats._torch.module_calls import watch_calls
+from lightning_gpustats._torch.operators import custom_operators_dispatched
+from lightning_gpustats._torch.unseen import uncompiled
+
+
+class ModuleMarks:
+    def __init__(self, units: Sequence[TracedModule]) -> None:
+        self._names = {id(unit.called): MODULE_MARK + _as_json_text(unit.name) for unit in units[1:]}
+        #: For each thread, the modules that are running and their ranges.
+        self._open: defaultdict[int, list[tuple[int, Any]]] = defaultdict(list)
+        self._enter, self._exit = private.enter_range, private.exit_range
+        self._cancels = [
+            watch_calls(safe_to_watch(units), self),
+            patch.before_compiling(self.stop),
+        ]
+
+    @uncompiled
+    def module_entered(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        if (name := self._names.get(id(module))) is not None:
+            self._open[threading.get_ident()].append((id(module), self._enter(name)))
+
+    @uncompiled
+    def module_left(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: object) -> None:
+        running = self._open[threading.get_ident()]
+        if running and running[-1][0] == id(module):
+            self._exit(running.pop()[1])
+
+    def stop(self, *_: object) -> None:
+        """Safe to repeat."""
+        while self._cancels:
+            self._cancels.pop()()
+        running = self._open[threading.get_ident()]
+        while running:
+            self._exit(running.pop()[1])
+
+
+def blocks_of(units: Sequence[TracedModule]) -> dict[str, str]:
+    """The shared name of each repeated module. Two layers of one class are no repeats if their sizes differ."""
+    kinds = {_as_json_text(unit.name): _class_and_sizes(unit.module) for unit in units[1:]}
+    return {name: shared for name, shared in shared_names(kinds, kinds).items() if shared != name}
+
+
+def _class_and_sizes(module: nn.Module) -> str:
+    """A lazy module that has never been called has no sizes yet."""
+    shapes = [parameter.shape for parameter in module.parameters(recurse=False) if not nn.parameter.is_lazy(parameter)]
+    return f"{type(module).__name__}{shapes}"
+
+
+def _as_json_text(name: str) -> str:
+    """The profiler writes names into its JSON as they are."""
+    return "".join(char if char.isprintable() and char not in '"\\' else "_" for char in name)
+
+
+class Recording:
+    """Start one only where `profiler_is_free()`. Starting and stopping both wait for the device."""
+
+    def __init__(self, device: torch.device, units: Sequence[TracedModule]) -> None:
+        self._device = device
+        self._thread = threading.get_ident()
+        self._step_range: Any = None
+        self._cleanup = contextlib.ExitStack()
+        self.is_on = True
+        #: Whether the user's profiler has started since. Our results are then no longer safe to read.
+        self.gave_way = False
+        #: Whether it stopped inside a batch.
+        self.is_partial = False
+        activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (device.type == "cuda")]
+        self._profiler = torch.profiler.profile(activities=activities, record_shapes=True)
+        with contextlib.ExitStack() as cleanup:
+            self._wait_for_device()  # Earlier steps' kernels would have no launch in the trace.
+            self._profiler.start()
+            cleanup.callback(self._stop_profiler)
+            cleanup.callback(self.batch_ended)
+            cleanup.enter_context(custom_operators_dispatched())
+            cleanup.callback(ModuleMarks(units).stop)
+            cleanup.callback(patch.before_fork(self._stop_early))
+            for name in ("user_prepares_profiler", "user_enables_profiler"):
+                cleanup.callback(patch.before_private_call(name, self._give_way))
+            self._cleanup = cleanup.pop_all()
+
+    def batch_started(self, number: int) -> None:
+        self._step_range = private.enter_range(f"{STEP_MARK}{number}")
+
+    def batch_ended(self) -> None:
+        step_range, self._step_range = self._step_range, None
+        if step_range is not None:
+            private.exit_range(step_range)
+
+    def stop(self) -> None:
+        """Safe to repeat."""
+        self.is_on = False
+        self.is_partial |= self._step_range is not None
+        self._cleanup.close()
+
+    def export(self, path: str) -> None:
+        self._profiler.export_chrome_trace(path)
+
+    def _wait_for_device(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+
+    def _stop_profiler(self) -> None:
+        try:
+            self._wait_for_device()
+        finally:
+            # Torch would wait again. On a failed device that leaves the profiler on, and the process crashes at exit.
+            self._profiler.profiler.use_device = None  # type: ignore[union-attr]
+            self._profiler.stop()
+
+    def _give_way(self, *_: object) -> None:
+        self.gave_way = True
+        self._stop_early()
+
+    def _stop_early(self) -> None:
+        if threading.get_ident() == self._thread:  # No other thread can stop it, nor does a fork from one inherit it.
+            with contextlib.suppress(Exception):  # This runs inside the user's code.
+                self.stop()

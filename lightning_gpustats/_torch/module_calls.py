@@ -1,0 +1,139 @@
+"""Hears modules being called, without a hook on any of them.
+
+Hooks take part in a model. Quantization copies them, TorchScript compiles them, compiled code is guarded against the
+global ones, and TransformerEncoderLayer leaves its fused kernel if it finds any. So we use the slot that
+`Module.compile` uses instead: `Module.__call__` goes through it, and none of those look at it.
+"""
+
+import sys
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
+
+from torch import nn
+
+from lightning_gpustats._torch import private
+from lightning_gpustats._torch.threads import lend_stack_room
+from lightning_gpustats._torch.unseen import uncompiled
+
+_SLOT = "_compiled_call_impl"
+#: A call that is heard takes more stack than one that is not. So that a recursive model pays a bounded amount, calls
+#: that are nested deeper than this are not heard.
+DEEPEST_CALL = 64
+
+
+class CallListener(Protocol):
+    """Both methods run inside the user's step. The compiler skips them, and they raise only the user's own errors."""
+
+    def module_entered(self, module: nn.Module, args: tuple[Any, ...]) -> None: ...
+
+    def module_left(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: object) -> None:
+        """Also called after an exception, with an output of None."""
+
+
+def can_watch_calls() -> bool:
+    return None not in (private.call_module, private.choose_module_call, private.skip_code)
+
+
+def watch_calls(modules: Iterable[nn.Module], listener: CallListener) -> Callable[[], None]:
+    """Returns the function that ends this. Calls from inside compiled code, or below `DEEPEST_CALL`, are not heard."""
+    if not can_watch_calls():
+        return lambda: None
+    # The compiler must run this frame as it is, yet still compile what the frame calls.
+    private.skip_code(_WatchedCall.__call__.__code__)
+    return _Watch(modules, listener).stop
+
+
+def has_compiled_call(module: nn.Module) -> bool:
+    """Whether the user has called `module.compile()`."""
+    slot = vars(module).get(_SLOT)
+    return (slot.compiled_call if isinstance(slot, _WatchedCall) else slot) is not None
+
+
+def has_own_call(module: nn.Module) -> bool:
+    """The compiler skips torch's `__call__`, and with it the slot. It reads a class's own, and is guarded by it."""
+    return type(module).__call__ is not nn.Module.__call__ and not isinstance(module, private.CompiledModule)
+
+
+class _Nesting(threading.local):
+    depth = 0
+
+
+class _Watch:
+    """One listener's hold on some modules' slots. It lets go of them for as long as the deepest call lasts."""
+
+    def __init__(self, modules: Iterable[nn.Module], listener: CallListener) -> None:
+        self._modules = list(modules)
+        self._listener = listener
+        self._slots: list[tuple[nn.Module, _WatchedCall]] = []
+        self._nesting = _Nesting()
+        self._lock = threading.RLock()
+        self._give_room_back = lend_stack_room()
+        self._take_slots()
+
+    def stop(self) -> None:
+        self._modules = []
+        self._leave_slots()
+        self._give_room_back()
+
+    @uncompiled
+    def entered(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        self._nesting.depth += 1
+        if self._nesting.depth >= DEEPEST_CALL:
+            self._leave_slots()
+        self._listener.module_entered(module, args)
+
+    @uncompiled
+    def left(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: object) -> None:
+        if self._nesting.depth >= DEEPEST_CALL:
+            self._take_slots()
+        self._nesting.depth -= 1
+        self._listener.module_left(module, args, kwargs, output)
+
+    def _take_slots(self) -> None:
+        with self._lock:
+            for module in () if self._slots else self._modules:
+                slot = vars(module).get(_SLOT)
+                if not isinstance(slot, _WatchedCall):
+                    slot = vars(module)[_SLOT] = _WatchedCall(module, slot)
+                slot.watches += (self,)
+                self._slots.append((module, slot))
+
+    def _leave_slots(self) -> None:
+        with self._lock:
+            while self._slots:
+                module, slot = self._slots.pop()
+                slot.watches = tuple(other for other in slot.watches if other is not self)
+                if not slot.watches and vars(module).get(_SLOT) is slot:
+                    del vars(module)[_SLOT]
+                    if slot.compiled_call is not None:
+                        vars(module)[_SLOT] = slot.compiled_call
+
+
+class _WatchedCall:
+    __slots__ = ("_chooser", "_module", "compiled_call", "watches")
+
+    def __init__(self, module: nn.Module, compiled_call: Callable[..., Any] | None) -> None:
+        self._module = module
+        self._chooser = private.choose_module_call.__code__
+        self.compiled_call = compiled_call
+        self.watches: tuple[_Watch, ...] = ()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        # A replica that copies the module's `__dict__`, as DataParallel makes, shares this slot but must run as itself.
+        caller = sys._getframe(1)
+        module = caller.f_locals["self"] if caller.f_code is self._chooser else self._module
+        entered, output = [], None
+        try:
+            for watch in self.watches:
+                entered.append(watch)
+                watch.entered(module, args)
+            output = (self.compiled_call or module._call_impl)(*args, **kwargs)
+            return output
+        finally:
+            for watch in entered:
+                watch.left(module, args, kwargs, output)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Torch leaves the slot out of copies and pickles. Where a class's own `__getstate__` does not, it is None."""
+        return dict.get, ({}, None)

@@ -1,0 +1,121 @@
+"""Reads what the process's other threads are doing. Nothing else in the package may look at their frames.
+
+Raises Python's recursion limit while our own frames lie among the model's, so that they cost it no depth.
+"""
+
+import contextlib
+import gc
+import itertools
+import linecache
+import operator
+import os
+import re
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from types import FrameType, FunctionType
+
+_CALLEE = re.compile(r"([\w.\])]+)\(")
+_WAIT = re.compile(
+    r"\b(_?(accept|acquire|control|get|input|join|poll|proxy|read(line|into)?|recv\w*|select|sleep|wait\w*)|zmq\.\w+)$"
+)
+
+_reading = threading.RLock()
+if hasattr(os, "register_at_fork"):  # A child that is forked in mid-read would never collect garbage again.
+    os.register_at_fork(before=_reading.acquire, after_in_parent=_reading.release, after_in_child=_reading.release)
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """Python 3.11 makes frame objects on demand, which can start a garbage collection.
+
+    In `sys._current_frames()` that runs finalizers under the lock of the thread list, and deadlocks (CPython #106883).
+    """
+    with _reading:
+        # Unlike `gc.disable()`, a threshold of zero does not clash with threads that switch the collector on and off.
+        threshold = gc.get_threshold()[0]
+        try:
+            gc.set_threshold(0)
+            yield
+        finally:
+            gc.set_threshold(threshold)
+
+
+def thread_stacks() -> dict[int, list[tuple[FrameType, int]]]:
+    """Each thread's frames with their line numbers, innermost first, by thread id."""
+    with _no_collection():
+        return {ident: list(traceback.walk_stack(frame)) for ident, frame in sys._current_frames().items()}
+
+
+def call_while_others_wait(actions: Iterable[Callable[[], None]]) -> bool:
+    """Call each action only if every other Python thread stands in a wait, such as a lock, a read or a sleep.
+
+    The actions must be native functions that keep the GIL. Then no thread can leave its wait before they are over.
+    The package's own threads run no operators, so they need not be waiting.
+    """
+    if not getattr(sys, "_is_gil_enabled", lambda: True)():
+        return False
+    ours = [thread.ident for thread in threading.enumerate() if thread.name.startswith("gpustats-")]
+    # These go by their ids, since a frame that held itself would keep its callers' tensors until the next collection.
+    without_own: dict[int | None, FrameType | None] = dict.fromkeys([threading.get_ident(), *ours])
+
+    def frames_of_others() -> Iterator[FrameType]:
+        """They are read only when the first is asked for, and with no bytecode."""
+        by_thread = map(operator.or_, itertools.starmap(sys._current_frames, [()]), [without_own])
+        return filter(None, itertools.chain.from_iterable(map(dict.values, by_thread)))
+
+    with _no_collection():
+        others = list(frames_of_others())
+        # A frame's `repr` holds its identity and its line.
+        places = list(map(repr, others))
+        if not all(map(_is_waiting, others, places)):
+            return False
+        # The threads may have run since. Python changes threads only between bytecodes, and these iterators run none,
+        # so the second look and the actions are one step.
+        moved = itertools.filterfalse(places.__contains__, map(repr, frames_of_others()))
+        return not any(itertools.chain(moved, map(operator.methodcaller("__call__"), actions)))
+
+
+def _is_waiting(frame: FrameType, place: str) -> bool:
+    """Whether the innermost frame's line calls no native function but a wait."""
+    number = frame.f_lineno
+    if f", line {number}," not in place:
+        return False
+    line = linecache.getline(frame.f_code.co_filename, number or 0)
+    # A Python function that was running would have a frame of its own.
+    callees = [name for name in _CALLEE.findall(line) if type(frame.f_globals.get(name)) is not FunctionType]
+    return "@" not in line and all(name in ("iter", "len") or _WAIT.search(name) for name in callees) and bool(callees)
+
+
+#: Enough for the calls that are heard, at up to three levels each, and for a listener's work below the innermost.
+_ROOM = 400
+_HIGHEST_LIMIT = 2**31 - 1
+
+_lock = threading.RLock()
+_loans: set[object] = set()
+_users_limit = _raised_limit = 0
+
+
+def lend_stack_room() -> Callable[[], None]:
+    """Returns the function that ends the loan, which is safe to repeat. A limit that the user sets meanwhile stays."""
+    global _users_limit, _raised_limit
+    loan = object()
+    with _lock:
+        if sys.getrecursionlimit() != _raised_limit:
+            _users_limit = sys.getrecursionlimit()
+            _raised_limit = min(_users_limit + _ROOM, _HIGHEST_LIMIT)
+            sys.setrecursionlimit(_raised_limit)
+        _loans.add(loan)
+    return lambda: _end(loan)
+
+
+def _end(loan: object) -> None:
+    global _raised_limit
+    with _lock:
+        _loans.discard(loan)
+        if not _loans:
+            with contextlib.suppress(RecursionError):  # Python refuses a limit below the present depth.
+                if sys.getrecursionlimit() == _raised_limit:
+                    sys.setrecursionlimit(_users_limit)
+                _raised_limit = 0

@@ -1,3 +1,0 @@
-"""The Lightning callbacks. Import them from `lightning_gpustats`."""
-
-__all__: list[str] = []
