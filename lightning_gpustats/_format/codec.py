@@ -1,0 +1,155 @@
+"""Turns the records of `schema` into JSON and back. Damage costs only the field that it is in."""
+
+import json
+import re
+import types
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
+
+import msgspec
+from msgspec import Struct
+
+from lightning_gpustats._format.schema import LARGEST, Count
+
+FORMAT_VERSION = 1
+
+RecordT = TypeVar("RecordT", bound=Struct)
+
+# To divide by a number with such an exponent could give infinity.
+_TINY_NUMBER = re.compile(rb"e-(?:[3-9]\d|\d{3})")
+
+
+class NewerFormatError(ValueError):
+    """A run file was written by a later release."""
+
+
+def to_dict(record: Struct) -> dict[str, Any]:
+    """The record as its file has it, but for the format's version."""
+    plain: dict[str, Any] = msgspec.to_builtins(record, enc_hook=_as_base_type)
+    return plain
+
+
+def encode_document(record: Struct) -> bytes:
+    """The content of a `.json` file. NaN and infinity raise ValueError."""
+    return _encode(record, indent=2)
+
+
+def encode_line(record: Struct) -> bytes:
+    """One line of a `.jsonl` file. NaN and infinity raise ValueError."""
+    return _encode(record, separators=(",", ":"))
+
+
+def _encode(record: Struct, **layout: Any) -> bytes:
+    """Not msgspec's encoder, which writes NaN as null and refuses the lone surrogates that a file's name can hold."""
+    text = json.dumps({"format_version": FORMAT_VERSION, **to_dict(record)}, allow_nan=False, **layout)
+    return f"{text}\n".encode()
+
+
+def _as_base_type(value: object) -> object:
+    """For subclasses, such as NumPy's float64."""
+    for base in (float, int, str):
+        if isinstance(value, base):
+            return base(value)
+    raise TypeError(f"A run file cannot hold a {type(value).__name__}.")
+
+
+def decode(
+    content: bytes, schema: type[RecordT], path: object = "", damaged: list[str] | None = None
+) -> RecordT | None:
+    """A `.json` file of ours, or one line of a `.jsonl` file. None if it is unreadable or not ours.
+
+    A damaged field takes its default, and the name of its top-level section is added to `damaged`.
+
+    Raises:
+        NewerFormatError: If a later release wrote it. The message names `path`.
+    """
+    try:
+        plain = _parse(content)
+    except (ValueError, RecursionError):
+        return None
+    version = plain.get("format_version") if isinstance(plain, dict) else None
+    if isinstance(version, bool) or not isinstance(version, int | float) or not 0 < version < LARGEST:
+        return None
+    if version > FORMAT_VERSION:
+        raise NewerFormatError(
+            f"{path} has format version {version:g}, and this release reads up to {FORMAT_VERSION}. "
+            "Read it with the release that wrote it, or a later one."
+        )
+    losses: list[str] = []
+    try:
+        record: RecordT = _salvage(plain, schema, "", losses)
+    except msgspec.ValidationError:
+        return None
+    if damaged is not None:
+        damaged.extend(dict.fromkeys(losses))
+    return record
+
+
+def decode_lines(lines: Iterable[bytes], schema: type[RecordT], path: object = "") -> Iterator[RecordT]:
+    """The records among the lines of a `.jsonl` file, without the half line that a killed run leaves."""
+    return (record for line in lines if (record := decode(line, schema, path)) is not None)
+
+
+def _parse(content: bytes) -> Any:
+    if not _TINY_NUMBER.search(content):
+        try:
+            return msgspec.json.decode(content)
+        except msgspec.DecodeError:  # Python's parser also takes NaN and lone surrogates.
+            pass
+    return _made_safe(json.loads(content))
+
+
+def _made_safe(value: Any) -> Any:
+    """Without lone surrogates, which no output can encode, and with zero for numbers too small to divide by."""
+    if isinstance(value, str):
+        return value.encode(errors="backslashreplace").decode()
+    if isinstance(value, dict):
+        return {_made_safe(key): _made_safe(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_made_safe(item) for item in value]
+    return 0.0 if isinstance(value, float) and 0 < value <= 1 / LARGEST else value
+
+
+def _salvage(value: Any, annotation: Any, section: str, losses: list[str]) -> Any:
+    """Converts `value`, leaving out the damaged entries of records and mappings. Raises if nothing can be kept.
+
+    A list is kept or lost whole, because the positions of its items may have a meaning.
+    """
+    try:
+        return msgspec.convert(value, annotation)
+    except msgspec.ValidationError:
+        if get_origin(annotation) in (Union, types.UnionType):  # The schema's only unions are those with None.
+            annotation = get_args(annotation)[0]
+        origin, arguments = get_origin(annotation), get_args(annotation)
+        if origin is Annotated and annotation == Count and isinstance(value, float) and 0 <= value < 2**63:
+            return int(value)
+        if origin is list and isinstance(value, list):
+            return [_salvage(item, arguments[0], section, losses) for item in value]
+        if not isinstance(value, dict):
+            raise
+        if origin is dict:
+            entries = [(key, key, arguments[1]) for key in value if _fits(key, arguments[0])]
+        elif isinstance(annotation, type) and issubclass(annotation, Struct):
+            fields = msgspec.structs.fields(annotation)
+            entries = [(field.encode_name, field.name, field.type) for field in fields if field.encode_name in value]
+        else:
+            raise
+    kept = {}
+    for key, name, entry_type in entries:
+        try:
+            kept[name] = _salvage(value[key], entry_type, section or key, losses)
+        except msgspec.ValidationError:
+            if value[key] is not None:  # Null is no damage, but another way to be absent.
+                losses.append(section or key)
+    try:
+        return kept if origin is dict else annotation(**kept)
+    except TypeError as error:  # A field that has no default is missing.
+        raise msgspec.ValidationError(str(error)) from None
+
+
+def _fits(value: object, annotation: Any) -> bool:
+    try:
+        msgspec.convert(value, annotation)
+    except msgspec.ValidationError:
+        return False
+    return True

@@ -1,0 +1,686 @@
+"""The records of every run file, for writers and the reader alike. `codec` turns them into JSON and back.
+
+A field's name ends in its unit, and a `time` is a Unix time. A field's default is what a reader gets where the file
+lacks it or it is damaged, so a field has no default only if the record is useless without it. Constraints are checked
+on reading, never on writing. docs/run-files.md, docs/memory-tracer.md and docs/time-tracer.md describe the JSON.
+
+None is written as null, except in a class with `omit_defaults`, where it leaves the field out. In those classes,
+`_always` marks the fields that are written whatever their value.
+"""
+
+import copy
+from typing import Annotated, Literal, TypeVar
+
+from msgspec import Meta, Struct, field
+
+from lightning_gpustats._format import keys
+from lightning_gpustats._format.keys import Bucket
+from lightning_gpustats._format.profile import TimeKind
+
+#: No measurement comes near this, and products of a few values below it stay finite.
+LARGEST = 1e30
+
+#: A measurement: neither negative, NaN nor infinite.
+Amount = Annotated[float, Meta(ge=0, lt=LARGEST)]
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+
+#: A call of a Trainer. Any other loop is one `fit`.
+Function = Literal["fit", "validate", "test", "predict"]
+LoopKind = Literal["trainer", "fabric", "plain"]
+Stage = Literal["train", "sanity", "val", "test", "predict"]
+#: "unknown" means that our monitoring stopped before the run did.
+Status = Literal["running", "finished", "failed", "interrupted", "killed", "unknown"]
+#: "kept" is whatever else stays allocated from one step to the next, such as a leak.
+MemoryKind = Literal["parameters", "buffers", "gradients", "optimizer", "activations", "temporary", "kept"]
+#: A kind of memory, or one of the two sums of kinds.
+MemoryGroup = Literal[MemoryKind, "model_data", "non_model_data"]
+OomCause = Literal["size", "growth", "fragmentation", "cache", "other-process"]
+CardErrorKind = Literal["ecc", "xid", "lost"]
+
+_T = TypeVar("_T")
+
+
+def _always(default: _T, name: str | None = None) -> _T:
+    """A default that `omit_defaults` does not leave out, because msgspec never compares with a factory's result."""
+    return field(default_factory=lambda: copy.copy(default), name=name)
+
+
+# metrics.jsonl
+
+
+class Row(Struct, omit_defaults=True, kw_only=True):
+    """One logged window. A late row, such as that of `ranks/*`, has no counts."""
+
+    run: str = _always("")
+    #: When the host closed the window.
+    time: Amount | None = None
+    stage: Stage
+    #: The loggers' step, which can repeat after a resume.
+    step: Count
+    batches: Count | None = None
+    #: The batches that warm-up, compiling, counting or tracing did not slow.
+    steady_batches: Count | None = None
+    #: This process's totals in the window.
+    samples: Amount | None = None
+    tokens: Amount | None = None
+    metrics: dict[str, float]
+
+
+class CardEnergy(Struct):
+    """One card's energy over all calls, from a logged figure that starts again at zero with each call."""
+
+    #: Of the calls before the latest, and of those among them that trained.
+    earlier_j: Amount = 0.0
+    earlier_training_j: Amount = 0.0
+    #: The latest call: its last reading, its function, and whether it has trained.
+    call_j: Amount = 0.0
+    function: str = ""
+    has_trained: bool = False
+
+    @property
+    def total_j(self) -> float:
+        return self.earlier_j + self.call_j
+
+    @property
+    def training_j(self) -> float:
+        return self.earlier_training_j + (self.call_j if self.has_trained else 0.0)
+
+    def add(self, joules: float, stage: str, loop: LoopKind) -> None:
+        """A lower reading shows a new call, and so does a stage that belongs to another of a Trainer's functions."""
+        function = "fit" if stage in ("train", "val") or loop != "trainer" else stage
+        if joules < self.call_j or function != self.function:
+            self.earlier_j, self.earlier_training_j, self.has_trained = self.total_j, self.training_j, False
+        self.call_j, self.function = joules, function
+        self.has_trained |= stage == "train"
+
+
+class StageTotals(Struct):
+    last_step: Count = 0
+    #: The highest value of each `gpu{i}/torch.peak_allocated_mib`.
+    peaks_mib: dict[str, Amount] = {}
+
+
+_ENERGY, _PEAK = (f"/{keys.short_name(key)}" for key in (keys.ENERGY, keys.TORCH_PEAK))
+
+
+class Totals(Struct):
+    """The figures that need every row, so that the report can read only a sample of a long run's rows.
+
+    What the writer does, on rank zero:
+
+    - A new run starts with `Totals()` in `RunFile.totals`. A later call or a resume that goes on in the same files
+      keeps the totals that it finds there. If it finds None, because an older release began the files, they stay None.
+    - Each flush passes its rows to `add` in order, then appends them to metrics.jsonl, and then writes run.json.
+
+    A kill can fall between those two writes, so the reader adds any rows that are later than `until`. Where there are
+    no totals, it passes all the rows to `add` itself.
+    """
+
+    #: What rank zero trained on. None once a training window has had no count.
+    samples: Amount | None = 0.0
+    tokens: Amount | None = 0.0
+    stages: dict[Stage, StageTotals] = {}
+    #: By the key `gpu{i}/energy_j`.
+    energy: dict[str, CardEnergy] = {}
+    #: The `time` of the last row that was added.
+    until: Amount = 0.0
+
+    def add(self, row: Row, loop: LoopKind) -> None:
+        if not row.batches:
+            return
+        self.until = row.time or self.until
+        if row.stage == "train":
+            self.samples = None if self.samples is None or row.samples is None else self.samples + row.samples
+            self.tokens = None if self.tokens is None or row.tokens is None else self.tokens + row.tokens
+        stage = self.stages.setdefault(row.stage, StageTotals())
+        stage.last_step = row.step
+        for logged_key in [key for key in row.metrics if key.endswith((_ENERGY, _PEAK))]:
+            key, value = logged_key.removeprefix(f"{row.stage}/"), row.metrics[logged_key]
+            if not 0 <= value < LARGEST:
+                continue
+            if key.endswith(_ENERGY):
+                self.energy.setdefault(key, CardEnergy()).add(value, row.stage, loop)
+            else:
+                stage.peaks_mib[key] = max(value, stage.peaks_mib.get(key, 0.0))
+
+
+# run.json
+
+
+class Versions(Struct, omit_defaults=True):
+    lightning_gpustats: str = _always("")
+    #: None in a plain loop.
+    lightning: str | None = None
+    torch: str = _always("")
+    cuda: str | None = _always(None)
+    python: str = _always("")
+
+
+class LoggerIdentity(Struct):
+    class_name: str = field(default="", name="class")
+    #: The logger's name and id for this run.
+    name: str | None = None
+    id: str | None = None
+
+
+class Device(Struct, omit_defaults=True):
+    type: str = _always("")
+    index: Count | None = _always(None)
+    name: str = _always("")
+    #: Only CUDA devices have the rest.
+    uuid: str | None = None
+    memory_mib: Amount | None = None
+    #: The major and the minor number.
+    compute_capability: tuple[Count, Count] | None = None
+    multiprocessors: Count | None = None
+
+
+class Tf32(Struct):
+    """Whether float32 work could use TF32 at the start of the run."""
+
+    matmul: bool | None = None
+    convolution: bool | None = None
+    rnn: bool | None = None
+
+
+class Loader(Struct, omit_defaults=True):
+    batch_size: Count | None = None
+    num_workers: Count | None = None
+    pin_memory: bool | None = None
+    persistent_workers: bool | None = None
+    #: On this rank.
+    samples: Count | None = None
+
+
+class Host(Struct, omit_defaults=True):
+    shm_limit_mib: Amount | None = None
+
+
+class SampleElements(Struct):
+    """The elements in one sample of a training batch."""
+
+    fewest: Amount = 0
+    most: Amount = 0
+
+
+class NvmlCard(Struct, omit_defaults=True):
+    #: None until the sampler has opened the card.
+    mig: bool | None = None
+    nvml_index: Count | None = _always(None)
+    max_sm_clock_mhz: Amount | None = _always(None)
+    max_power_limit_w: Amount | None = None
+    #: Why NVML could not supply a key.
+    missing: dict[str, str] = _always({})
+
+
+class Nvml(Struct):
+    driver: str | None = None
+    #: By CUDA index.
+    cards: dict[str, NvmlCard] = {}
+
+
+class HookTime(Struct):
+    #: Such as "MyCallback.on_train_batch_end".
+    name: str = ""
+    seconds: Amount = 0.0
+
+
+class TimeBudget(Struct):
+    """Where the wall clock of `fit` went."""
+
+    total_s: Amount = 0.0
+    #: A budget that lacks a bucket is damaged, since it does not add up to the clock.
+    seconds: dict[Bucket, Amount] = {}
+    #: The slowest first.
+    hooks: list[HookTime] = []
+    #: The part of `compilation` that went into compiling functions again.
+    recompilation_s: Amount = 0.0
+    #: Training batches of one process and optimizer steps, without those that were done twice.
+    batches: Count | None = None
+    steps: Count | None = None
+    #: The time up to which the budget accounts for the run.
+    until: Amount | None = None
+
+
+class Recompilation(Struct):
+    function: str = ""
+    #: The batches in which the function was compiled again.
+    count: Count = 0
+    #: The last guard that failed.
+    guard: str = ""
+
+
+class TimeTracerState(Struct):
+    #: Means of the batches that were not traced.
+    step_ms: Amount | None = None
+    wait_ms: Amount | None = None
+    #: Why there is no trace.
+    problem: str | None = None
+
+
+class SyncPlace(Struct):
+    """A place at which the host waits for the device."""
+
+    #: The user's `file:line`, or the module in a trace. Empty if no code of the user's is on the stack.
+    place: str = ""
+    #: The library function that waited, or the operator in a trace. Empty if the user's own line waited.
+    inside: str = ""
+    per_step: Amount = 0.0
+    #: For each batch.
+    wait_ms: Amount = 0.0
+
+
+class HostSyncs(Struct, omit_defaults=True):
+    """Only release 0.2.0 wrote this section."""
+
+    steps: Count | None = None
+    #: None where no step was watched.
+    places: list[SyncPlace] | None = None
+    problem: str | None = None
+
+
+class Flops(Struct):
+    peak_tflops: Amount | None = None
+    peak_source: Literal["rated", "given", "measured"] | None = None
+    peak_reference: str | None = None
+    #: By dtype, such as "bf16".
+    rated_tflops: dict[str, Amount] = {}
+    share_by_dtype: dict[str, Amount] = {}
+    uncounted_operators: list[str] = []
+    counted_steps: Count = 0
+    #: Why nothing was counted.
+    absent_because: str | None = None
+    #: The largest relative error of the FLOPs that were inferred from a batch's shapes.
+    inference_error: Amount = 0.0
+    #: Rows that have no FLOPs.
+    windows_left_out: Count = 0
+    source: Literal["counted", "given"] = "counted"
+
+
+class RunFile(Struct, omit_defaults=True):
+    """The machine, the loop's settings and the run's status. `RunFile()` stands for a run that has no such file."""
+
+    #: A random id, repeated in each row.
+    run: str = ""
+    status: Status | None = None
+    #: The status of the latest `fit`, and of each other call since.
+    calls: dict[Function, Status] = {}
+    #: When the run began, and when its latest call began and ended.
+    started: Amount | None = None
+    call_started: Amount | None = None
+    ended: Amount | None = _always(None)
+    loggers: list[LoggerIdentity] = _always([])
+    #: The id of the run that this one resumes, if that run has other files.
+    resumed_from: str | None = None
+    #: The optimizer steps between which the latest `fit` ran.
+    began_at: Count | None = None
+    stopped_at: Count | None = _always(None)
+    #: Of the parameters' names and shapes.
+    model_checksum: str | None = None
+    functions: list[Function] = []
+    #: Names of this package's callbacks that the run used.
+    callbacks: list[str] = _always([])
+    #: The arguments of `GPUStatsMonitor` that were False, each with its keys.
+    switched_off: dict[str, list[str]] | None = None
+    versions: Versions | None = None
+
+    loop: LoopKind = _always("trainer")
+    #: The module's class.
+    model: str = ""
+    #: The device's type, such as "cuda".
+    accelerator: str = ""
+    strategy: str | None = _always(None)
+    precision: str = ""
+    world_size: Count | None = None
+    num_nodes: Count | None = _always(None)
+    data_parallel_size: Count | None = None
+    log_every_n_steps: Count | None = None
+    accumulate_grad_batches: Count = _always(1)
+
+    fused_optimizer: bool = _always(False)
+    expandable_segments: bool | None = None
+    async_checkpoints: bool | None = None
+    cpu_cores: Count | None = _always(None)
+    host: Host | None = None
+    tf32: Tf32 | None = None
+    #: The allocator's high-water mark from before the run began.
+    earlier_peak_mib: Amount | None = _always(None)
+    train_loaders: list[Loader] | None = None
+    sample_elements: SampleElements | None = None
+    #: Those of rank zero's node.
+    devices: list[Device] = []
+    nvml: Nvml | None = None
+
+    time_budget: TimeBudget | None = None
+    recompilations: list[Recompilation] | None = None
+    time_tracer: TimeTracerState | None = None
+    host_syncs: HostSyncs | None = None
+    flops: Flops | None = None
+    totals: Totals | None = None
+
+
+# heartbeat.json and starting-*.json
+
+
+class ProcessIdentity(Struct, omit_defaults=True):
+    """Empty where the machine cannot identify a process."""
+
+    #: A pid means the same only within one boot and one container, which this names.
+    machine: str | None = None
+    pid: Annotated[int, Meta(gt=0, lt=2**31)] | None = None
+    #: When the process started, in any form that tells it from a later process with the same pid.
+    started: str | None = None
+
+
+class SignOfLife(Struct, omit_defaults=True):
+    time: Amount = _always(0.0)
+    #: How soon the next sign is due.
+    every_s: Amount | None = None
+    process: ProcessIdentity | None = None
+    #: The folder's inode, which tells a copy of the files from the original. Empty on a store.
+    inode: str | None = None
+
+
+class Claim(SignOfLife):
+    """A job's hold on a folder, from its setup until it has written run.json."""
+
+    #: Set by the parent of spawned workers that failed and left no record of it. Such a claim holds nothing.
+    has_failed: bool = False
+
+
+class Heartbeat(SignOfLife):
+    """Rank zero's latest sign of life. The first has no position, which is as in `RankEvent`."""
+
+    stage: str | None = None
+    step: Count | None = None
+    phase: str | None = None
+    batch: int | None = None
+    #: When the latest batch began.
+    step_time: Amount | None = None
+    #: None if the run looks for no stalls.
+    stall_after_s: Amount | None = _always(None)
+
+
+# failure-rank{r}.json, stall-rank{r}.json and errors-rank{r}.jsonl
+
+
+class SourceLine(Struct):
+    module: str = ""
+    file: str = ""
+    line: Count | None = None
+    function: str = ""
+
+
+class Place(SourceLine):
+    """The innermost line outside Python's library, torch and Lightning, or else the innermost of all."""
+
+    #: The user's own line, where this one is another library's.
+    caller: SourceLine | None = None
+
+
+class RankEvent(Struct, omit_defaults=True):
+    """Where one rank was as it failed or stalled."""
+
+    rank: Count = _always(0)
+    function: Function | None = None
+    #: A `Stage`, "setup" or "teardown".
+    stage: str = _always("")
+    #: The loggers' step in `fit`, and otherwise the batch's number.
+    step: Count | None = None
+    #: A phase of the step, a bucket of the time budget, or a hook's name.
+    phase: str = _always("")
+    #: The number of the stage's latest batch, which is negative before the first.
+    batch: int | None = None
+    place: Place | None = _always(None)
+
+
+class Failure(RankEvent):
+    time: Amount = _always(0.0)
+    #: The exception's class.
+    exception: str = _always("")
+    message: str = _always("")
+    #: The error with which the GPU had stopped working, if it had.
+    device_error: str | None = None
+    #: Outermost line first.
+    traceback: list[str] = _always([])
+
+
+class ThreadStack(Struct):
+    name: str = ""
+    #: Outermost line first.
+    stack: list[str] = []
+
+
+class Stall(RankEvent):
+    #: When the rank last made progress, and when it went on, if it did.
+    since: Amount = _always(0.0)
+    resumed: Amount | None = None
+    #: How many collectives the rank had started.
+    collectives: Count | None = _always(None)
+    in_collective: bool = _always(False)
+    #: The training thread is first.
+    threads: list[ThreadStack] = []
+
+
+class CardErrorRow(Struct, kw_only=True):
+    time: Amount | None = None
+    step: Count
+    uuid: str = ""
+    #: The CUDA index.
+    card: Count
+    kind: CardErrorKind
+    xid: Count | None = None
+
+
+# memory-rank{r}.jsonl and oom-rank{r}.json
+
+
+class ModuleMemory(Struct, omit_defaults=True):
+    """One module, without its children."""
+
+    name: str = _always("")
+    class_name: str = _always("", name="class")
+    compiled: bool = _always(False)
+    parameter_bytes: Count = _always(0)
+    #: What the module keeps for backward.
+    activation_bytes: Count = _always(0)
+    #: While the module's own code ran, allocated memory reached `peak_bytes` and rose by at most `rise_bytes`.
+    peak_bytes: Count = _always(0)
+    rise_bytes: Count = _always(0)
+    #: The names of the parameters that the module uses. An out-of-memory report leaves them out.
+    uses: list[str] | None = None
+
+
+class MemoryEvents(Struct):
+    """Columns of equal length, with a row for each start and end of a module's call."""
+
+    #: The host's time since the step began.
+    time_ms: list[Amount] = []
+    #: An index into the trace's modules, or -1 for the optimizer.
+    module: list[int] = []
+    #: "forward", "backward", "recompute" or "optimizer".
+    phase: list[str] = []
+    #: "before" or "after".
+    edge: list[str] = []
+    allocated_bytes: list[Count] = []
+    #: The most that was allocated since the previous event.
+    peak_bytes: list[Count] = []
+    model_data_bytes: list[Count] = []
+
+
+class MemoryTrace(Struct):
+    """One traced step."""
+
+    step: Count = 0
+    time: Amount = 0.0
+    rank: Count = 0
+    #: These three describe the batch that peaked. The shapes are by each tensor's path in the batch.
+    batch_size: Count | None = None
+    batch_shapes: dict[str, list[Count]] = {}
+    batch_bytes: Count = 0
+    device_type: str = ""
+    #: How many of the step's batches were recorded.
+    batches: Count = 1
+    #: Allocated memory at the step's start and at its peak.
+    start_bytes: Count = 0
+    peak_bytes: Count = 0
+    #: The most that the CUDA allocator could then hold.
+    capacity_bytes: Count | None = None
+    #: Where the peak is first reached. The module is None in the optimizer.
+    peak_module: str | None = None
+    peak_phase: str = ""
+    #: Bytes: the maximum of each kind, the kinds at the peak, and the kinds at the end of its batch.
+    kinds: dict[MemoryGroup, Count] = {}
+    at_peak: dict[MemoryKind, Count] = {}
+    at_end: dict[MemoryKind, Count] = {}
+    #: The first is the root, which stands for the step's own code.
+    modules: list[ModuleMemory] = []
+    #: The first name for each other name of a tied parameter.
+    parameter_aliases: dict[str, str] = {}
+    events: MemoryEvents = field(default_factory=MemoryEvents)
+    #: Sentences on what the trace could not see.
+    limits: list[str] = []
+
+
+class RepeatedBlock(Struct):
+    """The repeated modules that keep the most for backward."""
+
+    #: Such as "layers.*".
+    name: str = ""
+    count: Count = 1
+    activation_share: Amount = 0.0
+
+
+class OomReport(Struct, omit_defaults=True):
+    """The moment at which the GPU ran out of memory."""
+
+    rank: Count = _always(0)
+    time: Amount = _always(0.0)
+    step: Count = _always(0)
+    stage: Literal[Stage, "setup"] = _always("train")
+    #: A phase of the step, or "between batches". In setup, a hook, "moving the model" or "loading the checkpoint".
+    phase: str = _always("")
+    #: The module that was running.
+    module: str | None = _always(None)
+    batch_size: Count | None = _always(None)
+    batch_shapes: dict[str, list[Count]] = _always({})
+    batch_bytes: Count = _always(0)
+    #: The size of the latest batch that was recorded.
+    earlier_batch_bytes: Count | None = _always(None)
+    #: None if a CUDA library ran out, and not torch's allocator.
+    requested_bytes: Count | None = _always(None)
+    #: What this process's allocator holds, and may hold.
+    allocated_bytes: Count = _always(0)
+    reserved_bytes: Count = _always(0)
+    limit_bytes: Count = _always(0)
+    #: The card's memory.
+    free_bytes: Count | None = _always(None)
+    total_bytes: Count = _always(0)
+    #: Bytes, which add up to `allocated_bytes`.
+    kinds: dict[MemoryKind, Count] = {}
+    #: The whole model's size, given only in setup.
+    model_bytes: Count | None = None
+    #: The heaviest few. `limits` says so where their figures are an earlier step's.
+    modules: list[ModuleMemory] = _always([])
+    repeated_block: RepeatedBlock | None = _always(None)
+    limits: list[str] = _always([])
+    cause: OomCause | None = None
+    explanation: str = _always("")
+    #: Best first.
+    advice: list[str] = _always([])
+
+
+# time-rank{r}.jsonl. Times are totals over the trace.
+
+
+class ModuleTime(Struct):
+    name: str = ""
+    #: How many repeated blocks the row stands for.
+    count: Count = 1
+    forward_ms: Amount = 0.0
+    backward_ms: Amount = 0.0
+    #: These two leave out the module's children. The parts are the kinds of time, less "recomputation", and that.
+    own_ms: dict[str, Amount] = {}
+    own_launches: Count = 0
+
+
+class OperatorShapes(Struct, omit_defaults=True):
+    """The calls of one operator that had the same shapes."""
+
+    shapes: str = _always("")
+    #: Where most of the calls' time was.
+    module: str = _always("")
+    calls: Count = _always(0)
+    ms: Amount = _always(0.0)
+    tflops: Amount | None = None
+    #: Only matmuls have these two. The misaligned sizes are those that suit tensor cores badly.
+    dtype: str | None = None
+    misaligned: list[Count] | None = None
+
+
+class OperatorTime(Struct, omit_defaults=True):
+    name: str = _always("")
+    kind: TimeKind = _always("other_kernels")
+    calls: Count = _always(0)
+    #: For a collective, only its exposed time.
+    ms: Amount = _always(0.0)
+    tflops: Amount | None = None
+    by_shapes: list[OperatorShapes] = []
+
+
+class Cause(Struct):
+    """One place where a known cause of slowness occurs."""
+
+    module: str = ""
+    #: Such as a collective's name.
+    what: str = ""
+    count: Count = 0
+    ms: Amount = 0.0
+    #: The part of `ms` that a fix could take away.
+    avoidable_ms: Amount = 0.0
+    bytes: Count = 0
+
+
+class Causes(Struct):
+    """Each list has the worst place first."""
+
+    pageable_copies: list[Cause] = []
+    communication: list[Cause] = []
+    unfused_kernels: list[Cause] = []
+    unfused_attention: list[Cause] = []
+    syncs: list[Cause] = []
+
+
+class Float32As(Struct):
+    """The arithmetic that float32 work used, such as "tf32". Torch has one switch for each."""
+
+    matmul: str = ""
+    convolution: str = ""
+
+
+class Profile(Struct):
+    """What a profiler's trace shows. The first five fields are the time tracer's, and other traces lack them."""
+
+    #: The loggers' step at which tracing began.
+    step: Count | None = None
+    time: Amount | None = None
+    rank: Count = 0
+    #: By dtype.
+    rated_tflops: dict[str, Amount] = {}
+    float32_as: Float32As = field(default_factory=Float32As)
+
+    is_on_gpu: bool = False
+    #: The card's name.
+    device: str | None = None
+    #: The batches in the trace. None if it does not mark them.
+    steps: Count | None = None
+    span_ms: Amount = 0.0
+    kinds_ms: dict[TimeKind, Amount] = {}
+    #: Both have the slowest first.
+    modules: list[ModuleTime] = []
+    operators: list[OperatorTime] = []
+    causes: Causes = field(default_factory=Causes)
+    #: False if kernels are missing from the trace, so that idle time is overstated.
+    is_complete: bool = True
+    #: Sentences on what the reader should know before trusting the figures.
+    limits: list[str] = []
