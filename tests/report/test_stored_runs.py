@@ -1,0 +1,36 @@
+"""Runs that earlier releases stored on the simulator. They are never regenerated.
+
+Beside each is the JSON report that release 0.2.0 gave for it.
+"""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.report.support import report
+
+RUNS = Path(__file__).parent / "runs"
+
+
+def figures_of(value, path=""):
+    """Every number in a report, by its path. Findings go by their ids."""
+    if isinstance(value, list):
+        value = {item.get("id", index) if isinstance(item, dict) else index: item for index, item in enumerate(value)}
+    if isinstance(value, dict):
+        return {key: leaf for name, item in value.items() for key, leaf in figures_of(item, f"{path}/{name}").items()}
+    is_figure = isinstance(value, int | float) and not path.endswith(
+        "last_step_age_s"
+    )  # That one grows with the clock.
+    return {path: value} if is_figure else {}
+
+
+@pytest.mark.parametrize("name", ["format-1", "0.2.0-failed", "0.2.0-killed", "0.2.0-traced"])
+def test_a_stored_run_gives_the_figures_that_it_gave_in_0_2_0(name):
+    expected, found = json.loads((RUNS / f"{name}.report.json").read_text()), report(RUNS / name)
+
+    figures = figures_of(found)
+    assert {path: figures.get(path) for path in figures_of(expected)} == pytest.approx(figures_of(expected))
+    assert found["run"]["status"] == expected["run"]["status"]
+    assert [entry["id"] for entry in found["findings"]] == [entry["id"] for entry in expected["findings"]]
+    assert not [note for note in found["notes"] if "damaged" in note]
