@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from lightning_gpustats import _log as log
+from tests.clock import ScriptedClock
 from tests.embedding.simulated_counts import any_bits_as_a_count
 
 SIMULATED = os.environ.get("SIMGPU") == "1"
@@ -91,3 +92,9 @@ def messages(request):
     logging.getLogger("lightning_gpustats").removeHandler(handler)
     if not request.node.get_closest_marker("plants_failure"):
         assert not handler.containing("failed and is off")
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """`time.sleep` returns at once, and only it moves `time.perf_counter` and `time.time`."""
+    return ScriptedClock(monkeypatch)
