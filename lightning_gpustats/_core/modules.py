@@ -11,15 +11,13 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from lightning_gpustats._torch import private
 from lightning_gpustats._torch.compiler import has_compiled_code, is_compiled, is_compiled_method
 from lightning_gpustats._torch.module_calls import has_own_call
 
-# Attributes that torch.compile, DDP, FSDP and checkpoint wrappers put between a module and its children.
-_WRAPPER_ATTRIBUTES = frozenset({"_orig_mod", "_forward_module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
-
 
 def users_name(qualified_name: str) -> str:
-    return ".".join(part for part in qualified_name.split(".") if part not in _WRAPPER_ATTRIBUTES)
+    return ".".join(part for part in qualified_name.split(".") if part not in private.WRAPPER_ATTRIBUTES)
 
 
 ModuleFilter = Callable[[str, nn.Module], bool]
@@ -43,7 +41,7 @@ class TracedModule:
 
     def named_parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
         for prefix, member in self.members:
-            for name, parameter in member._parameters.items():
+            for name, parameter in private.own_parameters(member).items():
                 if parameter is not None:
                     yield (f"{prefix}.{name}" if prefix else name), parameter
 
@@ -70,7 +68,7 @@ def find_modules(root: nn.Module, keep: ModuleFilter | None) -> list[TracedModul
             units.append(TracedModule(name, module, module, index, compiled))
             index = len(units) - 1
         units[index].members.append((name, module))
-        for attribute, child in reversed(module._modules.items()):
+        for attribute, child in reversed(private.own_children(module).items()):
             if child is not None:
                 wraps = not users_name(attribute)
                 child_name = name if wraps else f"{name}.{attribute}" if name else attribute
@@ -85,7 +83,7 @@ def safe_to_watch(units: Sequence[TracedModule]) -> list[nn.Module]:
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:
-    for attribute, child in module._modules.items():
+    for attribute, child in private.own_children(module).items():
         if child is not None and not users_name(attribute):
             return _unwrapped(child)
     return module

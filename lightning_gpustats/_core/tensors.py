@@ -188,7 +188,7 @@ def _sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     # With autograd on, reading these would add nodes to the user's graph; and they are not the user's operators.
     with torch.no_grad(), own_operators():
         if sparse.layout is torch.sparse_coo:
-            return [sparse._indices(), sparse._values()]
+            return [private.sparse_indices(sparse), private.sparse_values(sparse)]
         if sparse.layout in (torch.sparse_csr, torch.sparse_bsr):
             return [sparse.crow_indices(), sparse.col_indices(), sparse.values()]
         if sparse.layout in (torch.sparse_csc, torch.sparse_bsc):

@@ -164,6 +164,8 @@ class EmbeddingStatsMonitor(Monitor):
             end. The default, None, logs whenever the Trainer does.
     """
 
+    __module__ = "lightning_gpustats"  # Pickles name the public path, which outlasts a change of layout.
+
     def __init__(self, *, every_n_steps: int | None = None) -> None:
         if every_n_steps is not None:
             every_n_steps = arguments.whole_number("every_n_steps", every_n_steps, minimum=1)

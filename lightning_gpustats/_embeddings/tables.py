@@ -82,7 +82,7 @@ class Lookups:
             return
         flags = self._flags(rows, gradient.device)
         if gradient.is_sparse:
-            flags.index_fill_(0, gradient._indices()[0], True)
+            flags.index_fill_(0, private.sparse_indices(gradient)[0], True)
         else:
             # A penalty on the whole weight gives every row a gradient, so such a step hides which were looked up.
             touched = gradient.any(dim=1)
@@ -121,7 +121,7 @@ def _count(flags: Tensor) -> Tensor:
 
 def rows_of(module: Any) -> int:
     """The weight's own height where it is whole, since a table can be grown by replacing its weight alone."""
-    weight = module._parameters.get("weight")
+    weight = private.own_parameters(module).get("weight")
     return int(weight.shape[0] if weight is not None and weight.ndim == 2 else module.num_embeddings)
 
 
@@ -149,7 +149,7 @@ class TorchTable:
         self._is_tied = is_tied
 
     def gradient_is_ready(self) -> None:
-        weight = None if self._is_tied else self._module._parameters.get("weight")
+        weight = None if self._is_tied else private.own_parameters(self._module).get("weight")
         has_padding_row = self._module.padding_idx is not None
         self.lookups.gradient_is_ready(weight, rows_of(self._module), has_padding_row=has_padding_row)
 
@@ -223,7 +223,7 @@ def find_tables(model: nn.Module, *, step_is_compiled: bool) -> list[Table]:
         if _reports_itself(module):
             tables[id(module)] = ReportingTable(name, module)
             continue
-        identity = id(module._parameters.get("weight", module))
+        identity = id(private.own_parameters(module).get("weight", module))
         table = tables.setdefault(identity, TorchTable(name, module, is_tied=identity in tied))
         # What a subclass passes to its own `forward` need not be row numbers.
         takes_ids = getattr(module.forward, "__func__", None) in (nn.Embedding.forward, nn.EmbeddingBag.forward)

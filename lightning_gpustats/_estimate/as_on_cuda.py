@@ -68,7 +68,7 @@ class CudaChoices:
 
     def _keep_from_compiling(self, stack: contextlib.ExitStack) -> None:
         """If the compiler met our dispatch mode, it would give up on that code for the rest of the process."""
-        pass_on = private.pass_frame_handler
+        pass_on = getattr(*private.locate("pass_frame_handler"))
 
         def run_eagerly(handler: Any) -> Any:
             if handler and threading.get_ident() == self._thread:

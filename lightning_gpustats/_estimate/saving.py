@@ -24,7 +24,7 @@ def saving_checked(dry_run: DryRun) -> Iterator[None]:
 
     The check goes into the function that `torch.save` calls first, since the user may hold `save` under another name.
     """
-    check_file, thread = private.check_file_to_save, threading.get_ident()
+    check_file, thread = getattr(*private.locate("check_file_to_save")), threading.get_ident()
 
     def check_file_and_values(file: Any) -> None:
         check_file(file)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lightning_gpustats._core.tensors import bare
+from lightning_gpustats._torch import private
 from lightning_gpustats._torch.unseen import own_operators
 
 _PLAIN = frozenset({bool, int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format})
@@ -40,15 +41,21 @@ def noted(values: Iterable[Any]) -> tuple[Hashable, ...]:
 def _note_of(tensor: Any) -> TensorNote:
     """None of these sizes is kept on the device, so reading them waits for nothing."""
     device, dtype, layout = tensor.device, tensor.dtype, tensor.layout
-    if tensor._has_symbolic_sizes_strides:  # It belongs to a trace, and its sizes cannot be compared or hashed.
+    if private.has_symbolic_sizes(tensor):  # It belongs to a trace, and its sizes cannot be compared or hashed.
         return TensorNote(torch.device("meta"), dtype, ())
     if layout is torch.strided and not tensor.is_nested:
         return TensorNote(device, dtype, tensor.shape, tensor.stride())
     with own_operators():
         if tensor.is_nested:
-            parts = tuple(map(tuple, tensor._nested_tensor_size().tolist()))
+            parts = tuple(map(tuple, private.nested_sizes(tensor).tolist()))
             return TensorNote(device, dtype, (len(parts),), parts=parts)
-        values = tensor._values() if layout is torch.sparse_coo else tensor.values() if layout in _COMPRESSED else None
+        values = (
+            private.sparse_values(tensor)
+            if layout is torch.sparse_coo
+            else tensor.values()
+            if layout in _COMPRESSED
+            else None
+        )
         return TensorNote(device, dtype, tensor.shape, stored=None if values is None else values.numel())
 
 

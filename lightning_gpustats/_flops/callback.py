@@ -38,6 +38,8 @@ class MFUMonitor(Monitor):
             steps, and at the end. The default, None, logs whenever the Trainer does.
     """
 
+    __module__ = "lightning_gpustats"  # Pickles name the public path, which outlasts a change of layout.
+
     def __init__(
         self,
         *,

@@ -74,7 +74,7 @@ class FlopCounter:
         watching.callback(self._notes.origins.close)
         # Tracing and tuning run a great many operators that are not the step's.
         watching.callback(patch.before_compiling(self._compiler_starts))
-        watching.callback(patch.before_private_call("user_runs_backward", self._guarded(self._backward_starts)))
+        watching.callback(patch.before_call("user_runs_backward", self._guarded(self._backward_starts)))
         watching.callback(uncounted.watch_triton(self._guarded(self._triton_launches)))
         watching.callback(self._graph_watch.stop)
         self._graph_watch.start()

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_gpustats._flops.work import OperatorFlops
+from lightning_gpustats._torch import private
 
 Arguments = dict[str, Any]
 Formula = Callable[[Arguments, Any], OperatorFlops]
@@ -30,7 +31,7 @@ def _formula(*names: str) -> Callable[[Formula], Formula]:
 
 
 def _density(matrix: Tensor) -> float:
-    return matrix._values().numel() / max(matrix.numel(), 1) if matrix.is_sparse else 1.0
+    return private.sparse_values(matrix).numel() / max(matrix.numel(), 1) if matrix.is_sparse else 1.0
 
 
 def _product(left: Tensor, right: Tensor) -> OperatorFlops:

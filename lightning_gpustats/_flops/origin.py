@@ -76,16 +76,16 @@ class Origins:
             if code is _OPTIMIZER_STEP:
                 return Origin.FORWARD if is_in_closure or _makes_node(call) else Origin.OPTIMIZER
             name = code.co_name
-            if name == "_engine_run_backward":  # Compiled autograd runs no nodes.
+            if name == private.RUNS_BACKWARD:  # Compiled autograd runs no nodes.
                 return Origin.GRADIENT_IN_GRAPH
-            is_in_closure = is_in_closure or name == "_call_impl" or name in _STEP_FUNCTIONS
+            is_in_closure = is_in_closure or name == private.CALLS_MODULE or name in _STEP_FUNCTIONS
             if is_in_closure and not self.has_heard_backward and not self.is_updating:
                 return Origin.FORWARD  # No frame further up could change that, and there may be a hundred.
             frame = frame.f_back
         return Origin.OPTIMIZER if self.is_updating and not _makes_node(call) else Origin.FORWARD
 
     def _in_backward(self, frame: FrameType | None, node_name: str) -> Origin:
-        while frame is not None and (name := frame.f_code.co_name) != "_engine_run_backward":
+        while frame is not None and (name := frame.f_code.co_name) != private.RUNS_BACKWARD:
             if frame.f_code is _OPTIMIZER_STEP:  # A hook steps it as each gradient arrives.
                 return Origin.OPTIMIZER
             if frame.f_globals.get("__name__") == "torch.utils.checkpoint":

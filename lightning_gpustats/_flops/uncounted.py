@@ -52,7 +52,7 @@ def watch_triton(listener: Callable[[str], None]) -> patch.Cancel:
         if _multiplies(kernel.fn):
             listener(kernel.fn.__name__)
 
-    return patch.before_call(kernel_class, "run", launching)
+    return patch.before_call("launch_triton", launching)
 
 
 @functools.lru_cache(maxsize=1024)

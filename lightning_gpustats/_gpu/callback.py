@@ -264,6 +264,8 @@ class GPUStatsMonitor(Monitor):
             longest wait so far.
     """
 
+    __module__ = "lightning_gpustats"  # Pickles name the public path, which outlasts a change of layout.
+
     def __init__(
         self,
         memory_utilization: bool = True,

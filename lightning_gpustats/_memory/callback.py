@@ -38,6 +38,8 @@ class MemoryTracerCallback(Monitor):
             and the optimizer. The profiler writes a few lines to stderr for each trace. Default: False.
     """
 
+    __module__ = "lightning_gpustats"  # Pickles name the public path, which outlasts a change of layout.
+
     stats: MemStats
     """The latest trace in this process. It is empty until the first, and stays empty in the parent under spawn."""
 

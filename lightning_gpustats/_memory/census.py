@@ -8,6 +8,7 @@ import torch
 from lightning_gpustats._core.modules import TracedModule
 from lightning_gpustats._core.tensors import storages_on, tensors_in
 from lightning_gpustats._memory.ledger import BUFFERS, GRADIENTS, OPTIMIZER, PARAMETERS
+from lightning_gpustats._torch import private
 
 
 class Census:
@@ -25,7 +26,12 @@ class Census:
 
     def everything(self) -> dict[int, list[torch.UntypedStorage]]:
         """Storages by kind, in the order of KINDS. One that is shared comes more than once."""
-        buffers = (buffer for unit in self.units for _, member in unit.members for buffer in member._buffers.values())
+        buffers = (
+            buffer
+            for unit in self.units
+            for _, member in unit.members
+            for buffer in private.own_buffers(member).values()
+        )
         states = [state for optimizer in self._optimizers for state in optimizer.state.values()]
         return {
             PARAMETERS: storages_on(self.device, self._parameters),

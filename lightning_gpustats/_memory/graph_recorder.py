@@ -44,7 +44,7 @@ class GraphRecorder(Recorder):
         if self.tells_modules_apart:
             private.skip_code(_after_node.__code__)
         self._saved.start()
-        self._stop_hearing_backward = patch.before_private_call("user_runs_backward", self._engine_called)
+        self._stop_hearing_backward = patch.before_call("user_runs_backward", self._engine_called)
 
     def finish(self) -> None:
         super().finish()

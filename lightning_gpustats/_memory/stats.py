@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from lightning_gpustats._format.memory import traces_newest_first
+from lightning_gpustats._torch import private
 
 
 class MemStats:
@@ -17,6 +18,8 @@ class MemStats:
     backward, and lasts until the next begins or the optimizer does. Two Linear layers give four intervals: 0 and 1 in
     forward, 2 and 3 in backward. Model data means parameters, gradients and optimizer state.
     """
+
+    __module__ = "lightning_gpustats"  # Pickles name the public path, which outlasts a change of layout.
 
     step: int | None
     """The logger step that was traced, or None if these stats are empty."""
@@ -74,7 +77,7 @@ class MemStats:
         stats._live_names = {
             id(parameter): (weakref.ref(module), attribute, f"{prefix}.{attribute}" if prefix else attribute)
             for prefix, module in named_modules
-            for attribute, parameter in module._parameters.items()
+            for attribute, parameter in private.own_parameters(module).items()
         }
         uses = [row["uses"] for row in trace["modules"]]
         columns = [trace["events"][name] for name in ("module", "edge", "allocated_bytes", "peak_bytes")]

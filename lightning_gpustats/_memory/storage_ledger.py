@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import torch
 
 from lightning_gpustats._memory.ledger import TEMPORARY, UNTAGGED, Block, Mark
+from lightning_gpustats._torch import private
 
 
 class _Entry(weakref.ref):  # type: ignore[type-arg]
@@ -55,7 +56,7 @@ class StorageLedger:
     def show_in_flight(self, device: torch.device, gradients: Iterable[torch.Tensor | None]) -> None:
         """Follow these by their tensors. Once Python has seen its storage, autograd adds to no gradient in place."""
         for gradient in gradients:
-            owner = gradient if gradient is None or gradient._base is None else gradient._base
+            owner = gradient if gradient is None or private.base_of(gradient) is None else private.base_of(gradient)
             if type(owner) is not torch.Tensor or owner.device != device or owner.is_nested:
                 continue
             try:

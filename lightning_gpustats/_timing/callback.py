@@ -234,6 +234,8 @@ class TimeTracerCallback(Monitor):
         keep_trace: Keep the latest trace for Perfetto, as `gpustats/trace-rank{r}.json.gz`. Default: True.
     """
 
+    __module__ = "lightning_gpustats"  # Pickles name the public path, which outlasts a change of layout.
+
     def __init__(
         self,
         *,

@@ -94,7 +94,7 @@ class Recording:
             cleanup.callback(ModuleMarks(units).stop)
             cleanup.callback(patch.before_fork(self._stop_early))
             for name in ("user_prepares_profiler", "user_enables_profiler"):
-                cleanup.callback(patch.before_private_call(name, self._give_way))
+                cleanup.callback(patch.before_call(name, self._give_way))
             self._cleanup = cleanup.pop_all()
 
     def batch_started(self, number: int) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.autograd.graph import disable_saved_tensors_hooks, saved_tensors_hooks
+from torch.autograd.graph import disable_saved_tensors_hooks
 
 from lightning_gpustats._torch import patch, private
 
@@ -94,7 +94,7 @@ class SavedTensors:
         if self._must_unpack:
             try:
                 with disable_saved_tensors_hooks("Hooks are in use."):  # It raises if any are.
-                    self.stop = patch.before_call(saved_tensors_hooks, "__enter__", self._go_blind)
+                    self.stop = patch.before_call("user_hooks_saved_tensors", self._go_blind)
             except RuntimeError:
                 self._go_blind()
 

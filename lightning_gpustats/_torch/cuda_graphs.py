@@ -29,7 +29,7 @@ class GraphWatch:
     def start(self) -> None:
         actions: tuple[GraphAction, ...] = ("capture_begin", "capture_end", "replay")
         for action in actions if self._device.type == "cuda" else ():
-            self._cancels.append(patch.before_call(torch.cuda.CUDAGraph, action, partial(self._heard, action)))
+            self._cancels.append(patch.before_call(action, partial(self._heard, action)))
 
     def stop(self) -> None:
         while self._cancels:

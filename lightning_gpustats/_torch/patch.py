@@ -1,5 +1,6 @@
-"""Hears that the user's code is about to do something for which torch has no hook, such as starting a profiler."""
+"""The one way to patch a function, and callbacks for what torch has no hook for, such as a profiler that starts."""
 
+import contextlib
 import functools
 import os
 import threading
@@ -10,61 +11,92 @@ from lightning_gpustats._log import warn_once
 from lightning_gpustats._torch import private
 from lightning_gpustats._torch.unseen import uncompiled
 
-#: Ends a subscription. It is safe to call twice.
+#: Removes a patch or a callback. It is safe to call twice.
 Cancel = Callable[[], None]
+#: Is given the function that it replaces, and then the call's own arguments.
+Wrapper = Callable[..., Any]
 
-_lock = threading.Lock()
-_listeners: dict[tuple[Any, str], list[Callable[..., None]]] = {}
+_lock = threading.RLock()
 _fork_listeners: list[Callable[[], None]] = []
 
 
-def before_call(owner: Any, attribute: str, listener: Callable[..., None]) -> Cancel:
-    """Call `listener`, which must not raise, with the positional arguments of each call of a function of torch.
+class _Patch:
+    """Replaces one function for as long as it has wrappers, which may be removed in any order."""
 
-    The function is wrapped only while anyone listens, and then runs just as it would have.
-    """
-    key = (owner, attribute)
-    with _lock:
-        if key not in _listeners:
-            _listeners[key] = []
-            setattr(owner, attribute, _announcing(getattr(owner, attribute), _listeners[key]))
-        listeners = _listeners[key]
-        listeners.append(listener)
+    def __init__(self, owner: Any, attribute: str) -> None:
+        self._owner, self._attribute = owner, attribute
+        self._own_value = vars(owner).get(attribute)
+        self._original = self._call = getattr(owner, attribute)
+        self._wrappers: dict[object, Wrapper] = {}
 
-    def cancel() -> None:
+        @functools.wraps(self._original)
+        def patched(*args: Any, **kwargs: Any) -> Any:
+            return self._call(*args, **kwargs)
+
+        _skip_frame(patched)
+        self._patched = patched
+        setattr(owner, attribute, patched)
+
+    def add(self, wrapper: Wrapper) -> Cancel:
+        key = object()
+        self._set_wrappers({**self._wrappers, key: wrapper})
+        return functools.partial(self._remove, key)
+
+    def _set_wrappers(self, wrappers: dict[object, Wrapper]) -> None:
+        self._wrappers = wrappers
+        self._call = functools.reduce(
+            lambda inner, outer: functools.partial(outer, inner), wrappers.values(), self._original
+        )
+
+    def _remove(self, key: object) -> None:
         with _lock:
-            _discard(listeners, listener)
-            if not listeners and _listeners.get(key) is listeners:
-                del _listeners[key]
-                # If someone has wrapped our wrapper since, theirs stays, and ours inside it does nothing.
-                if getattr(wrapper := getattr(owner, attribute), "listeners", None) is listeners:
-                    setattr(owner, attribute, wrapper.__wrapped__)
+            if key not in self._wrappers:
+                return
+            self._set_wrappers({other: wrapper for other, wrapper in self._wrappers.items() if other is not key})
+            if self._wrappers:
+                return
+            del _patches[self._owner, self._attribute]
+            # If other code has patched the function since, its patch stays, and ours behind it only passes calls on.
+            if vars(self._owner).get(self._attribute) is self._patched:
+                if self._own_value is None:
+                    delattr(self._owner, self._attribute)
+                else:
+                    setattr(self._owner, self._attribute, self._own_value)
 
-    return cancel
+
+_patches: dict[tuple[Any, str], _Patch] = {}
 
 
-def _announcing(function: Callable[..., Any], listeners: list[Callable[..., None]]) -> Callable[..., Any]:
-    @uncompiled
-    def announce(args: tuple[Any, ...]) -> None:
-        for listener in listeners[:]:
-            listener(*args)
+def wrap(name: str, wrapper: Wrapper) -> Cancel:
+    """Send each call of a function in `private.PATCHED` through `wrapper`. A missing one raises `MissingTorchName`."""
+    return wrap_attribute(*private.locate(name), wrapper)
 
-    @functools.wraps(function)
-    def announce_and_call(*args: Any, **kwargs: Any) -> Any:
+
+def wrap_attribute(owner: Any, attribute: str, wrapper: Wrapper) -> Cancel:
+    """For the other tables of `_torch/`, which find their functions themselves."""
+    _skip_frame(wrapper)
+    with _lock:
+        if (owner, attribute) not in _patches:
+            _patches[owner, attribute] = _Patch(owner, attribute)
+        return _patches[owner, attribute].add(wrapper)
+
+
+def _skip_frame(function: Callable[..., Any]) -> None:
+    """The compiler must skip the function's frame, as it does torch's own, but not the user's code that it calls."""
+    if private.skip_code is not None and hasattr(function, "__code__"):
+        private.skip_code(function.__code__)
+
+
+def before_call(name: str, listener: Callable[..., None]) -> Cancel:
+    """Give `listener`, which must not raise, the positional arguments of each call of a function in `PATCHED`."""
+    announce = uncompiled(lambda args: listener(*args))
+
+    def announce_and_call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         announce(args)
         return function(*args, **kwargs)
 
-    # The compiler must skip this frame, as it does torch's own, but not the user's code that the function calls.
-    if private.skip_code is not None:
-        private.skip_code(announce_and_call.__code__)  # type: ignore[attr-defined]
-    announce_and_call.listeners = listeners  # type: ignore[attr-defined]
-    return announce_and_call
-
-
-def before_private_call(name: str, listener: Callable[..., None]) -> Cancel:
-    """The same, for one of the names in `private.NAMES`."""
     try:
-        return before_call(*private.locate(name), listener)
+        return wrap(name, announce_and_call)
     except private.MissingTorchName as error:
         warn_once(f"torch:{name}", f"{error} Everything else goes on.")
         return lambda: None
@@ -82,7 +114,7 @@ def before_compiling(listener: Callable[[], None]) -> Cancel:
             listener()
 
     callbacks.register_start_callback(announce)
-    # A new list, since the compiler may be going through the old one. `torch.compiler.reset` may have emptied it.
+    # The compiler may be iterating over the old list, and `torch.compiler.reset` may have emptied it.
     return lambda: setattr(callbacks, "start_callbacks", [c for c in callbacks.start_callbacks if c is not announce])
 
 
@@ -90,7 +122,12 @@ def before_fork(listener: Callable[[], None]) -> Cancel:
     """A forked process, such as a loader's worker, would keep for life whatever is watching at that moment."""
     _register_at_fork()
     _fork_listeners.append(listener)
-    return lambda: _discard(_fork_listeners, listener)
+
+    def cancel() -> None:
+        with contextlib.suppress(ValueError):
+            _fork_listeners.remove(listener)
+
+    return cancel
 
 
 @functools.cache
@@ -103,7 +140,3 @@ def _register_at_fork() -> None:
 
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(before=announce)
-
-
-def _discard(listeners: list[Any], listener: object) -> None:
-    listeners[:] = [other for other in listeners if other is not listener]

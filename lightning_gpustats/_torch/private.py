@@ -1,12 +1,15 @@
-"""Every private name of torch that the package uses. Each is looked up on first use, as `private.next_node_number`.
+"""Every private name of torch that the package uses, and every function that it patches.
 
-Any release of torch may drop one. That costs the feature that the table names, and one warning.
+Each was tested on torch 2.5, 2.8, 2.10 and 2.14, and those of CUDA on 2.11 and 2.14 (`make test-versions`). Any release
+may drop one. That costs the feature that its row names, and one warning. A name is looked up on first use, as in
+`private.next_node_number`. The other files of `_torch/` use the private attributes of the objects that they are about.
 """
 
 import contextlib
 import importlib
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from operator import attrgetter, methodcaller
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -43,6 +46,7 @@ _BACKWARD = "naming the module that runs in backward"
 _COMPILED = "recognising compiled code"
 _CPU_MEMORY = "following the CPU's allocator"
 _CUDA_MEMORY = "following the CUDA allocator's history"
+_CUDA_GRAPHS = "noticing CUDA graphs"
 _ESTIMATE = "estimating memory"
 _SPEED = "a few microseconds of each step"
 
@@ -52,7 +56,6 @@ NAMES = {
     "running_node": _Name("torch._C:_current_autograd_node", _BACKWARD, _returning(None)),
     "running_graph_task": _Name("torch._C:_current_graph_task_id", _BACKWARD, _returning(-1)),
     "run_backward": _Name("torch.autograd.graph:_engine_run_backward", _BACKWARD, _returning(None)),
-    "user_runs_backward": _Name("torch.autograd:_engine_run_backward", "hearing backward start"),
     "autograd_engine": _Name("torch.autograd:Variable._execution_engine", _BACKWARD),
     # Modules.
     "call_module": _Name("torch.nn:Module._call_impl", _MODULES, _nothing),
@@ -97,8 +100,6 @@ NAMES = {
     "prepare_profiler": _Name("torch._C._autograd:_prepare_profiler", _CPU_MEMORY),
     "enable_profiler": _Name("torch._C._autograd:_enable_profiler", _CPU_MEMORY),
     "disable_profiler": _Name("torch._C._autograd:_disable_profiler", _CPU_MEMORY),
-    "user_prepares_profiler": _Name("torch.autograd.profiler:_prepare_profiler", _CPU_MEMORY),
-    "user_enables_profiler": _Name("torch.autograd.profiler:_enable_profiler", "making way for your profiler"),
     # CUDA.
     "CudaEvent": _Name("torch._C:_CudaEventBase", _SPEED, lambda: torch.cuda.Event),
     "is_capturing": _Name(
@@ -120,13 +121,6 @@ NAMES = {
     "with_keys_excluded": _Name("torch._C:_ExcludeDispatchKeyGuard", _ESTIMATE),
     "with_key_exclusion": _Name("torch._C:_SetExcludeDispatchKeyGuard", _ESTIMATE),
     "operators_with_kernel": _Name("torch._C:_dispatch_get_registrations_for_dispatch_key", _ESTIMATE),
-    "check_file_to_save": _Name("torch.serialization:_check_save_filelike", _ESTIMATE),
-    # Every call of compiled code passes its frame handler through this.
-    "pass_frame_handler": _Name(
-        "torch._dynamo.eval_frame:"
-        + ("_callback_from_stance" if hasattr(torch.compiler, "set_stance") else "_maybe_set_eval_frame"),
-        _ESTIMATE,
-    ),
     # Ranks.
     "collectives_started": _Name(
         "torch.distributed:ProcessGroup._get_sequence_number_for_group",
@@ -138,10 +132,45 @@ NAMES = {
     ),
 }
 
+#: What `patch.wrap` replaces for a while. The first group only hears calls, and the second is for estimates alone.
+PATCHED = {
+    "user_runs_backward": _Name("torch.autograd:_engine_run_backward", "hearing backward start"),
+    "user_prepares_profiler": _Name("torch.autograd.profiler:_prepare_profiler", _CPU_MEMORY),
+    "user_enables_profiler": _Name("torch.autograd.profiler:_enable_profiler", "making way for your profiler"),
+    "user_hooks_saved_tensors": _Name("torch.autograd.graph:saved_tensors_hooks.__enter__", "reading saved tensors"),
+    "capture_begin": _Name("torch.cuda:CUDAGraph.capture_begin", _CUDA_GRAPHS),
+    "capture_end": _Name("torch.cuda:CUDAGraph.capture_end", _CUDA_GRAPHS),
+    "replay": _Name("torch.cuda:CUDAGraph.replay", _CUDA_GRAPHS),
+    "launch_triton": _Name("triton.runtime.jit:JITFunction.run", "noticing Triton kernels"),
+    # Estimates.
+    "check_file_to_save": _Name("torch.serialization:_check_save_filelike", _ESTIMATE),
+    # Every call of compiled code passes its frame handler through this.
+    "pass_frame_handler": _Name(
+        "torch._dynamo.eval_frame:"
+        + ("_callback_from_stance" if hasattr(torch.compiler, "set_stance") else "_maybe_set_eval_frame"),
+        _ESTIMATE,
+    ),
+}
+
+# These attributes give what the public methods do, but run no code of a subclass.
+own_parameters: Callable[[torch.nn.Module], dict[str, torch.nn.Parameter | None]] = attrgetter("_parameters")
+own_buffers: Callable[[torch.nn.Module], dict[str, torch.Tensor | None]] = attrgetter("_buffers")
+own_children: Callable[[torch.nn.Module], dict[str, torch.nn.Module | None]] = attrgetter("_modules")
+# These have no public form. The sparse ones also take a tensor that has not been coalesced.
+base_of: Callable[[torch.Tensor], torch.Tensor | None] = attrgetter("_base")
+has_symbolic_sizes: Callable[[torch.Tensor], bool] = attrgetter("_has_symbolic_sizes_strides")
+nested_sizes: Callable[[torch.Tensor], torch.Tensor] = methodcaller("_nested_tensor_size")
+sparse_indices: Callable[[torch.Tensor], torch.Tensor] = methodcaller("_indices")
+sparse_values: Callable[[torch.Tensor], torch.Tensor] = methodcaller("_values")
+#: The attributes that torch.compile, DDP, FSDP and checkpoint wrappers put between a module and its children.
+WRAPPER_ATTRIBUTES = frozenset({"_orig_mod", "_forward_module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
+#: Functions of torch that are recognised on a stack.
+RUNS_BACKWARD, CALLS_MODULE = "_engine_run_backward", "_call_impl"
+
 
 def locate(name: str) -> tuple[Any, str]:
     """The module or class that holds a name, and the attribute there. It is empty where the name is the module."""
-    path, feature, _ = NAMES[name]
+    path, feature, _ = NAMES.get(name) or PATCHED[name]
     module, _, attributes = path.partition(":")
     *owners, attribute = attributes.split(".")
     try:

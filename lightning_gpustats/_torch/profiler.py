@@ -52,7 +52,7 @@ class AllocationLog:
         self._cleanup.callback(_in_use.release)
         self._cleanup.callback(patch.before_fork(self._give_way))
         for name in ("user_prepares_profiler", "user_enables_profiler"):
-            self._cleanup.callback(patch.before_private_call(name, self._give_way))
+            self._cleanup.callback(patch.before_call(name, self._give_way))
         types, disable = private.profiler_types, private.disable_profiler
         # The flags are for shapes, memory, stacks, FLOPs and modules.
         flags = (False, True, False, False, False)
