@@ -10,6 +10,7 @@ from lightning_gpustats._estimate.rehearsal import Rehearsal, Rehearser
 from lightning_gpustats._estimate.repeated import repeated_blocks
 from lightning_gpustats._estimate.result import Alternative
 from lightning_gpustats._estimate.settings import Settings
+from lightning_gpustats._report.fit import has_bfloat16
 
 _CARD_COUNTS = (2, 4, 8, 16, 32, 64)
 
@@ -57,7 +58,7 @@ def alternatives(
 
 def _savings(settings: Settings, given: Rehearsal) -> Iterator[tuple[str, dict[str, Any]]]:
     if settings.precision == "32-true":
-        precision = "bf16-mixed" if settings.card.capability >= (8, 0) else "16-mixed"
+        precision = "bf16-mixed" if has_bfloat16(settings.card.capability) else "16-mixed"
         yield f'precision="{precision}"', {"precision": precision}
     if given.checkpointable and settings.checkpointed is None:
         checkpointed = {"checkpointed": lambda root: list(map(root.get_submodule, given.checkpointable))}

@@ -12,6 +12,7 @@ from lightning_gpustats._estimate.rehearsal import Rehearsal
 from lightning_gpustats._estimate.settings import Settings
 from lightning_gpustats._estimate.verdict import Verdict, judge
 from lightning_gpustats._format.units import size
+from lightning_gpustats._report.fit import has_bfloat16
 
 _MOST_NAMED = 3
 #: A list of losses grows too, but never enough to matter.
@@ -75,7 +76,7 @@ def assumptions(rehearsal: Rehearsal, settings: Settings) -> Iterator[str]:
         )
     if rehearsal.validated == "training":
         yield "Validation is taken to have batches like those of training. If it has others, pass one as val_batch."
-    if settings.precision.startswith("bf16") and settings.card.capability < (8, 0):
+    if settings.precision.startswith("bf16") and not has_bfloat16(settings.card.capability):
         yield f"The {settings.card.name} has no bf16 arithmetic of its own. Use 16-mixed on it."
     if settings.strategy == "fsdp" and settings.sharded_apart is None:
         yield "With no auto_wrap_policy, FSDP gathers the whole model at once. Pass an FSDPStrategy that has one."

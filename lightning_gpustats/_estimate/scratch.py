@@ -11,7 +11,7 @@ from lightning_gpustats._estimate.card_memory import CardSpec
 from lightning_gpustats._estimate.hollow import key_of
 from lightning_gpustats._estimate.tape import Tape
 from lightning_gpustats._format.units import round_up
-from lightning_gpustats._memory.workspaces import default_workspace
+from lightning_gpustats._report.allocator import default_workspace
 
 aten = torch.ops.aten
 

@@ -29,6 +29,7 @@ from lightning_gpustats._memory.oom_observer import Refusal
 from lightning_gpustats._memory.recorder import Recorder
 from lightning_gpustats._memory.trace import Trace, describe_batch
 from lightning_gpustats._report.advice import wording_for
+from lightning_gpustats._report.fit import has_bfloat16
 from lightning_gpustats._torch import private
 
 
@@ -173,11 +174,11 @@ class OomWatch:
         is_sharded = (
             re.search("FSDP|Sharded|DeepSpeed|ModelParallel", loop.describe().get("strategy") or "") is not None
         )
-        has_bfloat16 = torch.cuda.get_device_capability(loop.device) >= (8, 0)
+        bfloat16 = has_bfloat16(torch.cuda.get_device_capability(loop.device))
         # Inside a step, a sharded model's parameters may have the size of the whole.
         is_foreseeable = self._stage == "train" and loop.logger_step == 0 and not is_sharded
         foreseen = foresee(loop.device, loop.optimizers if is_foreseeable else ())
-        return Setup(loop.precision, wording_for(loop.kind), loop.world_size, is_sharded, has_bfloat16, foreseen)
+        return Setup(loop.precision, wording_for(loop.kind), loop.world_size, is_sharded, bfloat16, foreseen)
 
     def _report(self) -> None:
         held, self._held = self._still_held(), None

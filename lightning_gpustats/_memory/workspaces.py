@@ -5,12 +5,9 @@ import re
 
 import torch
 
+from lightning_gpustats._report.allocator import default_workspace
+
 _KIB = 2**10
-
-
-def default_workspace(capability: tuple[int, int]) -> int:
-    """The bytes that torch gives cuBLAS unless told otherwise. See aten/src/ATen/cuda/CublasHandlePool.cpp."""
-    return (32 * 1024 if capability >= (9, 0) else 2 * 4096 + 8 * 16) * _KIB
 
 
 def workspace_sizes(device: torch.device) -> list[int]:

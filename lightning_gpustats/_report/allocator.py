@@ -22,6 +22,11 @@ _LARGE_ALIGNMENT = 2 * MIB
 _SHARES_OF_ROOM = (1.0, 0.98, 0.96)
 
 
+def default_workspace(capability: tuple[int, int]) -> int:
+    """The bytes that torch gives cuBLAS unless told otherwise. See aten/src/ATen/cuda/CublasHandlePool.cpp."""
+    return (32 * 1024 if capability >= (9, 0) else 2 * 4096 + 8 * 16) * 2**10
+
+
 class Request(NamedTuple):
     """An allocation, or with no bytes, the release of the allocation that has the same key."""
 

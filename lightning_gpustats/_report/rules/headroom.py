@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from lightning_gpustats._format import keys, units
 from lightning_gpustats._report.allocator import fits_safely
+from lightning_gpustats._report.fit import ScalableStep
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.read.traced_step import TracedStep
-from lightning_gpustats._report.rules.batch_fit import ScalableStep
 from lightning_gpustats._report.rules.finding import MEMORY_TRACER, NOT_APPLICABLE, Finding, Outcome, Unchecked, needs
 
 #: A trace shows less than the allocator sees, so the step must fit in this share of the available memory.

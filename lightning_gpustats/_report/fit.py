@@ -1,8 +1,4 @@
-"""What a traced step would ask of the allocator with a larger batch.
-
-Each moment's memory is split into what is fixed and what grows with the batch. Memory that is not known to be fixed is
-taken to grow, so the answer errs on the side of fitting.
-"""
+"""What would fit on a card: the arithmetic behind advice on the batch size and the precision."""
 
 import itertools
 import math
@@ -21,6 +17,11 @@ _LARGEST_TENSOR_SHARE = 0.2
 _SPARE_TENSORS = 0.5
 #: Smaller changes go to a pool of their own, and are carried over until they add up.
 _LEAST_CHANGE_MIB = 1.0
+
+
+def has_bfloat16(capability: tuple[int, int]) -> bool:
+    """Cards before Ampere have no bfloat16 arithmetic, so mixed precision on them means float16."""
+    return capability >= (8, 0)
 
 
 class Interval(NamedTuple):
@@ -68,7 +69,11 @@ class _BlockStack:
 
 
 class ScalableStep:
-    """A traced step whose growing memory can be made `scale` times as large."""
+    """What a traced step would ask of the allocator with a batch that is `scale` times as large.
+
+    Each moment's memory is split into what is fixed and what grows with the batch. Memory that is not known to be fixed
+    is taken to grow, so a batch that fits here should also fit on the card.
+    """
 
     def __init__(self, trace: TracedStep, *, autocasts: bool) -> None:
         first = trace.events[0]
