@@ -3,23 +3,12 @@
 from collections.abc import Callable
 
 from lightning_gpustats._report.read.run import Run
-from lightning_gpustats._report.rules.endings import failed, killed, stalled
+from lightning_gpustats._report.rules.endings import failed, killed, out_of_memory, stalled
 from lightning_gpustats._report.rules.finding import Outcome
-from lightning_gpustats._report.rules.fragmentation import fragmentation
-from lightning_gpustats._report.rules.hardware_errors import hardware_errors
-from lightning_gpustats._report.rules.headroom import memory_headroom
-from lightning_gpustats._report.rules.host_bound import host_bound
-from lightning_gpustats._report.rules.host_memory import host_memory
-from lightning_gpustats._report.rules.host_sync import host_sync
-from lightning_gpustats._report.rules.input_bound import input_bound
-from lightning_gpustats._report.rules.leak import memory_leak
-from lightning_gpustats._report.rules.low_mfu import low_mfu
-from lightning_gpustats._report.rules.out_of_memory import out_of_memory
-from lightning_gpustats._report.rules.padding import padding
-from lightning_gpustats._report.rules.precision import slow_precision
-from lightning_gpustats._report.rules.slowdown import slowdown
-from lightning_gpustats._report.rules.straggler import straggler
-from lightning_gpustats._report.rules.throttling import power_throttling, thermal_throttling
+from lightning_gpustats._report.rules.gpu_idle import host_bound, host_sync
+from lightning_gpustats._report.rules.hardware import hardware_errors, power_throttling, thermal_throttling
+from lightning_gpustats._report.rules.memory import fragmentation, host_memory, memory_headroom, memory_leak
+from lightning_gpustats._report.rules.speed import input_bound, low_mfu, padding, slow_precision, slowdown, straggler
 from lightning_gpustats._report.rules.traced import (
     exposed_communication,
     pageable_copy,

@@ -1,14 +1,33 @@
-"""How long the GPU has nothing to do in an ordinary batch: by NVML's utilisation, or else by a trace."""
+"""How long the GPU has nothing to do in an ordinary batch: by NVML's utilisation, or else by a trace.
+
+`host-sync`: the host waits for the device, which then has nothing queued.
+
+`host-bound`: the device has nothing to do inside steps.
+"""
 
 import statistics
 from typing import NamedTuple
 
-from lightning_gpustats._format import keys
+from lightning_gpustats._format import keys, units
+from lightning_gpustats._format.profile import OUTSIDE_MODULES
+from lightning_gpustats._report.read.host_syncs import SyncPlace
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.read.waterfall import waterfall_of
 from lightning_gpustats._report.read.windows import WindowSeries, weighted_mean
-from lightning_gpustats._report.rules.finding import FEWEST_BATCHES, GPU_STATS, TOO_SHORT, Loss, Unchecked, needs
-from lightning_gpustats._report.rules.traced import traced_seconds
+from lightning_gpustats._report.rules.finding import (
+    FEWEST_BATCHES,
+    GPU_STATS,
+    NOT_APPLICABLE,
+    TIME_TRACER,
+    TOO_SHORT,
+    Finding,
+    Loss,
+    Outcome,
+    Unchecked,
+    needs,
+    why_no_trace,
+)
+from lightning_gpustats._report.rules.traced import traced_seconds, where
 
 # NVML's utilisation trails the card by up to a second.
 SHORTEST_S = 2.0
@@ -74,3 +93,166 @@ def _wait_for_other_ranks_ms(run: Run) -> float:
         on_host = [cause for cause in profile.causes("communication") if cause.what.startswith("gloo:")]
         traced_ms = profile.per_step(sum(cause.avoidable_ms for cause in on_host))
     return max(statistics.fmean(lags) if lags else 0.0, traced_ms)
+
+
+#: It is a warning if taking the waits away could save this share of a batch.
+SYNC_SHARE = 0.10
+
+_MOST_PLACES = 8
+
+
+def host_sync(run: Run) -> Outcome:
+    if run.is_on_gpu is False or run.stage != "train":
+        return NOT_APPLICABLE
+    places = syncs_of(run)
+    if places is None:
+        problem = run.description.host_syncs_problem
+        return Unchecked(problem) if problem else NOT_APPLICABLE
+    if not places:
+        return None
+    count, wait_ms = sum(place.per_step for place in places), sum(place.wait_ms for place in places)
+    listed = [describe(place) for place in places[:_MOST_PLACES]]
+    if len(places) > _MOST_PLACES:
+        listed.append(f"and {len(places) - _MOST_PLACES} more")
+    explanation = f"It waits {_times(count)} a step: {'; '.join(listed)}."
+    evidence: dict[str, float | str | None] = {
+        "place": places[0].place or places[0].inside,
+        "syncs_per_step": count,
+        "wait_ms": wait_ms,
+    }
+    advice = list(dict.fromkeys(_sync_advice(run, place) for place in places))
+    idle = gpu_idle(run)
+    if not isinstance(idle, GpuIdle):
+        explanation += " Whether the GPU then idles is not known."
+        return Finding("info", "The host waits for the GPU", explanation, evidence, advice)
+    # The host could use its waits to queue work, but the GPU can gain no more than it idles.
+    idle_ms = idle.in_steps_ms + idle.between_steps_ms
+    saved_ms = min(wait_ms, idle_ms)
+    evidence["idle_ms"] = idle_ms
+    if saved_ms < SYNC_SHARE * idle.batch_ms:
+        explanation += f" For now that costs {units.percent(saved_ms / idle.batch_ms)} of the time."
+        return Finding("info", "The host waits for the GPU", explanation, evidence, advice)
+    explanation += (
+        f" The waits take {units.duration(wait_ms)} of each {units.duration(idle.batch_ms)} batch and leave nothing "
+        f"queued, and the GPU idles for {units.duration(idle_ms)}."
+    )
+    return Finding("warning", "Syncs leave the GPU idle", explanation, evidence, advice, idle.loss(saved_ms))
+
+
+def syncs_of(run: Run) -> list[SyncPlace] | None:
+    """The longest waits first: by line where run.json lists them, or else by module from a trace."""
+    places, profile = run.description.host_syncs, run.profile
+    if places is None and profile is not None:
+        places = [
+            SyncPlace(where(cause.module), cause.what, profile.per_step(cause.times), profile.per_step(cause.ms))
+            for cause in profile.causes("syncs")
+        ]
+    return places and sorted(places, key=lambda place: (-place.wait_ms, -place.per_step))
+
+
+def describe(place: SyncPlace) -> str:
+    return f"{', in '.join(filter(None, [place.place, place.inside]))} ({_times(place.per_step)})"
+
+
+def _times(count: float) -> str:
+    return "once" if count == 1 else f"{count:,.0f} times" if count >= 100 else f"{count:.3g} times"
+
+
+def _sync_advice(run: Run, place: SyncPlace) -> str:
+    if "progress" in place.inside or ("result.py" in place.inside and place.inside.endswith("(metrics)")):
+        return "The progress bar reads its metrics: log without prog_bar=True."
+    if "torchmetrics" in place.inside:
+        return 'For torchmetrics, pass validate_args=False or nan_strategy="disable", and compute() once an epoch.'
+    if "grad_scaler" in place.inside:
+        return "The loss scaler reads its flag: use bfloat16, which needs none, or an optimizer with fused=True."
+    if run.description.loop == "trainer" and "lightning" in place.inside and "log" in place.inside:
+        return "Give self.log() tensors that are on the GPU already, and log less often with log_every_n_steps."
+    if not place.place and "/loops/" in place.inside:
+        return "The waits in Lightning's loops are its own, and no change to your code takes them away."
+    if "ynchronize" in place.inside:
+        return "Take out the call of synchronize(). To time code, use torch.cuda.Event and read it later."
+    return (
+        "Keep values on the GPU: .item(), .cpu(), print(), `if tensor:` and boolean masks each wait for it, and so "
+        "does a copy to it without non_blocking=True."
+    )
+
+
+HOST_IDLE_SHARE = 0.25
+# Launching a kernel takes the host tens of microseconds, so a wait of this long for each is other work.
+HOST_WORK_MS_A_LAUNCH = 1.0
+
+_MOST_MODULES = 3
+
+
+def host_bound(run: Run) -> Outcome:
+    if run.is_on_gpu is False:
+        return NOT_APPLICABLE
+    if isinstance(idle := gpu_idle(run), Unchecked):
+        return idle
+    if idle.in_steps_ms < HOST_IDLE_SHARE * idle.batch_ms:
+        return None
+    evidence: dict[str, float | str | None] = {
+        "idle_ms": idle.in_steps_ms,
+        "step_ms": idle.step_ms,
+        "idle_share": idle.in_steps_ms / idle.batch_ms,
+        "gpu_utilization_pct": idle.utilization_pct,
+    }
+    idling = (
+        f"It runs no kernel for {units.duration(idle.in_steps_ms)} of each {units.duration(idle.step_ms)} step "
+        f"(utilisation {idle.utilization_pct:.0f}%)"
+    )
+    if place := _place_of_host_work(run):
+        return Finding(
+            "warning",
+            f"The GPU idles while the host works {where(place)}",
+            f"{idling}. The host spends most of that time {where(place)}, and launches too little there to explain it.",
+            {**evidence, "module": place},
+            ["Move that work, such as tokenising or reading files, to the loader's workers, or do it once beforehand."],
+            idle.loss(idle.in_steps_ms),
+        )
+    syncs, launches = syncs_of(run), _most_launches(run)
+    causes = "Python or small kernels" if syncs == [] else "Python, small kernels or syncs"
+    explanation = f"{idling}: {causes} keep it waiting."
+    if launches:
+        listed = ", ".join(f"{name} ({units.count(count)})" for name, count in launches)
+        explanation += f" The most launches a step come from {listed}."
+    if run.is_bare_trace:
+        explanation += " The profiler slows the host, so steps without it idle less."
+    advice = []
+    if not run.is_card_full:
+        advice.append("Give each kernel more work with a larger batch_size.")
+    if not run.is_compiled:
+        advice.append("Fuse small kernels with torch.compile(model).")
+    if syncs is None:
+        advice.append(f"Keep {run.description.wording.avoid_syncs}: each waits for the GPU.")
+    elif syncs:
+        advice.append(f"Take out the waits for the GPU, starting with {describe(syncs[0])}.")
+    if run.profile is None:
+        if run.stage == "train" and not run.description.has_fused_optimizer:
+            advice.append("Use an optimizer with fused=True.")
+        if TIME_TRACER in run.callbacks:
+            advice.append(f"{TIME_TRACER} could show which modules launch the most kernels, but {why_no_trace(run)}.")
+        else:
+            advice.append(f"{TIME_TRACER}() shows which modules launch the most kernels.")
+    advice = advice or ["Replay the step's kernels as a CUDA graph, which launches them all at once."]
+    if launches:
+        evidence["module"], evidence["launches"] = launches[0]
+    return Finding("warning", "The GPU idles inside steps", explanation, evidence, advice, idle.loss(idle.in_steps_ms))
+
+
+def _place_of_host_work(run: Run) -> str | None:
+    """The module that has most of the idle time, if launching its kernels cannot account for that."""
+    if (waterfall := waterfall_of(run)) is None or not (idle := waterfall.parts["idle"]).modules:
+        return None
+    (place, ms), profile = idle.modules[0], waterfall.profile
+    if place.startswith("(") and place != OUTSIDE_MODULES:  # The optimizer's work, for one, cannot be moved.
+        return None
+    launches = profile.per_step(sum(module.own_launches for module in profile.modules if module.name == place))
+    return place if ms > idle.ms / 2 and ms > HOST_WORK_MS_A_LAUNCH * max(1, launches) else None
+
+
+def _most_launches(run: Run) -> list[tuple[str, float]]:
+    if (profile := run.profile) is None:
+        return []
+    modules = sorted(profile.modules, key=lambda module: -module.own_launches)[:_MOST_MODULES]
+    return [(module.name, profile.per_step(module.own_launches)) for module in modules if module.own_launches]

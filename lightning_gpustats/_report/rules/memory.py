@@ -1,0 +1,523 @@
+"""Tells memory that keeps growing from memory that varies, jumps once or fills up. The card and the host share it.
+
+`memory-leak`: allocated memory keeps growing.
+
+`host-memory`: the host's memory, or /dev/shm, keeps growing or is nearly full.
+
+`fragmentation`: the allocator holds memory that it cannot use.
+
+`memory-headroom`: a larger batch would fit.
+"""
+
+import itertools
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from lightning_gpustats._format import keys, units
+from lightning_gpustats._report.allocator import fits_safely
+from lightning_gpustats._report.fit import ScalableStep
+from lightning_gpustats._report.read.run import Run
+from lightning_gpustats._report.read.traced_step import TracedStep
+from lightning_gpustats._report.read.windows import LoggedWindow, WindowSeries, rises
+from lightning_gpustats._report.rules.finding import (
+    GPU_STATS,
+    MEMORY_TRACER,
+    NOT_APPLICABLE,
+    TOO_SHORT,
+    Finding,
+    Outcome,
+    Unchecked,
+    needs,
+)
+
+PARTS = 5
+GROWTH_SHARE = 0.02
+STOPPED_SHARE = 0.1
+#: The largest of a series of jumps, or of the gaps between them, may be this many times the smallest.
+JUMPS_ALIKE = 1.25
+#: Growth is critical if the run cannot go on for this many times its length so far.
+CRITICAL_LENGTHS = 10
+
+
+class MemoryLevel(NamedTuple):
+    step: int
+    #: What stays in use between steps.
+    held_mib: float
+    #: What a step needs on top of that, where it is known.
+    working_mib: float = 0.0
+
+
+class Growth(NamedTuple):
+    #: Where it began.
+    start: MemoryLevel
+    mib_per_step: float
+    #: Where it comes in jumps, the levels that they lead to.
+    jumps: Sequence[MemoryLevel] = ()
+
+    @property
+    def steps_per_jump(self) -> float:
+        return statistics.fmean(rises([level.step for level in self.jumps]))
+
+
+def find_growth(levels: Sequence[MemoryLevel], least_mib: float) -> Growth | None:
+    # The second half alone shows a leak that began late.
+    return (
+        _even_jumps(levels, least_mib)
+        or _steady_growth(levels, 1, least_mib)
+        or _steady_growth(levels, len(levels) // 2, least_mib)
+    )
+
+
+def _even_jumps(levels: Sequence[MemoryLevel], least_mib: float) -> Growth | None:
+    """Equal jumps at equal intervals from start to end, as from a leak once an epoch. Two are enough."""
+    if len(levels) < 3:
+        return None
+    floors = _lowest_from_each(levels)
+    least_jump = max(least_mib, GROWTH_SHARE * floors[0]) / 2
+    places = [place for place, rise in enumerate(rises(floors), start=1) if rise >= least_jump]
+    if len(places) < 2:
+        return None
+    sizes = [floors[place] - floors[place - 1] for place in places]
+    gaps = rises([levels[place].step for place in places])
+    # A jump is seen only in the row after it, so each may seem up to one row late.
+    row = statistics.median(rises([level.step for level in levels]))
+    margins = [levels[places[0]].step - levels[0].step, levels[-1].step - levels[places[-1]].step]
+    if min(gaps) <= 0 or max(*gaps, *margins) > JUMPS_ALIKE * min(gaps) + row or max(sizes) > JUMPS_ALIKE * min(sizes):
+        return None
+    if any(levels[place].step - levels[place - 1].step > 2 * row for place in places):
+        return None  # Rows are missing there, as in the excerpt of a long run, so it need not be a jump.
+    stairs = [levels[low:high] for low, high in itertools.pairwise([0, *places, len(levels)])]
+    if JUMPS_ALIKE * sum(sizes) < floors[-1] - floors[0] or _batches_grow(stairs, sum(sizes)):
+        return None
+    rate = (floors[places[-1]] - floors[places[0]]) / sum(gaps)
+    return Growth(levels[0], rate, [levels[place] for place in places] if min(gaps) > row else ())
+
+
+def _steady_growth(levels: Sequence[MemoryLevel], start: int, least_mib: float) -> Growth | None:
+    """From `start` on, the lowest level of each part is well above that of the part before.
+
+    Lowest levels ignore large batches. A rise in every part rules out one-off steps, such as unfreezing.
+    """
+    span = levels[start:]
+    if len(span) < PARTS:
+        return None
+    bounds = [len(span) * part // PARTS for part in range(PARTS + 1)]
+    parts = [span[low:high] for low, high in itertools.pairwise(bounds)]
+    floors = [min(part, key=lambda level: level.held_mib) for part in parts]
+    first, last = floors[0], floors[-1]
+    growth = last.held_mib - first.held_mib
+    if last.step <= first.step or growth < max(least_mib, GROWTH_SHARE * first.held_mib):
+        return None
+    if not _rises_throughout([level.held_mib for level in floors]) or _has_stopped(span):
+        return None
+    # Outputs that are gathered and freed each epoch only climb back to an earlier level.
+    earlier = levels[1:start]
+    if earlier and levels[-1].held_mib < max(level.held_mib for level in earlier) + growth / 2:
+        return None
+    return None if _batches_grow(parts, growth) else Growth(first, growth / (last.step - first.step))
+
+
+def _batches_grow(parts: Sequence[Sequence[MemoryLevel]], growth: float) -> bool:
+    """Batches that grow raise what a step needs on top as well. A leak leaves that unchanged."""
+    working = [min(level.working_mib for level in part) for part in parts]
+    return working[-1] - working[0] > growth / 2 and statistics.median(rises(working)) > 0
+
+
+def _lowest_from_each(levels: Sequence[MemoryLevel]) -> list[float]:
+    return list(itertools.accumulate((level.held_mib for level in reversed(levels)), min))[::-1]
+
+
+def _has_stopped(span: Sequence[MemoryLevel]) -> bool:
+    """Whether the growth is over, as when a queue has filled. A leak that comes once an epoch only pauses."""
+    rose_at = [level.step for level, rise in zip(span[1:], rises(_lowest_from_each(span)), strict=True) if rise > 0]
+    if len(rose_at) < 2:
+        return False
+    level_for = span[-1].step - rose_at[-1]
+    return level_for > max(2 * max(rises(rose_at)), STOPPED_SHARE * (span[-1].step - span[0].step))
+
+
+def _rises_throughout(values: Sequence[float]) -> bool:
+    return min(rises(values)) >= statistics.fmean(rises(values)) / 4
+
+
+LEAK_MIB = 16.0
+
+
+def memory_leak(run: Run) -> Outcome:
+    levels = _levels(run)
+    growth = find_growth(levels, LEAK_MIB)
+    if growth is None or _is_unfreezing(run, growth):
+        if len(levels) > PARTS:
+            return None
+        if run.is_on_gpu is False:
+            return NOT_APPLICABLE
+        return TOO_SHORT if levels else needs(GPU_STATS, run, keys.TORCH_ALLOCATED)
+    first, rate, now = growth.start, growth.mib_per_step, levels[-1]
+    capacity = run.capacity_mib
+    steps_left = None if capacity is None else int(max(0.0, capacity - now.held_mib - now.working_mib) / rate)
+    is_urgent = steps_left is not None and steps_left < CRITICAL_LENGTHS * now.step
+    pace = f"{units.memory(rate)} a step"
+    advice = [
+        "Look for tensors kept across steps, as in self.outputs.append(loss): keep loss.detach(), and clear the "
+        f"list {run.description.wording.after_epoch}.",
+        f"Call reset() on any torchmetrics metric {run.description.wording.reset_metrics}.",
+    ]
+    if growth.jumps:
+        every = growth.steps_per_jump
+        pace = f"{units.memory(rate * every)} at a time, every {units.counted(every, 'step')}"
+        advice[0] = "Look for what an epoch or a validation run keeps, such as a list of outputs that is never cleared."
+    return Finding(
+        "critical" if is_urgent else "warning",
+        "Memory keeps growing",
+        f"Allocated memory rose from {units.memory(first.held_mib)} to {units.memory(now.held_mib)} between steps "
+        f"{first.step:,} and {now.step:,}, by {pace}."
+        + ("" if steps_left is None else f" The card will be full in about {units.counted(steps_left, 'step')}."),
+        {
+            "growth_mib_per_step": rate,
+            "steps_per_jump": growth.steps_per_jump if growth.jumps else None,
+            "allocated_mib": now.held_mib,
+            "capacity_mib": capacity,
+            "steps_left": steps_left,
+        },
+        advice,
+    )
+
+
+def _levels(run: Run) -> list[MemoryLevel]:
+    """From the allocator's figures, or else from the traces."""
+    held, peak = run.own_card_key(keys.TORCH_ALLOCATED), run.own_card_key(keys.TORCH_PEAK)
+    traced = [MemoryLevel(t.step, t.start_mib, t.peak_mib - t.start_mib) for t in run.traces if t.start_mib is not None]
+    working = traced[-1].working_mib if traced else 0.0
+    levels = [
+        MemoryLevel(window.step, mib, window.metrics.get(peak, mib + working) - mib)
+        for window in run.latest_attempt.all
+        if (mib := window.metrics.get(held)) is not None
+    ]
+    return levels or traced
+
+
+def _is_unfreezing(run: Run, growth: Growth) -> bool:
+    """Unfreezing a layer each epoch adds its gradients and optimizer state, but also its FLOPs. A leak adds none."""
+    bounds = [-math.inf, *(level.step for level in growth.jumps), math.inf]
+    counts = [(w.step, flops) for w in run.latest_attempt.all if (flops := w.metrics.get(keys.FLOPS_PER_BATCH))]
+    stairs = [[flops for step, flops in counts if low <= step < high] for low, high in itertools.pairwise(bounds)]
+    if len(stairs) < 2 or not all(stairs):
+        return False
+    return all(min(later) > 1.001 * max(earlier) for earlier, later in itertools.pairwise(stairs))
+
+
+# The C library's heap and Python's caches grow by less than this as a run settles.
+HOST_GROWTH_MIB = 128.0
+# Growth that leaves room for this many times the run so far is only a suggestion.
+HOST_HARMLESS_LENGTHS = 100
+HOST_FULL_SHARE = 0.95
+# Batches pass through /dev/shm in bursts that the samples may miss, so it counts as full sooner.
+SHM_FULL_SHARE = 0.8
+
+_ENLARGE_SHM = "Enlarge /dev/shm, as with docker run --shm-size, or with an emptyDir of medium Memory in Kubernetes."
+
+
+class _Holder(NamedTuple):
+    name: str
+    key: str
+    advice: list[str]
+
+
+_HOLDERS = (
+    _Holder(
+        "the training process",
+        keys.HOST_PRIVATE,
+        ["Look for lists, caches and metrics that gain something in each step, such as outputs moved to the CPU."],
+    ),
+    _Holder(
+        "the loader's workers",
+        keys.HOST_WORKERS,
+        [
+            "Keep the data set's index in NumPy or Arrow arrays: each worker ends up with its own copy of a Python "
+            "list or dict that it reads.",
+            "Look for a cache in the data set, which each worker fills for itself. Lowering num_workers buys time.",
+        ],
+    ),
+    _Holder(
+        "/dev/shm",
+        keys.HOST_SHM,
+        ["A batch from a worker stays in /dev/shm while any tensor of it is kept: keep .clone() or .tolist() instead."],
+    ),
+)
+
+
+def host_memory(run: Run) -> Outcome:
+    wanted = {keys.HOST_TOTAL, keys.HOST_LIMIT, keys.HOST_AVAILABLE}
+    windows = WindowSeries(window for window in run.latest_attempt.all if wanted <= window.metrics.keys())
+    if not windows:
+        return needs(GPU_STATS, run, keys.HOST_TOTAL)
+    forecast = _first_limit(run, windows)
+    if forecast is not None and forecast.severity != "info":
+        return forecast
+    return _nearly_full(run, windows) or forecast or (None if len(windows) > PARTS else TOO_SHORT)
+
+
+def _first_limit(run: Run, windows: WindowSeries) -> Finding | None:
+    """Names whoever grows fastest, unless /dev/shm reaches its own limit before the host does."""
+    growing = {holder.key: (holder, growth) for holder in _HOLDERS if (growth := _growth(windows, holder.key))}
+    if not growing:
+        return None
+    # Only rank zero is watched. The other ranks on its machine run the same code, and /dev/shm covers them all.
+    ranks = max(1, min(len(run.description.devices), run.description.world_size or 1))
+    rates = {key: growth.mib_per_step * (1 if key == keys.HOST_SHM else ranks) for key, (_, growth) in growing.items()}
+    now = windows.all[-1].metrics
+    steps_left = now[keys.HOST_AVAILABLE] / sum(rates.values())
+    if keys.HOST_SHM in growing and (shm_limit := run.description.shm_limit_mib):
+        shm_steps_left = max(0.0, shm_limit - (windows.last(keys.HOST_SHM) or 0.0)) / rates[keys.HOST_SHM]
+        if shm_steps_left < steps_left:
+            finding = _forecast(run, windows, *growing[keys.HOST_SHM], shm_limit, shm_steps_left)
+            return replace(finding, advice=[*finding.advice, _ENLARGE_SHM])
+    finding = _forecast(run, windows, *growing[max(rates, key=rates.__getitem__)], now[keys.HOST_LIMIT], steps_left)
+    if ranks > 1:
+        return replace(finding, explanation=f"{finding.explanation} That is with the machine's {ranks} ranks alike.")
+    return finding
+
+
+def _growth(windows: WindowSeries, key: str) -> Growth | None:
+    levels = [MemoryLevel(window.step, window.metrics[key]) for window in windows.all if key in window.metrics]
+    return find_growth(levels, HOST_GROWTH_MIB) if len(levels) > PARTS else None
+
+
+def _forecast(
+    run: Run, windows: WindowSeries, holder: _Holder, growth: Growth, limit: float, steps_left: float
+) -> Finding:
+    step, seconds_left = windows.all[-1].step, _seconds(run, windows, steps_left)
+    lengths = steps_left / max(1, step - windows.all[0].step)
+    return Finding(
+        "critical" if lengths < CRITICAL_LENGTHS else "warning" if lengths < HOST_HARMLESS_LENGTHS else "info",
+        f"Host memory keeps growing in {holder.name}",
+        f"It rose from {units.memory(growth.start.held_mib)} to {units.memory(windows.last(holder.key) or 0.0)} "
+        f"between steps {growth.start.step:,} and {step:,}, by {units.memory(growth.mib_per_step)} a step. The limit "
+        f"of {units.memory(limit)} will be reached in about {units.counted(steps_left, 'step')}"
+        + ("." if seconds_left is None else f", or {units.seconds(seconds_left)}."),
+        {
+            "process": holder.name,
+            "growth_mib_per_step": growth.mib_per_step,
+            "total_mib": windows.last(keys.HOST_TOTAL),
+            "limit_mib": limit,
+            "steps_left": int(steps_left),
+            "seconds_left": seconds_left,
+        },
+        holder.advice,
+    )
+
+
+def _seconds(run: Run, windows: WindowSeries, steps: float) -> float | None:
+    if not any(window.batch_ms for window in windows.all):
+        return None
+    batches_per_step = run.description.accumulation if run.stage == "train" else 1
+    return steps * batches_per_step * run.typical.seconds / run.typical.batches
+
+
+def _nearly_full(run: Run, windows: WindowSeries) -> Finding | None:
+    tightest = min(windows.all, key=lambda window: window.metrics[keys.HOST_AVAILABLE])
+    limit, available = tightest.metrics[keys.HOST_LIMIT], tightest.metrics[keys.HOST_AVAILABLE]
+    if available < (1 - HOST_FULL_SHARE) * limit:
+        return _host_is_full(tightest)
+    shm_limit, shm = run.description.shm_limit_mib, windows.highest(keys.HOST_SHM)
+    if not (shm_limit and shm and shm > SHM_FULL_SHARE * shm_limit and run.description.loader_setting("num_workers")):
+        return None
+    return Finding(
+        "warning",
+        "/dev/shm is nearly full",
+        f"It held up to {units.memory(shm)} of its {units.memory(shm_limit)}. The loader's workers pass their batches "
+        "through it, and die of a bus error when it is full.",
+        {"process": "/dev/shm", "total_mib": shm, "limit_mib": shm_limit},
+        [_ENLARGE_SHM, "Lower the DataLoader's prefetch_factor or num_workers."],
+    )
+
+
+def _host_is_full(window: LoggedWindow) -> Finding:
+    total, limit, available = (window.metrics[key] for key in (keys.HOST_TOTAL, keys.HOST_LIMIT, keys.HOST_AVAILABLE))
+    workers = window.metrics.get(keys.HOST_WORKERS, 0.0)
+    if total < (limit - available) / 2:
+        process, advice = "other processes", "Most of it is held by other ranks or programs: see top, sorted by memory."
+    elif workers > total / 2:
+        process, advice = "the loader's workers", "Lower the DataLoader's num_workers or prefetch_factor."
+    else:
+        process, advice = "the training process", "Map the data set from disk, as numpy.memmap does, not into memory."
+    return Finding(
+        "warning",
+        "Host memory is nearly full",
+        f"At step {window.step:,}, {units.memory(available)} of {units.memory(limit)} was left. The training process "
+        f"held {units.memory(total)}, of which its workers held {units.memory(workers)}.",
+        {"process": process, "total_mib": total, "limit_mib": limit, "available_mib": available},
+        [advice, "Give the job more memory: the kernel kills a process, with no exception, when none is left."],
+    )
+
+
+RETRIES = 3
+RETRIES_A_STEP = 0.001
+UNUSABLE_SHARE = 0.2
+RESERVED_SHARE = 0.85
+
+
+def fragmentation(run: Run) -> Outcome:
+    if run.is_on_gpu is False:
+        return NOT_APPLICABLE
+    windows = run.latest_attempt
+    reserved, peak = (
+        windows.last(run.own_card_key(keys.TORCH_RESERVED)),
+        windows.highest(run.own_card_key(keys.TORCH_PEAK)),
+    )
+    if reserved is None:
+        return needs(GPU_STATS, run, keys.TORCH_RESERVED)
+    # The first window is left out: cuDNN's autotuner fills the card on purpose.
+    bursts = [rise for rise in rises(windows.values(run.own_card_key(keys.TORCH_RETRIES))) if rise > 0]
+    retries, steps = sum(bursts), windows.all[-1].step - windows.all[0].step
+    keeps_retrying = len(bursts) > 1 and retries >= max(RETRIES, RETRIES_A_STEP * steps)
+    # Without the allocator's mark, a step that nobody traced may have needed all that is reserved.
+    capacity, unusable = run.capacity_mib, None if peak is None else max(0.0, reserved - peak)
+    is_crowded = (
+        capacity and unusable and reserved >= RESERVED_SHARE * capacity and unusable >= UNUSABLE_SHARE * capacity
+    )
+    if not (keeps_retrying or is_crowded):
+        return None
+    retrying = (
+        f"It emptied its cache {units.counted(retries, 'time')} in {steps:,} steps, waiting for the GPU each time."
+    )
+    spare = units.memory(unusable or 0.0)
+    holding = f"It holds {units.memory(reserved)}, {spare} more than tensors ever needed at once."
+    advice = ["If batch shapes vary, pad them to a few fixed sizes. If the card is simply full, lower batch_size."]
+    if not run.description.has_expandable_segments:
+        advice.insert(0, "Start the run with PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.")
+    return Finding(
+        "warning",
+        "The allocator's memory is fragmented",
+        " ".join([retrying] * keeps_retrying + [holding] * bool(is_crowded)),
+        {"retries": int(retries), "steps": steps, "reserved_mib": reserved, "unusable_mib": unusable},
+        advice,
+    )
+
+
+#: A trace shows less than the allocator sees, so the step must fit in this share of the available memory.
+HEADROOM_TARGET_SHARE = 0.97
+#: The advice is at least this many times the present batch size, and at most that many.
+HEADROOM_GROWTH, HEADROOM_MOST_GROWTH = 1.5, 16
+#: A larger batch is padded to a longer sample than any so far. Samples whose shapes vary get this much more room.
+UNSEEN_SHAPES = 2
+#: What is held between steps is growing if its floor has risen by this much.
+GROWTH_MIB = 16
+_NEXT_TRY = 0.97
+#: The allocator rounds sizes, so its peak may be this much above that of a trace of the same step.
+_SAME_PEAK = 1.01
+
+
+class _LargestSample(NamedTuple):
+    #: How many times the traced sample's memory is allowed for each one.
+    scale: float
+    shapes_vary: bool
+
+
+_STOPS_HERE = f"More may fit: this advice stops at {HEADROOM_MOST_GROWTH} times the batch size."
+_EXPANDABLE = "Near the limit, PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True keeps the allocator's gaps small."
+
+
+def memory_headroom(run: Run) -> Outcome:
+    if run.is_on_gpu is False or run.stage != "train" or run.oom_reports or _is_growing(run):
+        return NOT_APPLICABLE
+    trace, capacity = run.trace, run.capacity_mib
+    if trace is not None and capacity is None:
+        return Unchecked("the card's size is not in the run's files")
+    if trace is None or capacity is None:
+        return needs(MEMORY_TRACER, run)
+    loader_size = run.description.loader_setting("batch_size")
+    # The tracer takes a batch's first dimension, which is something else for graphs and for time-major sequences.
+    if not trace.batch_size or trace.batch_size > (loader_size or math.inf):
+        return Unchecked("the traced batch's first dimension is not its size")
+    step = ScalableStep(trace, autocasts=run.description.precision.endswith("mixed")) if trace.events else None
+    if step is None or not step.most_growing_mib:
+        return Unchecked("the trace shows no memory that depends on the batch")
+
+    present = loader_size or trace.batch_size
+    sample = _largest_sample(run, trace, step)
+    per_sample = sample.scale / trace.batch_size
+    size_cap, why_capped = min(
+        (HEADROOM_MOST_GROWTH * present, _STOPS_HERE),
+        (run.description.loader_setting("samples") or math.inf, "That is all the samples that this rank has."),
+    )
+    room = HEADROOM_TARGET_SHARE * capacity
+    size = int(min(size_cap, _round_batch_size(step.largest_scale(room) / per_sample)))
+    while size >= HEADROOM_GROWTH * present and not fits_safely(step.requests(size * per_sample), room * units.MIB):
+        size = _round_batch_size(size * _NEXT_TRY)
+    if size < HEADROOM_GROWTH * present:
+        return NOT_APPLICABLE  # A full card is not a check that passed.
+
+    fullest = step.fullest(size * per_sample)
+    peak, per_sample_mib = fullest.peak_at(size * per_sample), fullest.growing_mib * per_sample
+    return Finding(
+        "info",
+        "A larger batch would fit",
+        f"Of {units.memory(capacity)}, a batch of {trace.batch_size:,} takes {units.memory(trace.peak_mib)}. One of "
+        f"{size:,} would take {units.memory(peak)}: {units.memory(fullest.fixed_mib)}, plus "
+        f"{units.memory(per_sample_mib)} a sample." + (_varying_shapes(per_sample_mib) if sample.shapes_vary else ""),
+        {
+            "batch_size": trace.batch_size,
+            "estimated_batch_size": size,
+            "fixed_mib": fullest.fixed_mib,
+            "per_sample_mib": per_sample_mib,
+            "peak_mib": trace.peak_mib,
+            "estimated_peak_mib": peak,
+            "capacity_mib": capacity,
+        },
+        _headroom_advice(run, size, sample, why_capped if size == size_cap else None),
+    )
+
+
+def _headroom_advice(run: Run, size: int, sample: _LargestSample, why_capped: str | None) -> list[str]:
+    description = run.description
+    condition = "on your longest samples" if sample.shapes_vary else "if samples keep their shapes"
+    adjustment = "retune the learning rate"
+    if description.accumulation > 1:
+        adjustment = f"lower {description.wording.accumulation} from {description.accumulation} to match"
+    advice = [f"Try a batch_size of up to {size} {condition}, and {adjustment}."]
+    if why_capped:
+        advice.append(why_capped)
+    elif not description.has_expandable_segments:
+        advice.append(_EXPANDABLE)
+    return [*advice, "Check the gain with `lightning-gpustats compare`: a GPU that is already busy gets little faster."]
+
+
+def _largest_sample(run: Run, trace: TracedStep, step: ScalableStep) -> _LargestSample:
+    """The traced batch need not be the largest. Later ones show in their shapes, and in the allocator's own peak."""
+    highest = run.latest_attempt.highest(run.own_card_key(keys.TORCH_PEAK)) or 0.0
+    measured = step.largest_scale(highest) if highest > _SAME_PEAK * trace.peak_mib else 1.0
+    smallest, largest = run.description.sample_elements
+    if not largest:  # Older runs have only their traces' shapes.
+        sizes = [other.sample_elements for other in run.traces]
+        smallest, largest = min(sizes), max(sizes)
+    if smallest == largest or not trace.sample_elements:
+        return _LargestSample(measured, shapes_vary=False)
+    return _LargestSample(UNSEEN_SHAPES * max(measured, largest / trace.sample_elements), shapes_vary=True)
+
+
+def _varying_shapes(allowed_mib: float) -> str:
+    return (
+        f" Shapes vary, and the largest sample so far needs about {units.memory(allowed_mib / UNSEEN_SHAPES)}. This "
+        f"assumes that none needs over {UNSEEN_SHAPES} times that."
+    )
+
+
+def _is_growing(run: Run) -> bool:
+    """This needs less evidence than the leak rule, since wrong advice would end a run."""
+    held = run.latest_attempt.values(run.own_card_key(keys.TORCH_ALLOCATED))
+    held = held or [trace.start_mib for trace in run.traces if trace.start_mib is not None]
+    part = max(1, len(held) // 4)
+    latest, middle = held[-part:], held[(len(held) - 1) // 2 :][:part]
+    return bool(held) and min(latest) - min(middle) > GROWTH_MIB
+
+
+def _round_batch_size(size: float) -> int:
+    """Down to a multiple of a power of two, giving up at most a thirty-second."""
+    if size < 64:
+        return max(0, int(size))
+    unit = 2 ** (int(math.log2(size)) - 5)
+    return int(size // unit * unit)

@@ -1,0 +1,466 @@
+"""`input-bound`: the device waits for batches to be loaded, or to be copied to it.
+
+`straggler`: one rank holds the others up.
+
+`slowdown`: batches take longer as the run goes on, for the same work.
+
+`padding`: much of each batch is padding, which costs as much as real tokens do.
+
+`slow-precision`: products miss the tensor cores.
+
+`low-mfu`: no fault was found, and yet most of the peak goes unused. It stands in for the all-clear.
+"""
+
+import re
+import statistics
+from collections import Counter
+
+from lightning_gpustats._format import keys, units
+from lightning_gpustats._report.read.run import Run
+from lightning_gpustats._report.read.waterfall import Waterfall, waterfall_of
+from lightning_gpustats._report.read.windows import LoggedWindow, WindowSeries, weighted_mean
+from lightning_gpustats._report.rules.finding import (
+    FEWEST_BATCHES,
+    GPU_STATS,
+    NEEDS_RUN_FILES,
+    NOT_APPLICABLE,
+    TIME_TRACER,
+    TOO_SHORT,
+    Finding,
+    Loss,
+    Outcome,
+    Unchecked,
+    needs,
+    speedup_without,
+    why_no_trace,
+)
+from lightning_gpustats._report.rules.memory import host_memory
+
+INPUT_WAIT_SHARE = 0.15
+# Lightning's own work of fetching a batch is shorter than this.
+INPUT_WAIT_MS = 2.0
+
+_TRAINING, _DATA, _TRANSFER = (keys.BUCKET_KEYS[bucket] for bucket in ("training", "data", "transfer"))
+
+
+def input_bound(run: Run) -> Outcome:
+    windows = run.settled
+    if not {keys.INTER_STEP, keys.INTRA_STEP} <= run.keys:
+        return needs(GPU_STATS, run, keys.INTER_STEP, keys.INTRA_STEP)
+    outside_ms, step_ms = windows.per_batch(keys.INTER_STEP), windows.per_batch(keys.INTRA_STEP)
+    if outside_ms is None or not step_ms or windows.batches < FEWEST_BATCHES:
+        return TOO_SHORT
+    gains = _budget_gains(run)
+    if training_s := sum(gain[_TRAINING] for gain in gains):
+        loading_ms, copying_ms = (step_ms * sum(gain[key] for gain in gains) / training_s for key in (_DATA, _TRANSFER))
+        waits = [gain[_DATA] + gain[_TRANSFER] for gain in gains]
+    else:  # With no time budget, nothing tells the loader from the hooks and loggers that run between steps too.
+        loading_ms, copying_ms = outside_ms, 0.0
+        waits = [window.batches * window.metrics.get(keys.INTER_STEP, 0) for window in windows.all]
+    wait_ms = loading_ms + copying_ms
+    share = wait_ms / (step_ms + max(wait_ms, outside_ms))
+    # One window holds nearly all the waiting where a job was suspended once.
+    is_one_stall = len(waits) > 2 and max(waits) > 0.8 * sum(waits)
+    if share < INPUT_WAIT_SHARE or wait_ms < INPUT_WAIT_MS or is_one_stall:
+        return None
+    device = "GPU" if run.is_on_gpu else "model"
+    is_the_copy = copying_ms > loading_ms
+    parts = f" ({units.duration(loading_ms)} loading, {units.duration(copying_ms)} copying)"
+    split = {"loading_ms": loading_ms, "copying_ms": copying_ms} if training_s else {}
+    explanation = (
+        f"It waits {units.duration(wait_ms)} before each batch{parts if copying_ms > wait_ms / 10 else ''} and then "
+        f"works for {units.duration(step_ms)}, so {units.percent(share)} of the time is waiting."
+    )
+    return Finding(
+        "warning",
+        f"The {device} waits for batches to be copied to it" if is_the_copy else f"The {device} waits for data",
+        " ".join([explanation, *run.description.wording.mark_sections]),
+        {"wait_ms": wait_ms, "step_ms": step_ms, "wait_share": share, **split},
+        _copy_advice(run) if is_the_copy else _loader_advice(run),
+        Loss.of_batches(run, share),
+    )
+
+
+def _budget_gains(run: Run) -> list[dict[str, float]]:
+    """The seconds that each settled window added to three buckets. The logged figures are running totals."""
+    settled = set(map(id, run.settled.all))
+    before = dict.fromkeys((_TRAINING, _DATA, _TRANSFER), 0.0)
+    gains = []
+    # The last row of a run that was cut short may hold a wait that never ended, which says nothing of the others.
+    for window in run.windows.all[: -1 if run.ending.status in ("failed", "interrupted") else None]:
+        if before.keys() <= window.metrics.keys():
+            totals = {key: window.metrics[key] for key in before}
+            # A CSV file can hold a second run, whose totals start again.
+            if id(window) in settled and totals[_DATA] >= before[_DATA] and totals[_TRAINING] > before[_TRAINING]:
+                gains.append({key: max(0.0, totals[key] - before[key]) for key in before})
+            before = totals
+    return gains
+
+
+def _pinning_advice(run: Run) -> list[str]:
+    if run.is_on_gpu and not run.description.loader_setting("pin_memory"):
+        if run.description.loop != "trainer":
+            return ["Check that the loader has pin_memory=True and that batches are copied with non_blocking=True."]
+        return ["Set pin_memory=True, so that copying a batch does not wait for the GPU."]
+    return []
+
+
+def _copy_advice(run: Run) -> list[str]:
+    return [
+        *_pinning_advice(run),
+        "Copy fewer bytes: keep images as uint8 and ids as int32 until they are on the device.",
+        f"Collate each batch into {run.description.wording.collate}.",
+    ]
+
+
+def _is_short_of_host_memory(run: Run) -> bool:
+    if run.ending.status == "killed" or any(failure.lost_a_loader_worker for failure in run.ending.failures):
+        return True
+    finding = host_memory(run)
+    return isinstance(finding, Finding) and finding.severity != "info"
+
+
+def _loader_advice(run: Run) -> list[str]:
+    workers = run.description.loader_setting("num_workers")
+    cores, ranks_on_node = run.description.cpu_cores, max(1, len(run.description.devices))
+    if _is_short_of_host_memory(run):
+        first = "Do not add loader workers yet: each takes host memory, which this run may be short of."
+    elif workers and cores and workers * ranks_on_node >= cores:
+        first = (
+            f"The DataLoader's workers already fill the {units.counted(cores, 'core')} that the process may use, so "
+            "more would not help: ask for more cores."
+        )
+    elif workers:
+        keep = "" if run.description.loader_setting("persistent_workers") else ", with persistent_workers=True"
+        first = f"Raise the DataLoader's num_workers from {workers} while cores are free{keep}."
+    elif run.description.loop != "trainer":  # Its loader is not seen, and may have workers already.
+        first = "Give the DataLoader more num_workers while cores are free, with persistent_workers=True."
+    else:
+        now = " It has num_workers=0 now." if workers == 0 else ""
+        first = f"Load in the background: DataLoader(num_workers=4, persistent_workers=True).{now}"
+    return [
+        first,
+        *_pinning_advice(run),
+        f"Decode and tokenise once, {run.description.wording.prepare_data}.",
+    ]
+
+
+STRAGGLER_LAG_SHARE = 0.1
+STRAGGLER_LAG_MS = 2.0
+STRAGGLER_WINDOW_SHARE = 0.7
+STRAGGLER_FEWEST_WINDOWS = 3
+
+
+def straggler(run: Run) -> Outcome:
+    if not any(keys.SLOWEST_LAG in row.metrics for row in run.log.ranks):
+        if (run.description.world_size or len(run.cards)) <= 1:
+            return NOT_APPLICABLE
+        return TOO_SHORT if run.log.ranks else Unchecked("add GPUStatsMonitor(all_ranks=True)")
+    rows = [row for row in run.settled_ranks.all if {keys.SLOWEST_LAG, keys.SLOWEST_RANK} <= row.metrics.keys()]
+    times = [(ms, window.batches) for window in run.settled.all if (ms := window.batch_ms)]
+    if len(rows) < STRAGGLER_FEWEST_WINDOWS or not (batch_ms := weighted_mean(times)):
+        return TOO_SHORT
+    [(rank, windows)] = Counter(int(row.metrics[keys.SLOWEST_RANK]) for row in rows).most_common(1)
+    own = WindowSeries(row for row in rows if int(row.metrics[keys.SLOWEST_RANK]) == rank)
+    lag_ms, window_share = statistics.median(own.values(keys.SLOWEST_LAG)), windows / len(rows)
+    if window_share < STRAGGLER_WINDOW_SHARE or lag_ms < max(STRAGGLER_LAG_MS, STRAGGLER_LAG_SHARE * batch_ms):
+        if any(_across_ranks(keys.RANKS_MAX, keys.OWN_BACKWARD) in row.metrics for row in rows):
+            return None
+        return Unchecked("no rank lags before backward, but this run cannot tell a slow backward from the wait for one")
+    return Finding(
+        "warning",
+        f"Rank {rank} holds the others up",
+        f"It was the slowest in {windows:,} of {len(rows):,} windows, {units.duration(lag_ms)} behind the others in "
+        f"a batch of {units.duration(batch_ms)}.",
+        {"rank": rank, "lag_ms": lag_ms, "batch_ms": batch_ms, "window_share": window_share},
+        _straggler_advice(run, rank, own, lag_ms),
+        Loss.of_batches(run, lag_ms * window_share / batch_ms),
+    )
+
+
+def _across_ranks(summary: str, key: str) -> str:
+    return summary.format(metric=keys.short_name(key))
+
+
+def _straggler_advice(run: Run, rank: int, rows: WindowSeries, lag_ms: float) -> list[str]:
+    def holds_the_lag(key: str) -> bool:
+        longest, shortest = (rows.per_batch(_across_ranks(end, key)) or 0 for end in (keys.RANKS_MAX, keys.RANKS_MIN))
+        return longest - shortest >= lag_ms / 2
+
+    check_card = f"check rank {rank}'s card for throttling and other processes"
+    if holds_the_lag(keys.OPTIMIZER):  # This comes first, since the others then spend as long between batches.
+        advice = [f"The lag is in the optimizer: look for work that only rank {rank} does there, and {check_card}."]
+    elif holds_the_lag(keys.INTER_STEP):
+        advice = [f"The lag is in waiting for data: check rank {rank}'s disk, CPU share and DataLoader workers."]
+    else:
+        phase = "backward" if holds_the_lag(keys.OWN_BACKWARD) else "forward"
+        advice = [f"The lag is in {phase}: {check_card}, and that its batches are no longer than the others'."]
+    if rank == 0:
+        advice.append(f"Rank 0 also does the logging: {run.description.wording.log_less}.")
+    return advice
+
+
+SLOWDOWN_RATIO = 1.25
+SLOWDOWN_MS = 2.0
+SLOWDOWN_LOST_S = 1.0
+# The start and the end are each a quarter of the run, and at least two windows, since one may be a hiccup.
+_FEWEST_WINDOWS = 2
+
+_PARTS = {
+    keys.INTER_STEP: "the time between steps",
+    keys.FORWARD: "forward",
+    keys.BACKWARD: "backward",
+    keys.OPTIMIZER: "the optimizer",
+}
+_KEPT_HISTORY = (
+    "Look for something that grows with each step and is used in the next: a list, a cache, a metric that is never "
+    "reset, or a loss or hidden state kept without .detach()."
+)
+
+
+def slowdown(run: Run) -> Outcome:
+    if not any(window.batch_ms for window in run.windows.all):
+        return needs(GPU_STATS, run, keys.INTRA_STEP)
+    latest = set(map(id, run.latest_attempt.all))  # A resume may be on other hardware, or with other settings.
+    windows = [window for window in run.settled.all if id(window) in latest and window.batch_ms]
+    size = max(_FEWEST_WINDOWS, len(windows) // 4)
+    start, end = WindowSeries(windows[:size]), WindowSeries(windows[-size:])
+    if len(windows) < 2 * size or start.batches + end.batches < 2 * FEWEST_BATCHES:
+        return TOO_SHORT
+    # Longer sequences or an unfrozen backbone make batches slower because they hold more work.
+    growth = max(1.0, _work(end.all) / usual_work) if (usual_work := _work(start.all)) else 1.0
+    start_ms, end_ms = (sorted(window.batch_ms or 0.0 for window in part.all) for part in (start, end))
+    before_ms, after_ms = statistics.median_high(start_ms), statistics.median_low(end_ms)
+    expected_ms = before_ms * growth
+    # The middle halves of the two must not overlap, or the difference could be noise.
+    is_clear = end_ms[size // 4] > growth * start_ms[-1 - size // 4]
+    if not is_clear or after_ms < max(SLOWDOWN_RATIO * expected_ms, expected_ms + SLOWDOWN_MS):
+        return None
+    lost_s = sum(window.batches * _excess_ms(window, before_ms, usual_work) for window in windows) / 1e3
+    if lost_s / run.log.share_read < SLOWDOWN_LOST_S:
+        return None
+    rises = {key: (end.per_batch(key) or 0.0) - (start.per_batch(key) or 0.0) for key in _PARTS if key in run.keys}
+    part = next((key for key, rise in rises.items() if rise > (after_ms - before_ms) / 2), None)
+    return Finding(
+        "warning",
+        "Batches get slower as the run goes on",
+        f"A batch took {units.duration(before_ms)} up to step {start.all[-1].step:,}, and {units.duration(after_ms)} "
+        f"by step {end.all[-1].step:,}."
+        + (f" Its work grew by only {units.percent(growth - 1)}." if growth > 1.02 else "")
+        + (f" Most of the rise is in {_PARTS[part]}." if part else ""),
+        {"first_ms": before_ms, "last_ms": after_ms, "part": _PARTS[part] if part else None},
+        _slowdown_advice(run, start, end, part),
+        Loss(lost_s / run.log.share_read, speedup_without(lost_s / WindowSeries(windows).seconds)),
+    )
+
+
+def _work(windows: list[LoggedWindow]) -> float:
+    """The median FLOPs of a batch. Zero without MFUMonitor."""
+    known = [window.metrics[keys.FLOPS_PER_BATCH] for window in windows if keys.FLOPS_PER_BATCH in window.metrics]
+    return statistics.median(known) if known else 0.0
+
+
+def _excess_ms(window: LoggedWindow, usual_ms: float, usual_work: float) -> float:
+    return (window.batch_ms or 0.0) - usual_ms * (max(1.0, _work([window]) / usual_work) if usual_work else 1.0)
+
+
+def _slowdown_advice(run: Run, start: WindowSeries, end: WindowSeries, part: str | None) -> list[str]:
+    clock = run.own_card_key(keys.SM_CLOCK)
+    first_mhz, last_mhz = start.over_time(clock), end.over_time(clock)
+    if part == keys.INTER_STEP:
+        advice = [
+            "Check whether the data has outgrown the disk's cache, and whether a hook or a logger works through all "
+            "that it has gathered so far."
+        ]
+    elif first_mhz and last_mhz and first_mhz > 1.1 * last_mhz:
+        return [f"The card's clock fell from {first_mhz:,.0f} to {last_mhz:,.0f} MHz: check its cooling and power cap."]
+    else:
+        advice = [_KEPT_HISTORY]
+    advice.append("Check whether another job has begun to use the machine.")
+    if keys.FLOPS_PER_BATCH not in run.keys:
+        advice.append("If later batches hold more work, this is no fault. With MFUMonitor() the report can tell.")
+    return advice
+
+
+PADDING_SHARE = 0.25
+
+
+def padding(run: Run) -> Outcome:
+    share = run.windows.per_batch(keys.PADDING)
+    if share is None:
+        return NOT_APPLICABLE
+    if run.windows.batches < FEWEST_BATCHES:
+        return TOO_SHORT
+    if share < PADDING_SHARE:
+        return None
+    advice = [
+        "Batch samples of like length together, with a length-grouped sampler.",
+        "Or pack several samples into each row, with position ids or a mask that keeps them apart.",
+    ]
+    if (length := _fixed_length(run.typical)) is not None:
+        first = (
+            f'Every sample is padded to {length:,.0f} tokens: pad to the batch\'s longest, as padding="longest" does.'
+        )
+        advice.insert(0, first)
+    else:  # One row cannot show that the length is fixed, and grouping alone gains nothing if it is.
+        advice[0] = "Pad each batch only to its longest sample, and use a sampler that groups samples by length."
+    return Finding(
+        "warning",
+        f"{units.percent(share)} of the tokens are padding",
+        "The model works on them as on real tokens, unless it removes them first, and they count in tokens a second "
+        "and in MFU.",
+        {"padding": share, "padded_length": length},
+        advice,
+        Loss.of_batches(run, min(share, 1.0) * _model_share(run.typical)),
+    )
+
+
+def _fixed_length(windows: WindowSeries) -> float | None:
+    """The tokens in a sample, if that never changes."""
+    rates = [(window.metrics.get(keys.TOKEN_RATE), window.metrics.get(keys.SAMPLE_RATE)) for window in windows.all]
+    lengths = [tokens / samples for tokens, samples in rates if tokens and samples]
+    return lengths[0] if len(lengths) > 1 and max(lengths) < 1.0001 * min(lengths) else None
+
+
+def _model_share(windows: WindowSeries) -> float:
+    """The share of a batch's time that shrinks with its tokens: neither the wait for it nor the optimizer does."""
+    forward, backward = windows.per_batch(keys.FORWARD), windows.per_batch(keys.BACKWARD)
+    if forward is None or backward is None or not windows.seconds:
+        return 1.0
+    return min(1.0, (forward + backward) / 1e3 * windows.batches / windows.seconds)
+
+
+FP32_SHARE = 0.25
+PRECISION_SPEEDUP = 1.1
+
+
+def slow_precision(run: Run) -> Outcome:
+    if run.is_on_gpu is False:
+        return NOT_APPLICABLE
+    description = run.description
+    device = description.device(run.cards[0]) if run.cards else None
+    if device is None or device.compute_capability is None:
+        if description.exists:
+            return Unchecked("run.json does not give the card's compute capability")
+        return NEEDS_RUN_FILES
+    # The GTX 16 series and the smallest Quadros have Turing's compute capability without its tensor cores.
+    lacks_cores = re.search(r"\b(GTX|MX\d+|T\d{3,4})\b", device.name)
+    if device.compute_capability < 7 or (device.compute_capability == 7 and lacks_cores):
+        return None
+    advice = [f"Use {description.wording.float16}."]
+    if device.compute_capability >= 8:
+        advice = [
+            f"Use {description.wording.bfloat16}.",
+            'To keep float32 tensors, call torch.set_float32_matmul_precision("high") before training.',
+        ]
+    if "16" in description.precision:
+        advice[0] = (
+            f"The precision is {description.precision} already: look for .float() calls and for code that turns "
+            "autocast off."
+        )
+    if not description.share_by_dtype:
+        if not description.precision.startswith("32") or description.matmul_tf32 is not False:
+            return None
+        if run.failed_at_once:
+            return TOO_SHORT
+        return Finding(
+            "info",
+            "Matrix products may be missing the tensor cores",
+            f"The run's precision is {description.precision} and TF32 is off. MFUMonitor() would tell how much "
+            "work that affects.",
+            {"precision": description.precision},
+            advice,
+        )
+    share = min(1.0, description.share_by_dtype.get("fp32", 0.0))
+    saved = _share_saved_by_tensor_cores(run)
+    if share < FP32_SHARE or (saved is not None and (speedup_without(saved) or 1.0) < PRECISION_SPEEDUP):
+        return None
+    rates = {
+        dtype: rate for dtype, rate in description.rated_tflops.items() if dtype in ("fp32", "tf32", "bf16", "fp16")
+    }
+    rated = ", ".join(
+        f"{rate:,.0f} in {dtype}" for dtype, rate in rates.items() if dtype != "fp16" or "bf16" not in rates
+    )
+    return Finding(
+        "warning",
+        "Matrix products miss the tensor cores",
+        f"{units.percent(share)} of the FLOPs run in fp32 with TF32 off."
+        + (f" The card's rated TFLOP/s are {rated}." if rated else ""),
+        {"fp32_share": share, **{f"rated_{dtype}_tflops": rate for dtype, rate in rates.items()}},
+        advice,
+        None if saved is None else Loss.of_batches(run, saved),
+    )
+
+
+def _share_saved_by_tensor_cores(run: Run) -> float | None:
+    """As if the card spent all its busy time on products, each at its dtype's rated speed."""
+    shares, rates = run.description.share_by_dtype, run.description.rated_tflops
+    best = max(rates.get(dtype, 0.0) for dtype in ("tf32", "fp16", "bf16"))
+    if not best or not rates.get("fp32") or not shares.get("fp32"):
+        return None
+    time = {dtype: share / (rates.get(dtype) or best) for dtype, share in shares.items()}
+    saved = (time["fp32"] - shares["fp32"] / best) / sum(time.values())
+    busy = [(window.busy_share(run.cards[0]), seconds) for window, seconds in run.typical.timed()]
+    return saved * (weighted_mean(busy) or 0.0) if busy else saved
+
+
+#: The best published runs of large models reach about this.
+GOOD_MFU = 0.5
+
+
+def low_mfu(run: Run) -> Outcome:
+    mfu = run.settled.over_time(keys.MFU)
+    if mfu is None or run.settled.batches < FEWEST_BATCHES:
+        return NOT_APPLICABLE  # The report's notes say what is missing.
+    if mfu >= GOOD_MFU:
+        return None
+    title = f"MFU is only {units.percent(mfu)}"
+    waterfall = waterfall_of(run)
+    if waterfall is not None and waterfall.rest.name == "mfu":
+        return _explained(run, title, mfu, waterfall)
+    advice = f"Add {TIME_TRACER}(), or use `lightning-gpustats run --trace-time`, to see which modules take the time."
+    if TIME_TRACER in run.callbacks:
+        advice = f"{TIME_TRACER} could show why, but {why_no_trace(run)}."
+    explanation = f"No fault was found, yet {units.percent(1 - mfu)} of the peak goes unused."
+    return Finding("info", title, explanation, {"mfu": mfu}, [advice])
+
+
+def _explained(run: Run, title: str, mfu: float, waterfall: Waterfall) -> Finding:
+    largest = max(waterfall.parts.values(), key=lambda part: part.ms)
+    places = ", ".join(f"{name} ({units.percent(ms / waterfall.batch_ms)})" for name, ms in largest.modules)
+    advice = [
+        f"In {row.module}, pad {', '.join(map(str, row.misaligned))} to a multiple of 64, for the tensor cores' sake."
+        for row in waterfall.profile.misaligned
+    ]
+    return Finding(
+        "info",
+        title,
+        f"The largest loss is {waterfall.label(largest.name)}, at {units.percent(largest.share)} of the time"
+        + (f": {places}." if places else "."),
+        {
+            "mfu": mfu,
+            "part": largest.name,
+            "share": largest.share,
+            "module": largest.modules[0][0] if largest.modules else None,
+        },
+        [*list(dict.fromkeys(advice))[:2], *_advice_for(largest.name, run)],
+    )
+
+
+def _advice_for(part: str, run: Run) -> list[str]:
+    """What is already on, or would not fit, is left out."""
+    larger = "" if run.is_card_full else "Give each operator more work with a larger batch_size."
+    compiling = "" if run.is_compiled else "Fuse small operators with torch.compile(model)."
+    fusing = "" if run.description.has_fused_optimizer else "Use an optimizer with fused=True."
+    advice = {
+        "outside_steps": [
+            "Shorten the time between steps: the time budget shows whether it is data, hooks or logging."
+        ],
+        "idle": [larger, compiling],
+        "communication": [f"Exchange gradients less often: {run.description.wording.accumulate_more}."],
+        "copies": ["Look for .to(), .contiguous() and .clone() in the modules named."],
+        "other_kernels": [compiling, fusing],
+        "recomputation": ["" if run.is_card_full else "Checkpoint fewer blocks, as far as memory allows."],
+        "products_below_peak": [larger],
+    }[part]
+    return list(filter(None, advice)) or ["Start from the heaviest operators of the modules named."]
