@@ -1,9 +1,4 @@
-"""Turns tables' figures into one logging step's metrics.
-
-What EmbeddingStatsMonitor does in a run.
-
-EmbeddingStatsMonitor.
-"""
+"""EmbeddingStatsMonitor and its probe, which turns the tables' figures into each logging step's metrics."""
 
 from collections.abc import Collection, Mapping, Sequence
 

@@ -1,7 +1,4 @@
-"""Marks the rows of a table that training has looked up: one byte a row, on the device, with no wait for it.
-
-The embedding tables in a model.
-"""
+"""Finds a model's embedding tables, and measures their memory and the rows that training has looked up."""
 
 import math
 import numbers
@@ -24,13 +21,16 @@ _ROWS_SUMMED_AT_ONCE = 2**22
 
 
 class Lookups:
-    """It reads the ids of each call. Where none is heard, as in compiled code, the gradient shows the rows."""
+    """Flags the rows that were looked up, in one byte a row on the device, and never waits for the device.
+
+    It reads the ids of each call. Where calls cannot be observed, as in compiled code, the gradient shows the rows.
+    """
 
     def __init__(self, name: str) -> None:
         self._name = name
         self._seen: Tensor | None = None
-        #: Whether a gradient has filled the whole table. It stays on the device, like the flags.
-        self._was_flooded: Tensor | None = None
+        #: Whether any gradient has touched every row. It stays on the device, like the flags.
+        self._had_full_gradient: Tensor | None = None
         self._cancels: list[Callable[[], None]] = []
         self._was_called = False
         self._has_failed = False
@@ -42,7 +42,7 @@ class Lookups:
     def detach(self) -> None:
         while self._cancels:
             self._cancels.pop()()
-        self._seen = self._was_flooded = None
+        self._seen = self._had_full_gradient = None
 
     def module_entered(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         """The ids are read afterwards, once the table has accepted them."""
@@ -86,10 +86,10 @@ class Lookups:
         else:
             # A penalty on the whole weight gives every row a gradient, so such a step hides which were looked up.
             touched = gradient.any(dim=1)
-            is_flooded = _count(touched) >= rows - has_padding_row
+            is_full = _count(touched) >= rows - has_padding_row
             flags.logical_or_(touched)
-            earlier = self._was_flooded
-            self._was_flooded = is_flooded if earlier is None else is_flooded | earlier.to(is_flooded.device)
+            earlier = self._had_full_gradient
+            self._had_full_gradient = is_full if earlier is None else is_full | earlier.to(is_full.device)
 
     def _flags(self, rows: int, device: torch.device) -> Tensor:
         seen = self._seen
@@ -110,7 +110,11 @@ class Lookups:
         if self._seen is None:
             return None
         count = _count(self._seen)
-        return count if self._was_flooded is None else count.masked_fill(self._was_flooded.to(count.device), -1)
+        return (
+            count
+            if self._had_full_gradient is None
+            else count.masked_fill(self._had_full_gradient.to(count.device), -1)
+        )
 
 
 def _count(flags: Tensor) -> Tensor:
@@ -177,7 +181,7 @@ class ReportingTable:
         self._module = module
 
     def weight_bytes(self) -> float:
-        """For ranking alone. It may start empty and grow past any other."""
+        """Used only to rank tables. This one ranks first, since it may start empty and outgrow any other."""
         return math.inf
 
     def figures(self, optimizers: Sequence[Any]) -> Figures:
@@ -233,7 +237,7 @@ def find_tables(model: nn.Module, *, step_is_compiled: bool) -> list[Table]:
 
 
 def _reports_itself(module: nn.Module) -> bool:
-    # On the class, since a wrapper forwards unknown attributes to the module inside it.
+    # The method is looked up on the class, since a wrapper forwards unknown attributes to the module inside it.
     return callable(getattr(type(module), "embedding_stats", None))
 
 

@@ -1,7 +1,4 @@
-"""What autograd's nodes and engine can tell of a step.
-
-Reads what autograd's nodes keep for backward, without running the hooks that checkpoint or offload it.
-"""
+"""Autograd's graph and engine: which nodes a step has made, and which tensors they keep for backward."""
 
 import contextlib
 import functools
@@ -20,7 +17,7 @@ def in_backward() -> bool:
 
 
 def number_of(node: Any) -> int:
-    """Each thread numbers the nodes that it makes. One that gives no number is taken to be older than any step."""
+    """A node's sequence number on the thread that made it. A node without one counts as older than any step."""
     return int(node._sequence_nr()) if hasattr(node, "_sequence_nr") else -1
 
 
@@ -35,7 +32,7 @@ def result_dtypes(node: Any) -> list[torch.dtype | None]:
 
 
 def nodes_of(tensor: torch.Tensor) -> list[Any]:
-    """The node that made a tensor, and that of its base, which stays in the graph if a view is changed in place."""
+    """The nodes that made a tensor and its base. The base's node stays in the graph if the view is changed in place."""
     nodes = []
     for candidate in (tensor, getattr(tensor, "_base", None)):
         try:
@@ -83,7 +80,11 @@ _RAW = "_raw_saved_"
 
 
 class SavedTensors:
-    """An older torch gives a saved tensor only by unpacking it, so there nothing is read once such hooks are in use."""
+    """Reads what nodes keep for backward, without running the hooks that checkpoint or offload it.
+
+    An older torch gives a saved tensor only by unpacking it, which runs those hooks. There, nothing is read once any
+    are in use.
+    """
 
     def __init__(self) -> None:
         self._must_unpack = not hasattr(torch.autograd.SavedTensor, "data")

@@ -1,9 +1,4 @@
-"""What `torch.compile` has done in this process.
-
-Which functions `torch.compile` has had to compile again, and why.
-
-Recognises the modules that `torch.compile` has been given.
-"""
+"""What `torch.compile` has been given, what it has generated, and what it has had to compile again."""
 
 import functools
 import os
@@ -19,7 +14,7 @@ import torch
 from lightning_gpustats._torch import private
 from lightning_gpustats._torch.module_calls import has_compiled_call
 
-#: A template holds a `tl.dot` too, so the first mark that is found in a file names it.
+#: A Triton template also contains `tl.dot(`, so the order matters: the first string that a file contains names it.
 _KERNEL_MARKS = {
     "triton_tem_": "Inductor's Triton templates",
     "micro_gemm": "Inductor's C++ templates",
@@ -38,10 +33,10 @@ def has_compiled_code() -> bool:
 
 
 def generated_product_kernels() -> set[str]:
-    """The kinds of product kernel that compiled code launches itself, as for `max-autotune` or FlexAttention."""
+    """The kinds of matmul kernel that compiled code launches itself, as for `max-autotune` or FlexAttention."""
     has_inductor = any(name.endswith("inductor.codecache") for name in list(sys.modules))  # Importing it is slow.
     modules = getattr(private.generated_code, "modules", ()) if has_inductor and has_compiled_code() else ()
-    # Candidates that lost the autotuning are loaded too, but only a whole graph has `call`.
+    # Kernels that autotuning rejected are loaded too. Only the module of a whole graph has a `call` function.
     return {kind for module in modules if hasattr(module, "call") and (kind := _kernels_in(module.__file__))}
 
 
@@ -60,7 +55,7 @@ _COMPILE_ID = re.compile(r"^[\d/!_-]+: ")
 
 
 def _guard_failures() -> dict[CodeType, list[Any]]:
-    """By function. Each recompilation adds one entry for every version so far, the most recently used first."""
+    """Each function's failed guards. A recompilation adds one for each compiled version, most recently used first."""
     return dict(private.guard_failures)
 
 
@@ -71,7 +66,7 @@ class Recompilations:
         self._latest_guards: dict[CodeType, str] = {}
 
     def look(self) -> bool:
-        """Call after a batch that compiled. True if a guard had failed, so that it was no first compilation."""
+        """Call after a batch that compiled. True if a guard had failed, which makes it a recompilation."""
         seen_before, self._failures_seen = self._failures_seen, {}
         found = False
         for code, failures in _guard_failures().items():

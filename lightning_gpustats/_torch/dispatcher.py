@@ -1,4 +1,4 @@
-"""Hears calls of chosen operators at the dispatcher's last stop before their kernels.
+"""Observes calls of chosen operators at the last dispatch key before their kernels.
 
 `BackendSelect` lies below autograd, autocast, `vmap` and tensor subclasses, so a kernel there gets real local tensors
 in their real dtypes. Ours passes the same arguments on. No other operator is touched, and no dispatch key is changed.
@@ -25,7 +25,7 @@ _KEY = "BackendSelect"
 
 @dataclass(slots=True)
 class Call:
-    """One call of an operator. Its arguments lack the defaults at their end."""
+    """One call of an operator. Trailing arguments that have their default value are left out."""
 
     name: str
     #: The dispatcher's handle for the overload.
@@ -34,10 +34,10 @@ class Call:
     kwargs: dict[str, Any]
     #: The innermost Python frame that led to it. None on a thread of torch's own.
     caller: FrameType | None
-    #: The call, among those that are heard, whose kernel made this one.
+    #: The observed call whose kernel made this call, if any.
     outer: "Call | None"
     result: Any = None
-    #: A listener adds itself once calls inside this one have accounted for it.
+    #: The listeners that have already accounted for this call through the calls nested in it.
     explained_to: tuple[object, ...] = ()
 
 
@@ -56,17 +56,17 @@ class _Tap:
         self._libraries: dict[str, Any] = {}
         self._running = _Running()
         self._open_calls: set[int] = set()
-        #: Whether a thread with no Python frames to show for it, as of `torch.jit.fork`, may multiply at any time.
+        #: Whether a thread with no Python frames, as under `torch.jit.fork`, has called an operator. It may again.
         self._has_unseen_thread = False
 
     def listen(self, listener: Listener, is_wanted: Callable[[str], bool]) -> None:
-        """The listener may also hear operators that another has wanted."""
+        """The listener also gets calls of the operators that other listeners want."""
         with self._lock:
             self._listeners += (listener,)
         self.add_operators(is_wanted)
 
     def add_operators(self, is_wanted: Callable[[str], bool]) -> bool:
-        """Whether any operator that is wanted, by its name without the overload, had not been heard until now."""
+        """Add kernels for the operators whose name, without the overload, is wanted. True if any is new."""
         with self._lock:
             wanted = [name for name in private.operator_names() if is_wanted(name.partition(".")[0])]
             return sum(map(self._add_kernel, wanted)) > 0
@@ -89,14 +89,14 @@ class _Tap:
             return True
 
     def forked(self) -> None:
-        """A child, such as a loader's worker, would otherwise take notes for life."""
+        """A child, such as a loader's worker, would otherwise record calls for as long as it lives."""
         self._lock, self._listeners, self._has_unseen_thread = threading.Lock(), (), False
         if not self.is_in_call():
             self._open_calls.clear()
             self.withdraw()
 
     def _add_kernel(self, full_name: str) -> bool:
-        if private.has_kernel(full_name, _KEY):  # It is ours, or the operator makes tensors and takes none.
+        if private.has_kernel(full_name, _KEY):  # Either our own, or that of a factory such as `ones`.
             return False
         name, _, overload = full_name.partition(".")
         try:
@@ -114,8 +114,8 @@ class _Tap:
     @uncompiled
     def _kernel(self, name: str, operator: Any, keys_below: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         running, open_calls = self._running, self._open_calls
-        caller = sys._getframe(1).f_back  # Beyond the wrapper that keeps the compiler out.
-        # The threads that a kernel starts for itself end with its call, and autograd's with a Python thread's.
+        caller = sys._getframe(1).f_back  # Skip the frame of `uncompiled`.
+        # A kernel's own threads and autograd's threads work only while a Python thread waits for them.
         if caller is None and not open_calls and not autograd.in_backward():
             self._has_unseen_thread = True
         call = Call(name, operator, args, kwargs, caller, running.call)

@@ -1,4 +1,4 @@
-"""Hears modules being called, without a hook on any of them.
+"""Observes calls of modules without putting a hook on any of them.
 
 Hooks take part in a model. Quantization copies them, TorchScript compiles them, compiled code is guarded against the
 global ones, and TransformerEncoderLayer leaves its fused kernel if it finds any. So we use the slot that
@@ -17,8 +17,8 @@ from lightning_gpustats._torch.threads import lend_stack_room
 from lightning_gpustats._torch.unseen import uncompiled
 
 _SLOT = "_compiled_call_impl"
-#: A call that is heard takes more stack than one that is not. So that a recursive model pays a bounded amount, calls
-#: that are nested deeper than this are not heard.
+#: An observed call takes more stack than a plain one. Calls that are nested deeper than this are not observed, which
+#: bounds the cost for a recursive model.
 DEEPEST_CALL = 64
 
 
@@ -36,7 +36,7 @@ def can_watch_calls() -> bool:
 
 
 def watch_calls(modules: Iterable[nn.Module], listener: CallListener) -> Callable[[], None]:
-    """Returns the function that ends this. Calls from inside compiled code, or below `DEEPEST_CALL`, are not heard."""
+    """Returns the function that stops it. It misses calls from compiled code, and those below `DEEPEST_CALL`."""
     if not can_watch_calls():
         return lambda: None
     # The compiler must run this frame as it is, yet still compile what the frame calls.
@@ -51,7 +51,7 @@ def has_compiled_call(module: nn.Module) -> bool:
 
 
 def has_own_call(module: nn.Module) -> bool:
-    """The compiler skips torch's `__call__`, and with it the slot. It reads a class's own, and is guarded by it."""
+    """Whether the class overrides `__call__`. The compiler traces an override, so it would then guard on our slot."""
     return type(module).__call__ is not nn.Module.__call__ and not isinstance(module, private.CompiledModule)
 
 
@@ -60,7 +60,7 @@ class _Nesting(threading.local):
 
 
 class _Watch:
-    """One listener's hold on some modules' slots. It lets go of them for as long as the deepest call lasts."""
+    """Fills some modules' slots for one listener, and empties them while a call at `DEEPEST_CALL` is running."""
 
     def __init__(self, modules: Iterable[nn.Module], listener: CallListener) -> None:
         self._modules = list(modules)
@@ -135,5 +135,5 @@ class _WatchedCall:
                 watch.left(module, args, kwargs, output)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Torch leaves the slot out of copies and pickles. Where a class's own `__getstate__` does not, it is None."""
+        """Torch leaves the slot out of copies and pickles. If a class's `__getstate__` keeps it, it becomes None."""
         return dict.get, ({}, None)

@@ -13,7 +13,7 @@ from lightning_gpustats._torch import patch, private
 
 #: Held while we run the process's one profiler.
 _in_use = threading.Lock()
-#: The user's profilers as last found, and how many other references their class had then.
+#: The profiler objects that the last search found, and how many other references to their class there were then.
 _profilers: "weakref.WeakSet[Any]" = weakref.WeakSet()
 _other_references: int | None = None
 
@@ -25,12 +25,13 @@ class AllocatorEvent(NamedTuple):
 
 
 def profiler_is_free() -> bool:
-    """Starting the profiler would cancel one that is running on any thread, or only warming up, which sets no flag."""
+    """Whether no profiler is running or warming up on any thread. Starting ours would cancel it."""
     global _other_references
     if _in_use.locked() or private.is_profiling():
         return False
     kind = torch.autograd.profiler.profile
-    # Finding its instances means walking the whole heap. Each holds its class, so a new one shows in that count.
+    # Warming up sets no flag, so the profiler objects must be found, which walks the whole heap. Each refers to its
+    # class, so the search is repeated only when the class's reference count has changed.
     if sys.getrefcount(kind) - len(_profilers) != _other_references:
         _profilers.update([found for found in gc.get_referrers(kind) if type(found) is kind])
         _other_references = sys.getrefcount(kind) - len(_profilers)
@@ -58,8 +59,8 @@ class AllocationLog:
         flags = (False, True, False, False, False)
         config = types.ProfilerConfig(types.ProfilerState.KINETO, *flags, types._ExperimentalConfig())
         prepare, enable = private.prepare_profiler, private.enable_profiler
-        # This scope never occurs, so no range is recorded. One that was would write to freed memory if it ended
-        # during a later profile, as a profiler's own step can.
+        # This scope never occurs, so no range is recorded. A recorded range that ended during a later profile, as a
+        # profiler's own step can, would write to freed memory.
         scopes = {types.RecordScope.LITE_INTERPRETER}
         prepare(config, {types.ProfilerActivity.CPU})
         enable(config, {types.ProfilerActivity.CPU}, scopes)
@@ -79,7 +80,7 @@ class AllocationLog:
         self._cleanup.close()
 
     def read(self) -> list[AllocatorEvent]:
-        """In order, after `stop`."""
+        """The allocations and frees in order. Call `stop` first."""
         events = sorted(self._result.experimental_event_tree(), key=lambda event: event.start_time_ns)
         fields = (event.extra_fields for event in events)
         return [AllocatorEvent(entry.ptr, entry.alloc_size) for entry in fields if hasattr(entry, "alloc_size")]

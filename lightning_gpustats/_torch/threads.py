@@ -1,7 +1,4 @@
-"""Reads what the process's other threads are doing. Nothing else in the package may look at their frames.
-
-Raises Python's recursion limit while our own frames lie among the model's, so that they cost it no depth.
-"""
+"""Python's stacks: other threads' frames, which no other file may read, and the recursion limit."""
 
 import contextlib
 import gc
@@ -57,11 +54,11 @@ def call_while_others_wait(actions: Iterable[Callable[[], None]]) -> bool:
     if not getattr(sys, "_is_gil_enabled", lambda: True)():
         return False
     ours = [thread.ident for thread in threading.enumerate() if thread.name.startswith("gpustats-")]
-    # These go by their ids, since a frame that held itself would keep its callers' tensors until the next collection.
+    # Threads are excluded by id. A frame that referred to itself would keep its callers' tensors until a collection.
     without_own: dict[int | None, FrameType | None] = dict.fromkeys([threading.get_ident(), *ours])
 
     def frames_of_others() -> Iterator[FrameType]:
-        """They are read only when the first is asked for, and with no bytecode."""
+        """The frames are read lazily, as the iterator is first advanced, and by native code alone."""
         by_thread = map(operator.or_, itertools.starmap(sys._current_frames, [()]), [without_own])
         return filter(None, itertools.chain.from_iterable(map(dict.values, by_thread)))
 
@@ -88,7 +85,7 @@ def _is_waiting(frame: FrameType, place: str) -> bool:
     return "@" not in line and all(name in ("iter", "len") or _WAIT.search(name) for name in callees) and bool(callees)
 
 
-#: Enough for the calls that are heard, at up to three levels each, and for a listener's work below the innermost.
+#: Enough for the observed module calls, at up to three frames each, and for a listener's work below the innermost.
 _ROOM = 400
 _HIGHEST_LIMIT = 2**31 - 1
 
@@ -98,7 +95,10 @@ _users_limit = _raised_limit = 0
 
 
 def lend_stack_room() -> Callable[[], None]:
-    """Returns the function that ends the loan, which is safe to repeat. A limit that the user sets meanwhile stays."""
+    """Raise the recursion limit, so that our frames among the model's cost it no depth.
+
+    Returns the function that lowers it again, which is safe to repeat. A limit that the user sets meanwhile stays.
+    """
     global _users_limit, _raised_limit
     loan = object()
     with _lock:
