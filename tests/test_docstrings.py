@@ -2,9 +2,12 @@
 
 import ast
 import dataclasses
+import fnmatch
+import importlib
 import inspect
 import itertools
 import re
+import textwrap
 import typing
 
 import pytest
@@ -15,7 +18,7 @@ from tests.support import ROOT
 
 
 def our_classes_in(annotation):
-    if inspect.isclass(annotation) and annotation.__module__.startswith("lightning_gpustats."):
+    if inspect.isclass(annotation) and annotation.__module__.startswith("lightning_gpustats"):
         yield annotation
     for part in typing.get_args(annotation):
         yield from our_classes_in(part)
@@ -60,9 +63,36 @@ def test_the_search_reaches_returned_objects():
     assert {"MonitoredRun.step", "Report.verdict", "MemoryEstimate.to_dict", "Alternative", "BlockMemory"} < set(PUBLIC)
 
 
-def test_each_has_a_docstring_of_its_own():
-    # A dataclass with no docstring gets its signature as one.
-    assert [name for name, thing in PUBLIC.items() if not (thing.__doc__ or "").strip().endswith(".")] == []
+def definition_of(thing):
+    """Public classes give the package as their module, where `inspect` would look for their source in vain."""
+    if not inspect.isclass(thing):
+        return ast.parse(textwrap.dedent(inspect.getsource(thing))).body[0]
+    home = lightning_gpustats._HOMES.get(thing.__name__)
+    module = importlib.import_module(f"lightning_gpustats.{home}" if home else thing.__module__)
+    return next(
+        node for node in ast.parse(inspect.getsource(module)).body if getattr(node, "name", "") == thing.__name__
+    )
+
+
+def test_each_has_a_docstring_that_says_more_than_its_name():
+    """The source is read, since `__doc__` may be inherited, or be a dataclass's signature."""
+
+    def words(text):
+        return {word.lower() for word in re.findall(r"[A-Z]?[a-z]{3,}", text)} - {"the", "return", "returns"}
+
+    def own_words(name):
+        return words((ast.get_docstring(definition_of(PUBLIC[name])) or "").partition("\n\n")[0]) - words(name)
+
+    assert [name for name in PUBLIC if len(own_words(name)) < 2] == []
+
+
+def test_the_keys_that_a_docstring_names_are_documented_ones():
+    """`memory/<kind>_mib` and `gpu<i>/*` must each match a row of the metrics page."""
+    documented = re.findall(r"^\| `(.*?)` \|", (ROOT / "docs" / "metrics.md").read_text(encoding="utf-8"), re.MULTILINE)
+    named = {key for thing in PUBLIC.values() for key in re.findall(r"`([\w<>]+/[\w<>*./]*)`", thing.__doc__)}
+    patterns = {re.sub(r"<\w+>|(?<=/)$", "*", key) for key in named - {"embedding/other-tables/"}}
+    assert len(patterns) >= 10
+    assert {key for key in patterns if not key.startswith("gpustats/") and not fnmatch.filter(documented, key)} == set()
 
 
 @pytest.mark.parametrize("name", CALLED)
@@ -80,7 +110,7 @@ def test_each_argument_is_described_with_its_default(name):
 def test_each_attribute_is_described(name):
     """An editor shows the string that follows an attribute's declaration. A callback's settings are its arguments."""
     cls = PUBLIC[name]
-    definition = ast.parse(inspect.getsource(cls)).body[0]
+    definition = definition_of(cls)
     described = {
         statement.target.id
         for statement, following in itertools.pairwise(definition.body)
