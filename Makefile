@@ -6,7 +6,7 @@ IN_VENV = PATH="$(CURDIR)/.venv/bin:$$PATH"
 WORKERS ?= 2
 PYTEST_ON_CPU = -m pytest -m "not cuda" -n $(WORKERS) --dist loadfile --timeout 900
 
-.PHONY: demo demo-simulated test test-cpu test-cuda test-oldest test-oldest-lightning lint bench bench-all \
+.PHONY: demo demo-simulated test test-fast test-cpu test-cuda test-oldest test-oldest-lightning lint bench bench-all \
 	gpu-check gpu-check-simulated test-versions test-watching-oldest
 
 demo: .venv-demo/installed
@@ -16,6 +16,10 @@ demo-simulated: .venv/installed
 	$(IN_VENV) $(SIMULATE) python examples/demo.py
 
 test: test-cpu test-cuda
+
+# The CPU tests that need no browser, compiler, large model or second process.
+test-fast: .venv/installed
+	$(IN_VENV) CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 python $(PYTEST_ON_CPU) -m "not cuda and not slow"
 
 test-cpu: .venv/installed
 	$(IN_VENV) CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 python $(PYTEST_ON_CPU)
