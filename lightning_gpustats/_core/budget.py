@@ -8,8 +8,9 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
+from lightning_gpustats._format import schema
 from lightning_gpustats._format.keys import BUCKETS, Bucket
 
 Phase = Literal["forward", "backward", "optimizer"]
@@ -97,21 +98,18 @@ class TimeBudget:
         #: How many optimizer steps the run has finished. After a resume, those up to here are done twice.
         self.steps_done = 0
 
-    def continue_from(self, earlier: Mapping[str, Any]) -> None:
-        """Take over the `describe()` of the run that this one resumes. A damaged one is ignored."""
-        try:
-            seconds = {bucket: float(earlier["seconds"][bucket]) for bucket in BUCKETS}
-            seconds["restarts"] += max(0.0, self._started - earlier["until"])
-            hooks = {str(hook["name"]): float(hook["seconds"]) for hook in earlier["hooks"]}
-            batches, steps = int(earlier["batches"]), int(earlier["steps"])
-        except (KeyError, TypeError, ValueError, OverflowError):
+    def continue_from(self, earlier: schema.TimeBudget | None) -> None:
+        """Take over the budget of the run that this one resumes. A damaged one is ignored."""
+        if earlier is None or earlier.seconds.keys() != set(BUCKETS):
             return
-        if not all(0 <= value < math.inf for value in (*seconds.values(), *hooks.values())):
+        if earlier.until is None or earlier.batches is None or earlier.steps is None:
             return
-        self._earlier_s, self._batches, self.steps_done = sum(seconds.values()), batches, steps
+        seconds = earlier.seconds.copy()
+        seconds["restarts"] += max(0.0, self._started - earlier.until)
+        self._earlier_s, self._batches, self.steps_done = sum(seconds.values()), earlier.batches, earlier.steps
         for bucket in BUCKETS:
             self._ms[bucket] += 1e3 * seconds[bucket]
-        self._hook_ms.update({name: 1e3 * value for name, value in hooks.items()})
+        self._hook_ms.update({hook.name: 1e3 * hook.seconds for hook in earlier.hooks})
 
     def add(self, pieces: Iterable[tuple[Activity, float]], moved: Mapping[Bucket, Bucket]) -> None:
         """Add pieces of the timeline, in milliseconds. Those of a bucket in `moved` go to another."""
@@ -152,17 +150,17 @@ class TimeBudget:
                 usual_ms = (usual and usual.value) or self._shortest_step_ms[bucket]
                 yield bucket, delay, max(0.0, steps.total - steps.count * usual_ms)
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> schema.TimeBudget:
         """The `time_budget` section of run.json. Another thread calls this too, which is why it reads copies."""
         seconds = self.seconds()
         total_s = sum(seconds.values())
         slowest = sorted(self._hook_ms.copy().items(), key=lambda hook: -hook[1])[:_MOST_STORED_HOOKS]
-        return {
-            "total_s": total_s,
-            "seconds": seconds,
-            "hooks": [{"name": name, "seconds": ms / 1e3} for name, ms in slowest],
-            "recompilation_s": sum(ms for _, delay, ms in self._delays() if delay == "recompilation") / 1e3,
-            "batches": self._batches,
-            "steps": self.steps_done,
-            "until": self._started + total_s - self._earlier_s,
-        }
+        return schema.TimeBudget(
+            total_s=total_s,
+            seconds=seconds,
+            hooks=[schema.HookTime(name, ms / 1e3) for name, ms in slowest],
+            recompilation_s=sum(ms for _, delay, ms in self._delays() if delay == "recompilation") / 1e3,
+            batches=self._batches,
+            steps=self.steps_done,
+            until=self._started + total_s - self._earlier_s,
+        )

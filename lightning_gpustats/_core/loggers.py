@@ -7,17 +7,18 @@ from typing import Any
 from lightning_gpustats._core.loop import Loop
 from lightning_gpustats._core.probe import Metrics, Window
 from lightning_gpustats._format.keys import STAGE_PREFIXES
+from lightning_gpustats._format.schema import LoggerIdentity
 from lightning_gpustats._log import warn_once
 
 _LONGEST_TEXT = 1000
 
 
-def describe_loggers(loop: Loop) -> list[dict[str, str | None]]:
+def describe_loggers(loop: Loop) -> list[LoggerIdentity]:
     """Each logger's class, with the name and the id that it has for this run. Call on rank zero only."""
-    return [{"class": type(logger).__name__, **_run_of(logger)} for logger in loop.loggers]
+    return [_identity_of(logger) for logger in loop.loggers]
 
 
-def _run_of(logger: Any) -> dict[str, str | None]:
+def _identity_of(logger: Any) -> LoggerIdentity:
     """For W&B and MLflow, `name` is the project's. Classes go by their names, which serves both import paths."""
     classes = {ancestor.__name__ for ancestor in type(logger).__mro__}
     name = run_id = None
@@ -30,7 +31,7 @@ def _run_of(logger: Any) -> dict[str, str | None]:
             name = logger.experiment.get_run(run_id).info.run_name
         else:
             name = logger.name
-    return {"name": _text(name), "id": _text(run_id)}
+    return LoggerIdentity(type(logger).__name__, _text(name), _text(run_id))
 
 
 def _text(value: object) -> str | None:

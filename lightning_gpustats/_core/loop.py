@@ -6,15 +6,14 @@ from typing import Any, Protocol
 import torch
 
 from lightning_gpustats._format.keys import Bucket
-from lightning_gpustats._report.advice import LoopKind
+from lightning_gpustats._format.schema import Function, LoopKind
 
 
 class Loop(Protocol):
     """The session reads these when it needs them. Numbers must be Python's own, since they are written as JSON."""
 
     kind: LoopKind
-    #: "fit", "validate", "test" or "predict".
-    function: str
+    function: Function
     rank: int
     world_size: int
     device: torch.device
@@ -97,5 +96,16 @@ class Loop(Protocol):
     def bucket_between_batches(self, is_logging_step: bool) -> Bucket:
         """Where the time after a training batch goes, unless a section claims it."""
 
-    def describe(self) -> dict[str, Any]:
-        """More entries for run.json, such as "strategy" and "num_nodes". "versions" is merged with ours."""
+    @property
+    def strategy(self) -> str | None:
+        """The class of Lightning's strategy, or in a plain loop of the wrapper that runs the model on many devices."""
+
+    @property
+    def num_nodes(self) -> int | None: ...
+
+    @property
+    def lightning_version(self) -> str | None: ...
+
+    @property
+    def async_checkpoints(self) -> bool | None:
+        """Whether checkpoints are written in the background. None where the loop cannot tell."""

@@ -12,11 +12,11 @@ from typing import Any, Literal
 from lightning_gpustats._core.budget import Delay, WindowTimes
 from lightning_gpustats._core.loop import Loop
 from lightning_gpustats._core.tensors import BatchArrays
+from lightning_gpustats._format.schema import Stage as Stage
 from lightning_gpustats._log import inform_once
 from lightning_gpustats._torch import private
 from lightning_gpustats._torch.compiler import Recompilations, compiled_graphs
 
-Stage = Literal["train", "sanity", "val", "test", "predict"]
 Metrics = Mapping[str, float]
 
 

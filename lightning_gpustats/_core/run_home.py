@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from lightning_gpustats._core.loggers import describe_loggers
 from lightning_gpustats._core.loop import Loop
 from lightning_gpustats._core.modules import model_checksum
-from lightning_gpustats._format import runfiles
+from lightning_gpustats._format import codec, runfiles
 from lightning_gpustats._format.keys import name_for_key
 from lightning_gpustats._format.processes import identify_this_process
 from lightning_gpustats._format.runfiles import RunFolder
@@ -104,7 +104,7 @@ class RunHome:
         self._token = uuid.uuid4().hex[:8]
         self._claim_file = runfiles.CLAIM.format(token=self._token)
         self.claimed_at = time.time()
-        self.loggers = describe_loggers(loop)
+        self.loggers = [codec.to_dict(logger) for logger in describe_loggers(loop)]
         self._marked_run, _, self._marked_path = (loop.run_mark or "").partition(":")
 
         logger = self.loggers[0] if self.loggers else {}

@@ -1,6 +1,6 @@
-"""Clocks whose stamps are taken now and read later, so that timing never waits for the device.
+"""Cuts the device's timeline into labelled pieces, at events that are recorded now and read later.
 
-Cuts the device's timeline into labelled pieces, and reads how long each took once the device has passed it.
+On a GPU these are CUDA events, so timing never waits for the device. Elsewhere they are readings of the host's clock.
 """
 
 import time
@@ -13,44 +13,44 @@ import torch
 from lightning_gpustats._log import inform_once
 from lightning_gpustats._torch import private
 
-#: A moment on a clock's timeline. Only the clock that made it can read it.
-Stamp = Any
+#: A CUDA event, or a reading of the host's clock. Only the clock that recorded it can read it.
+Event = Any
 
 
 class Clock(Protocol):
-    #: Stamps that have been read, for the clock to use again.
-    spare_stamps: MutableSequence[Stamp]
+    #: Events that have been read, for the clock to record again.
+    spare_events: MutableSequence[Event]
 
-    def stamp(self) -> Stamp | None:
+    def record(self) -> Event | None:
         """Mark the point after all work queued so far. None if the clock may not be used just now."""
 
     def is_off_limits(self) -> bool: ...
 
-    def has_passed(self, stamp: Stamp, /) -> bool: ...
+    def has_passed(self, event: Event, /) -> bool: ...
 
-    def elapsed_ms(self, start: Stamp, end: Stamp, /) -> float: ...
+    def elapsed_ms(self, start: Event, end: Event, /) -> float: ...
 
-    def wait_for(self, stamp: Stamp) -> None: ...
+    def wait_for(self, event: Event) -> None: ...
 
     def follow_current_stream(self) -> bool:
-        """True if the stream has changed, so that earlier stamps need not come before later ones."""
+        """True if the stream has changed, so that earlier events need not pass before later ones."""
 
 
 class HostClock:
     def __init__(self) -> None:
-        self.spare_stamps: MutableSequence[Stamp] = deque(maxlen=0)
-        self.stamp = time.perf_counter
+        self.spare_events: MutableSequence[Event] = deque(maxlen=0)
+        self.record = time.perf_counter
 
     def is_off_limits(self) -> bool:
         return False
 
-    def has_passed(self, stamp: float) -> bool:
+    def has_passed(self, event: float) -> bool:
         return True
 
     def elapsed_ms(self, start: float, end: float) -> float:
         return (end - start) * 1e3
 
-    def wait_for(self, stamp: float) -> None:
+    def wait_for(self, event: float) -> None:
         pass
 
     def follow_current_stream(self) -> bool:
@@ -63,31 +63,42 @@ class CudaClock:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stream = torch.cuda.current_stream(device)
-        self.spare_stamps: MutableSequence[Stamp] = []
+        self.spare_events: MutableSequence[Event] = []
         # `torch.cuda` wraps these in Python, which costs more than the calls, and they run several times a step.
-        self._event = private.CudaEvent
+        self._event_class = private.CudaEvent
         self.is_off_limits = private.is_capturing
-        self.has_passed = self._event.query
-        self.elapsed_ms = self._event.elapsed_time
+        self.has_passed = self._event_class.query
+        self.elapsed_ms = self._event_class.elapsed_time
 
-    def stamp(self) -> Stamp | None:
+    def record(self) -> Event | None:
         try:
             if self.is_off_limits():
                 return None
-            event = self.spare_stamps.pop() if self.spare_stamps else self._event(enable_timing=True)
+            event = self.spare_events.pop() if self.spare_events else self._event_class(enable_timing=True)
             event.record(self._stream)
         except RuntimeError:  # The device has failed. The session records that as the run ends.
             return None
         return event
 
-    def wait_for(self, stamp: Stamp) -> None:
-        stamp.synchronize()
+    def wait_for(self, event: Event) -> None:
+        event.synchronize()
 
     def follow_current_stream(self) -> bool:
         if self.is_off_limits():
             return False
         earlier, self._stream = self._stream, torch.cuda.current_stream(self._device)
         return bool(self._stream != earlier)
+
+
+def clock_for(device: torch.device) -> Clock:
+    if device.type == "cuda":
+        return CudaClock(device)
+    if device.type != "cpu":
+        inform_once(
+            "host-clock",
+            f"On {device.type}, times are the host's: queued work is charged to whichever phase waits for it.",
+        )
+    return HostClock()
 
 
 def lasting_error(device: torch.device | None) -> RuntimeError | None:
@@ -103,17 +114,6 @@ def lasting_error(device: torch.device | None) -> RuntimeError | None:
     return None
 
 
-def clock_for(device: torch.device) -> Clock:
-    if device.type == "cuda":
-        return CudaClock(device)
-    if device.type != "cpu":
-        inform_once(
-            "host-clock",
-            f"On {device.type}, times are the host's: queued work is charged to whichever phase waits for it.",
-        )
-    return HostClock()
-
-
 _Label = TypeVar("_Label")
 _Group = TypeVar("_Group")
 
@@ -121,44 +121,44 @@ _Group = TypeVar("_Group")
 class Timeline(Generic[_Label, _Group]):
     """Each piece begins where the one before it ended, so the pieces add up to the wall clock.
 
-    On a GPU a piece ends when the device reaches its stamp. Host work that hides behind queued kernels therefore takes
+    On a GPU a piece ends when the device reaches its event. Host work that hides behind queued kernels therefore takes
     no time, and neither does a wait for those kernels: that time belongs to the piece that queued them.
     """
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
-        self._stamp = clock.stamp
-        #: The labels of the pieces that have ended since the last group, and the stamps around those pieces.
+        self._record = clock.record
+        #: The labels of the pieces that have ended since the last group, and the events around those pieces.
         self.labels: list[_Label] = []
-        self._stamps = self._first_stamps()
+        self._events = self._first_events()
         #: The groups that the host has finished and the device has not, as far as we have looked.
-        self.unread: deque[tuple[_Group, list[_Label], list[Stamp]]] = deque()
+        self.unread: deque[tuple[_Group, list[_Label], list[Event]]] = deque()
 
-    def _first_stamps(self) -> list[Stamp]:
-        return [] if (stamp := self._stamp()) is None else [stamp]
+    def _first_events(self) -> list[Event]:
+        return [] if (event := self._record()) is None else [event]
 
     def end_piece(self, label: _Label) -> bool:
         """False if the clock may not be used just now, in which case the time goes to the next piece."""
-        stamp = self._stamp()
-        if stamp is None:
+        event = self._record()
+        if event is None:
             return False
-        if self._stamps:
+        if self._events:
             self.labels.append(label)
-        self._stamps.append(stamp)
+        self._events.append(event)
         return True
 
     def end_group(self, group: _Group) -> bool:
         """Queue the pieces that have ended since the last group, to be read together. False if there are none."""
         if not self.labels:
             return False
-        self.unread.append((group, self.labels, self._stamps))
-        self.labels, self._stamps = [], self._stamps[-1:]
+        self.unread.append((group, self.labels, self._events))
+        self.labels, self._events = [], self._events[-1:]
         return True
 
     def follow_current_stream(self) -> None:
-        """Call between groups. Stamps on different streams need not pass in order, so the next group starts afresh."""
+        """Call between groups. Events on different streams need not pass in order, so the next group starts afresh."""
         if self._clock.follow_current_stream():
-            self.labels, self._stamps = [], self._first_stamps()
+            self.labels, self._events = [], self._first_events()
 
     def read(self) -> Iterator[tuple[_Group, list[tuple[_Label, float]]]]:
         """Take out the groups that the device has finished, with the milliseconds of their pieces."""
@@ -166,11 +166,11 @@ class Timeline(Generic[_Label, _Group]):
         if clock.is_off_limits():
             return
         while unread and clock.has_passed(unread[0][2][-1]):
-            group, labels, stamps = unread.popleft()
-            ends = stamps[1:]
-            del stamps[-1]  # It starts the next group, so it is not spare yet.
-            pieces = list(zip(labels, map(clock.elapsed_ms, stamps, ends), strict=True))
-            clock.spare_stamps.extend(stamps)
+            group, labels, events = unread.popleft()
+            ends = events[1:]
+            del events[-1]  # It starts the next group, so it is not spare yet.
+            pieces = list(zip(labels, map(clock.elapsed_ms, events, ends), strict=True))
+            clock.spare_events.extend(events)
             yield group, pieces
 
     def wait(self) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from lightning_gpustats._format.keys import Bucket
-from lightning_gpustats._report.advice import LoopKind
+from lightning_gpustats._format.schema import Function, LoopKind
 
 _PACKAGES = ("lightning", "pytorch_lightning", "lightning_fabric")
 
@@ -25,14 +25,10 @@ def data_parallel_size(strategy: Any, world_size: int) -> int:
     return int(sampler_settings.get("num_replicas", world_size))
 
 
-def describe(runner: Any) -> dict[str, Any]:
-    """The entries of run.json that a Trainer and a Fabric share."""
+def version_of(runner: Any) -> str | None:
+    """The version of the package that a Trainer or a Fabric comes from."""
     packages = (ancestor.__module__.partition(".")[0] for ancestor in type(runner).__mro__)
-    package = next((name for name in packages if name in _PACKAGES), None)
-    return {
-        "versions": {"lightning": package and sys.modules[package].__version__},
-        "strategy": type(runner.strategy).__name__,
-    }
+    return next((sys.modules[name].__version__ for name in packages if name in _PACKAGES), None)
 
 
 #: The mark of each Trainer's run. It outlasts a session, for later calls and for a checkpoint saved after `fit`.
@@ -51,7 +47,7 @@ class TrainerLoop:
         self._trainer, self._is_set_up = trainer, is_set_up
         self._fit_loop = trainer.fit_loop
         self._epoch_loop = trainer.fit_loop.epoch_loop
-        self.function: str = trainer.state.fn.value
+        self.function: Function = trainer.state.fn.value
         self.rank = int(trainer.global_rank)
         self.world_size = int(trainer.world_size)
         self.device: torch.device = trainer.strategy.root_device
@@ -156,13 +152,22 @@ class TrainerLoop:
         # Lightning has a span for fetching, for the copy and for each hook, but none for its loggers.
         return "logging" if is_logging_step else "other"
 
-    def describe(self) -> dict[str, Any]:
+    @property
+    def strategy(self) -> str:
+        return type(self._trainer.strategy).__name__
+
+    @property
+    def num_nodes(self) -> int:
+        return int(self._trainer.num_nodes)
+
+    @property
+    def lightning_version(self) -> str | None:
+        return version_of(self._trainer)
+
+    @property
+    def async_checkpoints(self) -> bool:
         saver = type(self._trainer.strategy.checkpoint_io)
-        return {
-            **describe(self._trainer),
-            "num_nodes": int(self._trainer.num_nodes),
-            "async_checkpoints": any(ancestor.__name__ == "AsyncCheckpointIO" for ancestor in saver.__mro__),
-        }
+        return any(ancestor.__name__ == "AsyncCheckpointIO" for ancestor in saver.__mro__)
 
     @property
     def train_loaders(self) -> list[Any]:

@@ -21,6 +21,7 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sized
 from typing import Any
 
+import msgspec
 import torch
 from torch.utils.data import DataLoader
 
@@ -33,7 +34,7 @@ from lightning_gpustats._core.probe import Metrics, Window
 from lightning_gpustats._core.ranks import announce_log_dir, announced_log_dir
 from lightning_gpustats._core.run_home import RunHome, base_folder
 from lightning_gpustats._core.stacks import describe_exception
-from lightning_gpustats._format import runfiles
+from lightning_gpustats._format import codec, runfiles, schema
 from lightning_gpustats._format.memory import uses_expandable_segments
 from lightning_gpustats._format.runfiles import RunFolder
 from lightning_gpustats._log import logger, say, warn_once
@@ -41,13 +42,14 @@ from lightning_gpustats._report.render.closing import closing_lines
 
 
 def describe_run(loop: Loop) -> dict[str, Any]:
-    extras = loop.describe()
     groups = [group for optimizer in loop.optimizers for group in getattr(optimizer, "param_groups", ())]
-    description = {
-        **extras,
+    description: dict[str, Any] = {
+        "strategy": loop.strategy,
+        "num_nodes": loop.num_nodes,
+        **({} if loop.async_checkpoints is None else {"async_checkpoints": loop.async_checkpoints}),
         "versions": {
             "lightning_gpustats": __version__,
-            **extras.get("versions", {}),
+            **({} if loop.kind == "plain" else {"lightning": loop.lightning_version}),
             "torch": str(torch.__version__),
             "cuda": torch.version.cuda,
             "python": platform.python_version(),
@@ -210,7 +212,9 @@ class Output:
         if loop.function == "fit":
             current.update(began_at=loop.optimizer_steps, stopped_at=None)
             if loop.is_resuming or has_failed:
-                self._budget.continue_from(earlier.get("time_budget") or home.resumed.get("time_budget", {}))
+                with contextlib.suppress(msgspec.ValidationError):
+                    stored = earlier.get("time_budget") or home.resumed.get("time_budget", {})
+                    self._budget.continue_from(msgspec.convert(stored, schema.TimeBudget))
                 if home.resumed and not earlier:
                     current["resumed_from"] = home.resumed.get("run")
         if "earlier_peak_mib" not in earlier:  # Once the run has begun, the mark may be its own.
@@ -263,7 +267,7 @@ class Output:
             if self._rows:
                 self._flushed_at = time.monotonic()
                 self.folder.append_lines(runfiles.METRICS, [self._rows.popleft() for _ in range(len(self._rows))])
-            budget = {"time_budget": self._budget.describe()} if self._loop.function == "fit" else {}
+            budget = {"time_budget": codec.to_dict(self._budget.describe())} if self._loop.function == "fit" else {}
             self.folder.write_json(runfiles.RUN, {**self._description, **budget})
 
     def flush_if_due(self) -> None:

@@ -24,7 +24,7 @@ from lightning_gpustats._core.backlog import Backlog
 from lightning_gpustats._core.loop import Loop
 from lightning_gpustats._core.probe import Metrics, Step, Window
 from lightning_gpustats._core.ranks import shared_store
-from lightning_gpustats._core.timeline import Stamp, clock_for
+from lightning_gpustats._core.timeline import Event, clock_for
 from lightning_gpustats._format import keys
 from lightning_gpustats._log import inform_once, warn_once
 from lightning_gpustats._torch import private
@@ -184,12 +184,12 @@ class RankExchange:
 _MOST_BATCHES = 16
 
 #: A start and an end for each of a batch's backward passes.
-_Passes = list[list[Stamp]]
+_Passes = list[list[Event]]
 
 
 def can_time_own_backward(loop: Loop) -> bool:
     """Only DDP leaves its wait to the end. A collective in the middle of backward holds every rank up alike."""
-    strategy = str(loop.describe().get("strategy"))
+    strategy = str(loop.strategy)
     is_ddp = "DDP" in strategy or strategy == "DistributedDataParallel"
     return is_ddp and not any(isinstance(module, torch.nn.SyncBatchNorm) for module in loop.module.modules())
 
@@ -219,7 +219,7 @@ class OwnBackward:
             with own_operators(), torch.enable_grad():
                 node = torch.autograd.graph.get_gradient_edge(parameter).node
             self._hook = node.register_prehook(self._gradient_is_ready)
-            self._passes.append([self._clock.stamp(), None])
+            self._passes.append([self._clock.record(), None])
 
     def _gradient_is_ready(self, _: object) -> None:
         with contextlib.suppress(private.MissingTorchName):  # The pass then has no end, and is left out.
@@ -227,7 +227,7 @@ class OwnBackward:
 
     def _pass_is_done(self) -> None:
         with contextlib.suppress(RuntimeError):  # This runs inside the user's backward, which reports a broken device.
-            self._passes[-1][1] = self._clock.stamp()
+            self._passes[-1][1] = self._clock.record()
 
     def remove_hook(self) -> None:
         if self._hook is not None:

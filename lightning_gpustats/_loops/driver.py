@@ -86,7 +86,7 @@ class Driver:
     def _change_stage(self, stage: Stage) -> None:
         """Training, if there is any, goes on around the other stages, as it does around a Trainer's validation."""
         if self._stage is None:
-            self._loop.function = "validate" if stage == "val" else stage
+            self._loop.function = "test" if stage == "test" else "predict" if stage == "predict" else "validate"
         if self._has_seen_batch:  # The loop has been fetching the new stage's first batch.
             self._stopwatch.hand_over(stage)
         if self._stage not in (None, "train"):

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from lightning_gpustats._core import trainer as _strategy
+from lightning_gpustats._format.schema import LoopKind
 from lightning_gpustats._loops.plain import LoopSettings, PlainLoop
-from lightning_gpustats._report.advice import LoopKind
 
 
 class FabricLoop(PlainLoop):
@@ -17,6 +17,7 @@ class FabricLoop(PlainLoop):
     def __init__(self, settings: LoopSettings, fabric: Any) -> None:
         self._fabric = fabric
         super().__init__(settings)
+        self.lightning_version = _strategy.version_of(fabric)
 
     def _placement(self) -> tuple[int, int, torch.device]:
         return int(self._fabric.global_rank), int(self._fabric.world_size), self._fabric.device
@@ -35,5 +36,10 @@ class FabricLoop(PlainLoop):
         declared = str(getattr(self._fabric.strategy.precision, "precision", "32-true"))
         return super().precision if declared == "32-true" else declared
 
-    def describe(self) -> dict[str, Any]:
-        return {**_strategy.describe(self._fabric), "num_nodes": int(getattr(self._fabric.strategy, "num_nodes", 1))}
+    @property
+    def strategy(self) -> str:
+        return type(self._fabric.strategy).__name__
+
+    @property
+    def num_nodes(self) -> int:
+        return int(getattr(self._fabric.strategy, "num_nodes", 1))

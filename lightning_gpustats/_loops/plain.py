@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 
 from lightning_gpustats._format.keys import Bucket
+from lightning_gpustats._format.schema import Function, LoopKind
 from lightning_gpustats._loops.precision import Precision
 from lightning_gpustats._loops.progress import Progress, steps_taken
-from lightning_gpustats._report.advice import LoopKind
 
 
 class LoopSettings(NamedTuple):
@@ -45,6 +45,8 @@ def _tensor_parallel_size(model: torch.nn.Module) -> int:
 class PlainLoop:
     kind: LoopKind = "plain"
     checkpoint_path = None
+    async_checkpoints = None
+    lightning_version: str | None = None
     run_mark: str | None = None
     is_last_batch = False
     train_loaders = ()
@@ -53,7 +55,7 @@ class PlainLoop:
     def __init__(self, settings: LoopSettings) -> None:
         self._settings = settings
         #: A run with no optimizer gets its true function from its first step.
-        self.function = "fit" if settings.optimizers else "validate"
+        self.function: Function = "fit" if settings.optimizers else "validate"
         self.module = settings.module
         self.optimizers = settings.optimizers
         self.loggers = settings.loggers
@@ -140,8 +142,11 @@ class PlainLoop:
     def bucket_between_batches(self, is_logging_step: bool) -> Bucket:
         return "data"
 
-    def describe(self) -> dict[str, Any]:
+    @property
+    def strategy(self) -> str | None:
         wrappers = (type(module).__name__ for module in self._settings.wrapped_module.modules())
-        strategy = next((name for name in wrappers if name.endswith("DataParallel")), None)
-        nodes = self._ranks_on_node and self.world_size // self._ranks_on_node
-        return {"strategy": strategy, "num_nodes": nodes}
+        return next((name for name in wrappers if name.endswith("DataParallel")), None)
+
+    @property
+    def num_nodes(self) -> int | None:
+        return self._ranks_on_node and self.world_size // self._ranks_on_node

@@ -171,9 +171,7 @@ class OomWatch:
 
     def _setup(self) -> Setup:
         loop = self._loop
-        is_sharded = (
-            re.search("FSDP|Sharded|DeepSpeed|ModelParallel", loop.describe().get("strategy") or "") is not None
-        )
+        is_sharded = re.search("FSDP|Sharded|DeepSpeed|ModelParallel", loop.strategy or "") is not None
         bfloat16 = has_bfloat16(torch.cuda.get_device_capability(loop.device))
         # Inside a step, a sharded model's parameters may have the size of the whole.
         is_foreseeable = self._stage == "train" and loop.logger_step == 0 and not is_sharded
