@@ -1,5 +1,5 @@
 """Divides the time in a `torch.profiler` trace by kind, module and operator. Nothing here imports torch.
 
-`stream` parses the file, `events` keeps what matters of it, `calls` finds who launched each piece of work, `timeline`
-settles overlaps, and `explain` adds it all up.
+`explain` runs the steps in order: `stream` parses the file, `events` keeps the events that bear on time, `calls` finds
+the module and operator behind each, `work` divides the time among them, and `tables` adds it up.
 """

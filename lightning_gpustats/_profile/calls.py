@@ -8,11 +8,17 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 
 from lightning_gpustats._format.profile import MODULE_MARK, TimeKind
-from lightning_gpustats._profile import names
-from lightning_gpustats._profile.events import STACK_MODULE_MARK, DriverCall, Events, HostRange
+from lightning_gpustats._profile.events import (
+    STACK_MODULE_MARK,
+    DriverCall,
+    Events,
+    HostRange,
+    is_compiled_region,
+    operator_kind,
+)
 
 _LONGEST_NAME = 1000
-_BATCHED_PRODUCTS = ("aten::bmm", "aten::baddbmm")
+_BATCHED_MATMULS = ("aten::bmm", "aten::baddbmm")
 # Scaling, masks and dropout, with the views and casts inside them, take fewer calls than this.
 _MOST_CALLS_IN_ATTENTION = 200
 
@@ -24,10 +30,10 @@ class HostCall:
     range: HostRange | None = None
     #: Empty outside any module.
     module: str = ""
-    #: The innermost operator or node, unless it is inside a product or fused attention: then the outermost of those.
+    #: The innermost operator or node, unless it is inside a matmul or fused attention: then the outermost of those.
     operator: HostRange | None = None
     kind: TimeKind = "other_kernels"
-    #: The backward node that it is part of.
+    #: The backward node that the call is part of.
     node: "HostCall | None" = None
     #: For a node, the call in the forward pass that made it.
     origin: "HostCall | None" = None
@@ -41,7 +47,7 @@ class HostCall:
 
     @property
     def unfused_attention(self) -> str:
-        """The same, for a call in either pass."""
+        """As `attention`, but a call in backward takes it from the forward call that made its node."""
         origin = None if self.node is None or self.is_recomputed else self.node.origin
         return self.attention if origin is None else origin.attention
 
@@ -53,7 +59,7 @@ class ModuleChanges:
     times: list[float] = field(default_factory=lambda: [float("-inf")])
     modules: list[str] = field(default_factory=lambda: [""])
 
-    def note(self, time: float, module: str) -> None:
+    def add(self, time: float, module: str) -> None:
         if module != self.modules[-1]:
             self.times.append(max(time, self.times[-1]))
             self.modules.append(module)
@@ -66,7 +72,7 @@ class ModuleChanges:
 class Calls:
     #: The innermost call around each driver call.
     around: list[tuple[DriverCall, HostCall]] = field(default_factory=list)
-    #: The start and end of each stretch that an operator spent outside the operators within it. Only if asked for.
+    #: On a CPU: the start and end of each stretch that an operator spent outside the operators within it.
     own_times: list[tuple[float, float, HostCall]] = field(default_factory=list)
     #: For modules known from stacks alone: the name under which those of one class and place are grouped.
     blocks: dict[str, str] = field(default_factory=dict)
@@ -77,20 +83,18 @@ class Calls:
 @dataclass
 class _Thread:
     stack: list[HostCall] = field(default_factory=lambda: [HostCall()])
-    #: The innermost call has had the thread since then.
+    #: When the innermost call began, or last took over from a call within it.
     since: float = 0.0
     latest_node: HostCall | None = None
-    #: The calls since a batched product, while they may still turn out to be attention.
+    #: The calls since a batched matmul, while they may still turn out to be attention.
     since_scores: list[HostCall] = field(default_factory=list)
     has_softmax: bool = False
 
 
-def nest_calls(events: Events, *, with_own_times: bool) -> Calls:
-    return _Nesting(events, with_own_times).run()
+class CallNesting:
+    """Replays each thread's ranges in order of time, on a stack."""
 
-
-class _Nesting:
-    def __init__(self, events: Events, with_own_times: bool) -> None:
+    def __init__(self, events: Events, *, with_own_times: bool) -> None:
         self._events, self._with_own_times = events, with_own_times
         self._calls = Calls()
         self._threads: defaultdict[object, _Thread] = defaultdict(_Thread)
@@ -122,7 +126,7 @@ class _Nesting:
         while (innermost := thread.stack[-1].range) is not None and innermost.end <= time:
             self._charge(thread, innermost.end)
             thread.stack.pop()
-            self._calls.module_changes[innermost.thread].note(innermost.end, thread.stack[-1].module)
+            self._calls.module_changes[innermost.thread].add(innermost.end, thread.stack[-1].module)
 
     def _charge(self, thread: _Thread, until: float) -> None:
         call = thread.stack[-1]
@@ -143,7 +147,7 @@ class _Nesting:
             outer.node,
             None,
             outer.is_recomputed,
-            outer.is_compiled or names.is_compiled_region(host.name),
+            outer.is_compiled or is_compiled_region(host.name),
             outer.update_from,
             outer.attention,
         )
@@ -154,7 +158,7 @@ class _Nesting:
         else:
             self._enter_operator(call, host, thread)
         thread.stack.append(call)
-        self._calls.module_changes[host.thread].note(host.start, call.module)
+        self._calls.module_changes[host.thread].add(host.start, call.module)
 
     def _enter_annotation(self, call: HostCall, host: HostRange) -> None:
         if host.name.startswith("Optimizer.step#"):
@@ -183,7 +187,7 @@ class _Nesting:
         call.operator = host
         outer = None if call.node is None else call.node.range
         if outer is not None and outer.name == host.name and outer.sequence == host.sequence:
-            return  # The engine's range for a node holds the node's own.
+            return  # A node has two ranges: the engine's, and its own inside that.
         is_nested = outer is not None
         origins = self._origins
         if host.sequence is not None:
@@ -195,25 +199,25 @@ class _Nesting:
         call.is_recomputed = False
 
     def _enter_operator(self, call: HostCall, host: HostRange, thread: _Thread) -> None:
-        kind = names.operator_kind(host.name)
+        kind = operator_kind(host.name)
         if call.kind == "other_kernels":
             call.operator, call.kind = host, kind
-        if host.sequence is not None:  # Of the operators that see one number, the last is the one to make the node.
+        if host.sequence is not None:  # Several operators can share a sequence number, and the last makes the node.
             self._origins[call.node is not None, host.sequence] = call
         if (call.node is None or call.is_recomputed) and not call.attention:
             _watch_for_attention(call, host, thread)
 
 
 def _watch_for_attention(call: HostCall, host: HostRange, thread: _Thread) -> None:
-    """Unfused attention is a batched product, a softmax and another batched product, with no other product between."""
+    """Unfused attention is a batched matmul, a softmax and another batched matmul, with no other matmul between."""
     pending = thread.since_scores
     if host.name == "aten::_scaled_dot_product_attention_math":
         call.attention = "fallback"
-    elif host.name in _BATCHED_PRODUCTS and pending and thread.has_softmax:
+    elif host.name in _BATCHED_MATMULS and pending and thread.has_softmax:
         for part in (*pending, call):
             part.attention = "by hand"
         pending.clear()
-    elif host.name in _BATCHED_PRODUCTS:
+    elif host.name in _BATCHED_MATMULS:
         thread.since_scores, thread.has_softmax = [call], False
     elif pending:
         if (call.operator is host and call.kind != "other_kernels") or len(pending) > _MOST_CALLS_IN_ATTENTION:

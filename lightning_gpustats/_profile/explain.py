@@ -1,35 +1,60 @@
-"""From a trace file to its profile: the record that the time tracer stores and the report reads."""
+"""From a trace file to its `Profile`: the record that the time tracer stores and the report reads."""
 
+import contextlib
+import gc
 import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 from lightning_gpustats._format import units
 from lightning_gpustats._format.profile import TIME_KINDS
-from lightning_gpustats._profile.calls import nest_calls
-from lightning_gpustats._profile.causes import find_causes
-from lightning_gpustats._profile.collector import collector_paused
+from lightning_gpustats._format.schema import Profile
+from lightning_gpustats._profile.calls import CallNesting
 from lightning_gpustats._profile.events import Events, load_events
-from lightning_gpustats._profile.idle import idle_by_place
-from lightning_gpustats._profile.stream import TraceError
-from lightning_gpustats._profile.tables import module_rows, ms, operator_rows
-from lightning_gpustats._profile.timeline import settle_overlaps
-from lightning_gpustats._profile.work import Piece, Steps, device_work, host_collectives, host_work
+from lightning_gpustats._profile.stream import OnProgress, TraceError
+from lightning_gpustats._profile.tables import find_causes, module_rows, ms, operator_rows
+from lightning_gpustats._profile.work import (
+    Piece,
+    Steps,
+    device_work,
+    host_collectives,
+    host_work,
+    idle_by_place,
+    settle_overlaps,
+)
 
 # The last few kernels may still be queued as a profiler stops.
 _TOLERATED_LOSS = 0.05
 
 
-@collector_paused()
-def explain_trace(
-    path: str | os.PathLike[str], *, blocks: Mapping[str, str] | None = None, is_from_gpu: bool = False
-) -> dict[str, Any]:
-    """Totals over the trace, in milliseconds. docs/run-files.md lists the fields.
+@contextlib.contextmanager
+def _garbage_collector_paused() -> Iterator[None]:
+    """Each full collection visits every object in the process, which would add a third to reading a trace."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
-    `blocks` gives the shared name of each module that is repeated. `is_from_gpu` says that the work is known to have
-    run on one, so that a trace without it is an error.
+
+@_garbage_collector_paused()
+def explain_trace(
+    path: str | os.PathLike[str],
+    *,
+    blocks: Mapping[str, str] | None = None,
+    is_from_gpu: bool = False,
+    on_progress: OnProgress | None = None,
+) -> Profile:
+    """Raises `TraceError` if the file cannot be explained.
+
+    Args:
+        path: The trace, plain or gzipped.
+        blocks: The shared name of each module that is repeated.
+        is_from_gpu: Whether the work is known to have run on a GPU, so that a trace with no kernels is an error.
+        on_progress: Is given the fraction of the file that has been read, after each MiB. Adding up follows the last.
     """
-    events = load_events(path)
+    events = load_events(path, on_progress)
     launches = [call for call in events.driver_calls if "Launch" in call.name and "Host" not in call.name]
     has_kernels = any(not event.is_copy for event in events.device)
     if (launches or is_from_gpu) and not has_kernels:
@@ -39,7 +64,7 @@ def explain_trace(
             "profile of the CPU alone that came before CUDA started"
         )
     is_on_gpu = bool(events.device)
-    calls, steps = nest_calls(events, with_own_times=not is_on_gpu), Steps(events.steps)
+    calls, steps = CallNesting(events, with_own_times=not is_on_gpu).run(), Steps(events.steps)
     pieces = device_work(events, calls, steps) if is_on_gpu else host_work(calls, steps)
     start, end = min((piece.start for piece in pieces), default=0.0), max((piece.end for piece in pieces), default=0.0)
     if end - start < 1e-3:
@@ -54,18 +79,18 @@ def explain_trace(
     blocks = {**calls.blocks, **(blocks or {})}
     arrived = {event.correlation for event in events.device}
     lost_share = sum(launch.correlation not in arrived for launch in launches) / max(len(launches), 1)
-    return {
-        "is_on_gpu": is_on_gpu,
-        "device": _device_name(events),
-        "steps": steps.count or None,
-        "span_ms": ms(end - start),
-        "kinds_ms": {kind: ms(time) for kind, time in kinds.items()},
-        "modules": module_rows(pieces, idle_by_place(pieces, calls, steps), blocks, is_on_gpu=is_on_gpu),
-        "operators": operator_rows(pieces, blocks, is_on_gpu=is_on_gpu),
-        "causes": find_causes(pieces, events, calls, steps, blocks),
-        "is_complete": lost_share <= _TOLERATED_LOSS,
-        "limits": _limits(events, pieces, lost_share),
-    }
+    return Profile(
+        is_on_gpu=is_on_gpu,
+        device=_device_name(events),
+        steps=steps.count or None,
+        span_ms=ms(end - start),
+        kinds_ms={kind: ms(time) for kind, time in kinds.items()},
+        modules=module_rows(pieces, idle_by_place(pieces, calls, steps), blocks, is_on_gpu=is_on_gpu),
+        operators=operator_rows(pieces, blocks, is_on_gpu=is_on_gpu),
+        causes=find_causes(pieces, events, calls, steps, blocks),
+        is_complete=lost_share <= _TOLERATED_LOSS,
+        limits=_limits(events, pieces, lost_share),
+    )
 
 
 def _device_name(events: Events) -> str | None:

@@ -10,13 +10,13 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
 from lightning_gpustats._format import units
 
-#: Unpacked. A trace of twenty million events is smaller.
-LARGEST_TRACE = 8 * 2**30
+#: The limit on a trace's unpacked size. A trace of twenty million events is smaller.
+_LARGEST_TRACE = 8 * 2**30
 _LARGEST_VALUE = 32 * 2**20
 _CHUNK = 2**20
 # After this much has been unpacked, its ratio to the packed bytes tells the size of the whole.
@@ -27,14 +27,20 @@ _skip_space = re.compile(r"\s*").match
 _decode = json.JSONDecoder(strict=False).raw_decode
 
 
+#: Is given the fraction of the file that has been read, from 0 to 1.
+OnProgress = Callable[[float], None]
+
+
 class TraceError(ValueError):
     """The file cannot be explained. The message follows the file's name, as in "is cut short"."""
 
 
-def read_events(path: str | os.PathLike[str], header: dict[str, Any]) -> Iterator[Any]:
+def read_events(
+    path: str | os.PathLike[str], header: dict[str, Any], on_progress: OnProgress | None = None
+) -> Iterator[Any]:
     """Yield the entries of `traceEvents`. The file's other entries are in `header` once the last has been taken."""
     with open(path, "rb") as file:
-        text = _Text(_chunks(file))
+        text = _Text(_chunks(file, on_progress))
         if text.take("["):  # The format's older form is the list alone.
             yield from text.items()
         elif text.take("{"):
@@ -60,16 +66,19 @@ def _events_in_object(text: "_Text", header: dict[str, Any]) -> Iterator[Any]:
     text.finish()
 
 
-def _chunks(file: BinaryIO) -> Iterator[bytes]:
+def _chunks(file: BinaryIO, on_progress: OnProgress | None) -> Iterator[bytes]:
+    """The unpacked bytes. A file that is too large is refused as soon as its size can be told."""
     size = os.fstat(file.fileno()).st_size
     is_packed = file.read(2) == _GZIP_MAGIC
     file.seek(0)
     source = gzip.GzipFile(fileobj=file) if is_packed else file
     unpacked, whole = 0, float(size)
     try:
-        while whole <= LARGEST_TRACE:
+        while whole <= _LARGEST_TRACE:
             if not (chunk := source.read(_CHUNK)):
                 return
+            if on_progress is not None:
+                on_progress(file.tell() / max(size, file.tell()))
             yield chunk
             unpacked += len(chunk)
             if unpacked >= _SAMPLE:
@@ -79,7 +88,7 @@ def _chunks(file: BinaryIO) -> Iterator[bytes]:
     except (gzip.BadGzipFile, zlib.error) as error:
         raise TraceError(f"is damaged: it cannot be unpacked ({error})") from None
     raise TraceError(
-        f"holds about {units.size(whole)}{' unpacked' * is_packed}, and the limit is {units.size(LARGEST_TRACE)}. "
+        f"holds about {units.size(whole)}{' unpacked' * is_packed}, and the limit is {units.size(_LARGEST_TRACE)}. "
         "Profile fewer steps, or without with_stack"
     )
 
@@ -136,7 +145,10 @@ class _Text:
             self.take(",")
 
     def _whole_events(self) -> list[Any]:
-        """All but the window's last event in one call, which is twice as fast. Nothing, if the cut is misplaced."""
+        """Parses all but the window's last event in one call, which is twice as fast as one call for each.
+
+        Where the last event begins is a guess. If it is wrong, the list is empty and the events are parsed one by one.
+        """
         if self._has_tried_window:
             return []
         self._has_tried_window = True
@@ -149,7 +161,7 @@ class _Text:
         return list(events)
 
     def finish(self) -> None:
-        """Gzip's checksum is at the very end of the file."""
+        """Reads on to the end of the file, where gzip checks its checksum."""
         if self._next_character():
             raise self.failure()
 

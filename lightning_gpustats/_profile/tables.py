@@ -1,25 +1,37 @@
-"""Adds up the pieces of work by module and by operator."""
+"""Adds up the pieces of work by module, by operator, and by known cause of slowness."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import zip_longest
+from typing import NamedTuple
 
 from lightning_gpustats._format.blocks import with_ancestors
-from lightning_gpustats._format.profile import COMMUNICATION
-from lightning_gpustats._profile import names
-from lightning_gpustats._profile.shapes import TracedProduct
-from lightning_gpustats._profile.work import Piece
-
-Row = dict[str, Any]
+from lightning_gpustats._format.profile import COMMUNICATION, TimeKind
+from lightning_gpustats._format.schema import Cause, Causes, ModuleTime, OperatorShapes, OperatorTime
+from lightning_gpustats._profile.calls import Calls, HostCall
+from lightning_gpustats._profile.events import (
+    DriverCall,
+    Events,
+    is_compiled_region,
+    is_fusable,
+    is_wait,
+    short_kernel_name,
+)
+from lightning_gpustats._profile.formulas import TracedMatmul
+from lightning_gpustats._profile.work import Piece, Steps
 
 _MOST_MODULES = 2_000
 _MOST_OPERATORS = 50
 _MOST_SHAPES = 8
+_MOST_PLACES = 20
 
 
 def ms(microseconds: float) -> float:
     return round(microseconds / 1e3, 6)
+
+
+# By module
 
 
 @dataclass
@@ -27,14 +39,14 @@ class _ModuleSum:
     forward: float = 0.0
     backward: float = 0.0
     members: set[str] = field(default_factory=set)
-    #: These leave out the children.
+    #: These two leave out the module's children.
     parts: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     launches: int = 0
 
 
 def module_rows(
     pieces: Iterable[Piece], idle: Mapping[str, float], blocks: Mapping[str, str], *, is_on_gpu: bool
-) -> list[Row]:
+) -> list[ModuleTime]:
     """`blocks` gives the shared name of modules that are repeated. The slowest module comes first."""
     own: defaultdict[str, _ModuleSum] = defaultdict(_ModuleSum)
     for place, time in idle.items():
@@ -62,47 +74,50 @@ def module_rows(
             total.parts[part] += time
     slowest = sorted(grouped.items(), key=lambda entry: (-round(entry[1].forward + entry[1].backward, 3), entry[0]))
     return [
-        {
-            "name": name,
-            "count": len(module.members),
-            "forward_ms": ms(module.forward),
-            "backward_ms": ms(module.backward),
-            "own_ms": {part: ms(time) for part, time in module.parts.items() if time},
-            "own_launches": module.launches,
-        }
+        ModuleTime(
+            name=name,
+            count=len(module.members),
+            forward_ms=ms(module.forward),
+            backward_ms=ms(module.backward),
+            own_ms={part: ms(time) for part, time in module.parts.items() if time},
+            own_launches=module.launches,
+        )
         for name, module in slowest[:_MOST_MODULES]
         if module.forward or module.backward or module.launches or any(module.parts.values())
     ]
 
 
+# By operator
+
+
 @dataclass
 class _OperatorSum:
-    #: The calls' ranges by their ids, since one call may launch several kernels.
-    products: dict[int, TracedProduct | None] = field(default_factory=dict)
+    #: Each call's matmul, if it is one, by the id of the call's range. One call may launch several kernels.
+    calls: dict[int, TracedMatmul | None] = field(default_factory=dict)
     time: float = 0.0
     places: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
 
-    def figures(self) -> Row:
-        row: Row = {"calls": len(self.products), "ms": ms(self.time)}
-        if self.time > 1e-3 and all(self.products.values()):
-            row["tflops"] = sum(product.flops for product in self.products.values() if product) / self.time / 1e6
-        return row
+    @property
+    def tflops(self) -> float | None:
+        if self.time > 1e-3 and all(self.calls.values()):
+            return sum(matmul.flops for matmul in self.calls.values() if matmul) / self.time / 1e6
+        return None
 
 
-def operator_rows(pieces: Iterable[Piece], blocks: Mapping[str, str], *, is_on_gpu: bool) -> list[Row]:
-    """The slowest operators, with their kernels' time, overlaps included. A kernel with none stands for itself."""
+def operator_rows(pieces: Iterable[Piece], blocks: Mapping[str, str], *, is_on_gpu: bool) -> list[OperatorTime]:
+    """The slowest operators, with their kernels' time, overlaps included. A kernel with no operator has its own row."""
     by_shapes: defaultdict[str, defaultdict[tuple[str, str], _OperatorSum]] = defaultdict(
         lambda: defaultdict(_OperatorSum)
     )
-    kinds: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    kinds: defaultdict[str, Counter[TimeKind]] = defaultdict(Counter)
     for piece in pieces:
         host = None if piece.call is None else piece.call.operator
-        if host is None or (is_on_gpu and names.is_compiled_region(host.name)):
-            name, shapes, product, identity = names.short_kernel_name(piece.name), "", None, id(piece)
+        if host is None or (is_on_gpu and is_compiled_region(host.name)):
+            name, shapes, matmul, identity = short_kernel_name(piece.name), "", None, id(piece)
         else:
-            name, shapes, product, identity = host.name, host.shapes, host.product, id(host)
-        operator = by_shapes[name][shapes, product.dtype if product else ""]
-        operator.products[identity] = product
+            name, shapes, matmul, identity = host.name, host.shapes, host.matmul, id(host)
+        operator = by_shapes[name][shapes, matmul.dtype if matmul else ""]
+        operator.calls[identity] = matmul
         # Collectives mostly wait, several at a time, so only their exposed time means anything.
         time = piece.own if piece.kind == "communication" else piece.end - piece.start
         operator.time += time
@@ -112,15 +127,165 @@ def operator_rows(pieces: Iterable[Piece], blocks: Mapping[str, str], *, is_on_g
     return [_operator_row(name, kinds[name].most_common(1)[0][0], by_shapes[name], is_on_gpu) for name in slowest]
 
 
-def _operator_row(name: str, kind: str, by_shapes: Mapping[tuple[str, str], _OperatorSum], is_on_gpu: bool) -> Row:
+def _operator_row(
+    name: str, kind: TimeKind, by_shapes: Mapping[tuple[str, str], _OperatorSum], is_on_gpu: bool
+) -> OperatorTime:
     total = _OperatorSum()
-    variants: list[Row] = []
+    rows: list[OperatorShapes] = []
     for (shapes, dtype), operator in sorted(by_shapes.items(), key=lambda entry: -entry[1].time):
-        total.products.update(operator.products)
+        total.calls.update(operator.calls)
         total.time += operator.time
-        if len(variants) < _MOST_SHAPES:
-            row = {"shapes": shapes, "module": max(operator.places, key=operator.places.__getitem__)}
-            sizes = {size for product in operator.products.values() if product for size in product.misaligned}
-            extras = {"dtype": dtype, "misaligned": sorted(sizes) if is_on_gpu else []} if dtype else {}
-            variants.append({**row, **operator.figures(), **extras})
-    return {"name": name, "kind": kind, **total.figures(), "by_shapes": variants}
+        if len(rows) < _MOST_SHAPES:
+            module = max(operator.places, key=operator.places.__getitem__)
+            row = OperatorShapes(
+                shapes=shapes, module=module, calls=len(operator.calls), ms=ms(operator.time), tflops=operator.tflops
+            )
+            if dtype:
+                sizes = {size for matmul in operator.calls.values() if matmul for size in matmul.misaligned}
+                row.dtype, row.misaligned = dtype, sorted(sizes) if is_on_gpu else []
+            rows.append(row)
+    return OperatorTime(
+        name=name, kind=kind, calls=len(total.calls), ms=ms(total.time), tflops=total.tflops, by_shapes=rows
+    )
+
+
+# By cause. The report's rules decide how much of each is too much.
+
+
+class _Case(NamedTuple):
+    place: str
+    #: Such as a collective's name.
+    what: str
+    time: float
+    #: The part of that time that a fix could take away.
+    avoidable: float
+    bytes: int = 0
+
+
+def find_causes(pieces: list[Piece], events: Events, calls: Calls, steps: Steps, blocks: Mapping[str, str]) -> Causes:
+    """`pieces` are in order of time, with their overlaps settled."""
+    return Causes(
+        pageable_copies=_cause_rows(_pageable_copies(pieces), blocks),
+        communication=_cause_rows(_communication(pieces), blocks),
+        unfused_kernels=_cause_rows(_unfused_kernels(pieces), blocks),
+        unfused_attention=_cause_rows(_unfused_attention(pieces), blocks),
+        syncs=_cause_rows(_syncs(events, calls, steps), blocks),
+    )
+
+
+def _cause_rows(cases: Iterator[_Case], blocks: Mapping[str, str]) -> list[Cause]:
+    """The worst places, and then one row for all the others, so that the rows add up."""
+    by_place: defaultdict[tuple[str, str], list[_Case]] = defaultdict(list)
+    for case in cases:
+        by_place[blocks.get(case.place, case.place), case.what].append(case)
+    worst = sorted(by_place.items(), key=lambda entry: -sum(case.avoidable for case in entry[1]))
+    if rest := [case for _, group in worst[_MOST_PLACES:] for case in group]:
+        worst[_MOST_PLACES:] = [(("(elsewhere)", ""), rest)]
+    return [
+        Cause(
+            module=place,
+            what=what,
+            count=len(group),
+            ms=ms(sum(case.time for case in group)),
+            avoidable_ms=ms(sum(case.avoidable for case in group)),
+            bytes=sum(case.bytes for case in group),
+        )
+        for (place, what), group in worst
+    ]
+
+
+def _pageable_copies(pieces: list[Piece]) -> Iterator[_Case]:
+    for piece in pieces:
+        if piece.kind == "copies" and "Pageable" in piece.name:
+            direction = "from the GPU" if "DtoH" in piece.name else "to the GPU"
+            yield _Case(piece.place, direction, piece.end - piece.start, piece.own, piece.bytes)
+
+
+def _communication(pieces: list[Piece]) -> Iterator[_Case]:
+    for piece in pieces:
+        if piece.kind == "communication":
+            operator = "" if piece.call is None or piece.call.operator is None else piece.call.operator.name
+            is_named = operator.startswith(("nccl:", "gloo:"))
+            what = operator if is_named else short_kernel_name(piece.name)
+            yield _Case(piece.place, what, piece.end - piece.start, piece.own)
+
+
+def _unfused_attention(pieces: list[Piece]) -> Iterator[_Case]:
+    """A fused kernel still has to do the matmuls, so only the work between them counts as avoidable."""
+    for piece in pieces:
+        if piece.call is not None and piece.call.unfused_attention and piece.kind != "communication":
+            yield _Case(
+                piece.place, piece.call.unfused_attention, piece.own, 0.0 if piece.kind == "products" else piece.own
+            )
+
+
+def _unfused_kernels(pieces: list[Piece]) -> Iterator[_Case]:
+    """A compiler would make one kernel of each unbroken run of small ones, and it would take as long as the longest."""
+    run: list[Piece] = []
+    for piece in pieces:
+        if piece.kind in ("communication", "copies"):
+            continue
+        could_fuse = _could_fuse(piece)
+        if run and not (could_fuse and _phase(piece) == _phase(run[-1])):
+            yield from _all_but_longest(run)
+            run = []
+        if could_fuse:
+            run.append(piece)
+    yield from _all_but_longest(run)
+
+
+def _could_fuse(piece: Piece) -> bool:
+    call = piece.call
+    if piece.kind != "other_kernels" or call is None or call.operator is None:
+        return False
+    return not call.is_compiled and not call.unfused_attention and is_fusable(piece.name)
+
+
+def _phase(piece: Piece) -> tuple[bool, str]:
+    """A compiler fuses across modules, but not from one pass into the next."""
+    is_backward = piece.call is not None and piece.call.node is not None
+    return is_backward, piece.place if piece.place.startswith("(") else ""
+
+
+def _all_but_longest(run: list[Piece]) -> Iterator[_Case]:
+    longest = max(run, key=lambda piece: piece.own, default=None)
+    return (_Case(piece.place, "", piece.own, 0.0 if piece is longest else piece.own) for piece in run)
+
+
+def _syncs(events: Events, calls: Calls, steps: Steps) -> Iterator[_Case]:
+    """The waits of threads that run operators, without the sync that the profiler makes as it stops."""
+    threads = {host.thread for host in events.ranges if host.role != "annotation"}
+    finished = max((host.end for host in events.ranges if host.role != "annotation"), default=0.0)
+    for wait, call, time in _waits(events, calls):
+        is_profilers = "DeviceSynchronize" in wait.name and wait.start >= finished and not steps.has_work_at(wait.start)
+        if wait.thread in threads and not is_profilers:
+            yield _Case(steps.place(call, wait.start, is_work=False), _waiter(call, wait.name), time, time)
+
+
+def _waits(events: Events, calls: Calls) -> Iterator[tuple[DriverCall, HostCall, float]]:
+    """Each wait's last driver call, what the host was running, and the wait's length.
+
+    Whatever its call is named, a copy to pageable memory blocks until it is done, and one from it may. Torch follows
+    either with a sync of the stream, unless it is `non_blocking`. The copy and that sync are one wait.
+    """
+    copies = {copy.correlation: copy.name for copy in events.device if copy.is_copy and "Pageable" in copy.name}
+    copies.pop(None, None)
+    by_thread: defaultdict[object, list[tuple[DriverCall, HostCall]]] = defaultdict(list)
+    for driver, call in calls.around:
+        if is_wait(driver.name) or driver.correlation in copies:
+            by_thread[driver.thread].append((driver, call))
+    for in_order in by_thread.values():
+        copying = 0.0
+        for (driver, call), following in zip_longest(in_order, in_order[1:]):
+            time, copying = copying + driver.end - driver.start, 0.0
+            copy = copies.get(driver.correlation, "")
+            is_last_in_operator = following is None or following[1] is not call or call.operator is None
+            if copy and not is_last_in_operator and "StreamSynchronize" in following[0].name:
+                copying = time
+            elif is_wait(driver.name) or "DtoH" in copy:
+                yield driver, call, time
+
+
+def _waiter(call: HostCall, driver_call: str) -> str:
+    name = driver_call if call.operator is None else call.operator.name
+    return "aten::item" if name == "aten::_local_scalar_dense" else name

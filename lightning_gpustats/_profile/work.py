@@ -1,12 +1,27 @@
-"""The pieces of work in a trace: kernels and copies on a GPU, or operators on a CPU."""
+"""The pieces of work in a trace, which are kernels and copies on a GPU or operators on a CPU.
+
+Each moment goes to one piece, or to idling, so that the parts add up to the whole.
+"""
 
 import bisect
+import heapq
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
+from operator import attrgetter
 
-from lightning_gpustats._format.profile import BETWEEN_STEPS, COMPILED, EARLIER, OPTIMIZER, OUTSIDE_MODULES, TimeKind
-from lightning_gpustats._profile import names
-from lightning_gpustats._profile.calls import Calls, HostCall
-from lightning_gpustats._profile.events import Events, HostRange
+from lightning_gpustats._format.profile import (
+    BETWEEN_STEPS,
+    COMPILED,
+    EARLIER,
+    OPTIMIZER,
+    OUTSIDE_MODULES,
+    TIME_KINDS,
+    TimeKind,
+)
+from lightning_gpustats._profile.calls import Calls, HostCall, ModuleChanges
+from lightning_gpustats._profile.events import Events, HostRange, kernel_kind
 
 
 @dataclass(slots=True)
@@ -18,10 +33,10 @@ class Piece:
     name: str
     #: None where the launch is not in the trace.
     call: HostCall | None
-    #: A module's name, or one of the names that stand for none.
+    #: A module's name, or a stand-in such as "(optimizer)".
     place: str = OUTSIDE_MODULES
     bytes: int = 0
-    #: The microseconds that it alone accounts for, once overlaps are settled.
+    #: The microseconds that go to this piece, once overlaps are settled.
     own: float = 0.0
     #: How long nothing ran before it.
     idle_before: float = 0.0
@@ -55,6 +70,7 @@ class Steps:
         return number in self._with_work and time <= self._ranges[number].end
 
     def place(self, call: HostCall, time: float, *, is_work: bool = True) -> str:
+        """The `Piece.place` of a call. If the call is work, its step is counted from now on."""
         if self.is_between(time):
             return BETWEEN_STEPS
         if self._ranges and is_work:
@@ -71,7 +87,7 @@ def device_work(events: Events, calls: Calls, steps: Steps) -> list[Piece]:
     pieces = []
     for event in events.device:
         launch, call = launches.get(event.correlation, (None, None))
-        kind = "copies" if event.is_copy else names.kernel_kind(event.name)
+        kind = "copies" if event.is_copy else kernel_kind(event.name)
         if kind not in ("copies", "communication"):
             if call is not None and call.kind != "other_kernels":
                 kind = call.kind
@@ -104,3 +120,63 @@ def host_collectives(events: Events, start: float, end: float) -> list[Piece]:
         for host in events.host_collectives
         if host.start < end and host.end > start
     ]
+
+
+_RANKS = {kind: rank for rank, kind in enumerate(TIME_KINDS)}
+
+
+def settle_overlaps(pieces: list[Piece]) -> None:
+    """Sort the pieces by start, and set their `own` and `idle_before`.
+
+    Where pieces overlap, the time goes to the kind that is earlier in `TIME_KINDS`, and then to the older piece.
+    """
+    pieces.sort(key=attrgetter("start"))
+    running: list[tuple[int, int, Piece]] = []
+    now = busy_until = pieces[0].start
+    for number, piece in enumerate(pieces):
+        _give_out(running, now, piece.start)
+        now = piece.start
+        piece.idle_before, busy_until = max(0.0, now - busy_until), max(busy_until, piece.end)
+        heapq.heappush(running, (_RANKS[piece.kind], number, piece))
+    _give_out(running, now, float("inf"))
+
+
+def _give_out(running: list[tuple[int, int, Piece]], now: float, until: float) -> None:
+    while running and now < until:
+        owner = running[0][2]
+        if owner.end > now:
+            end = min(owner.end, until)
+            owner.own += end - now
+            now = end
+        if owner.end <= until:
+            heapq.heappop(running)
+
+
+def idle_by_place(pieces: list[Piece], calls: Calls, steps: Steps) -> dict[str, float]:
+    """Puts each gap between pieces down to where the host was meanwhile. Call it after `settle_overlaps`."""
+    idle: defaultdict[str, float] = defaultdict(float)
+    for piece in pieces:
+        if not piece.idle_before:
+            continue
+        since = asked = piece.start - piece.idle_before
+        host = None if piece.call is None else piece.call.range
+        if host is not None and host.start > since:
+            asked = min(host.start, piece.start)
+            # Python between operators outside any module belongs to the optimizer if the next operator does.
+            outside = piece.place if piece.place.startswith("(") and piece.place != BETWEEN_STEPS else OUTSIDE_MODULES
+            for module, time in _stretches(since, asked, calls.module_changes[host.thread], steps):
+                idle[module or outside] += time
+        idle[piece.place] += piece.start - asked
+    return idle
+
+
+def _stretches(start: float, end: float, changes: ModuleChanges, steps: Steps) -> Iterator[tuple[str, float]]:
+    """Where one thread was from `start` to `end`, and for how long. The name is empty outside any module."""
+    cuts = sorted((start, *_within(changes.times, start, end), *_within(steps.edges, start, end), end))
+    for since, until in pairwise(cuts):
+        middle = (since + until) / 2
+        yield BETWEEN_STEPS if steps.is_between(middle) else changes.module_at(middle), until - since
+
+
+def _within(times: list[float], start: float, end: float) -> list[float]:
+    return times[bisect.bisect_right(times, start) : bisect.bisect_left(times, end)]

@@ -1,29 +1,40 @@
-"""Explains a trace of the time tracer's in a process of its own, where it cannot hold up the training thread."""
+"""The process that explains a trace of the time tracer's, where it cannot hold up the training thread."""
 
 import gzip
-import json
 import re
 from pathlib import Path
 
+import msgspec
+
+from lightning_gpustats._format import codec
 from lightning_gpustats._profile.explain import explain_trace
 from lightning_gpustats._profile.stream import TraceError
 
-#: The files in a job's folder. The first two are there as it starts.
-SETTINGS, TRACE, RESULT, PACKED_TRACE = "settings.json", "trace.json", "result.json", "trace.json.gz"
+#: The files in a job's folder: those that the worker is given, and those that it leaves.
+SETTINGS, TRACE = "settings.json", "trace.json"
+PROFILE, PROBLEM, PACKED_TRACE = "profile.json", "problem.txt", "trace.json.gz"
 
+# The machine's name and the trace's path are blanked in a trace that is kept, since users share those.
 _IDENTIFYING = re.compile(rb'("(?:host_name|traceName)"\s*:\s*)"[^"]*"')
 
 
+class Settings(msgspec.Struct):
+    #: The first two are as for `explain_trace`.
+    blocks: dict[str, str]
+    is_from_gpu: bool
+    keep_trace: bool
+
+
 def work(folder: str) -> None:
-    """Leaves the profile, or else the `problem`, in `RESULT`."""
+    """Leaves either `PROFILE` or `PROBLEM`, and `PACKED_TRACE` if the trace is to be kept."""
     files = Path(folder)
-    settings = json.loads((files / SETTINGS).read_bytes())
+    settings = msgspec.json.decode((files / SETTINGS).read_bytes(), type=Settings)
     try:
-        result = explain_trace(files / TRACE, blocks=settings["blocks"], is_from_gpu=settings["is_from_gpu"])
+        profile = explain_trace(files / TRACE, blocks=settings.blocks, is_from_gpu=settings.is_from_gpu)
+        (files / PROFILE).write_bytes(codec.encode_line(profile))
     except TraceError as error:
-        result = {"problem": f"the trace {error}"}
-    if settings["keep_trace"]:
+        (files / PROBLEM).write_text(f"the trace {error}", encoding="utf-8")
+    if settings.keep_trace:
         with open(files / TRACE, "rb") as trace, gzip.open(files / PACKED_TRACE, "wb", compresslevel=3) as packed:
             while lines := trace.readlines(2**20):
                 packed.write(_IDENTIFYING.sub(rb'\1""', b"".join(lines)))
-    (files / RESULT).write_text(json.dumps(result), encoding="utf-8")

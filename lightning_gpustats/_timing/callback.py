@@ -1,13 +1,10 @@
-"""Chooses the steps to trace, and passes on what the traces show.
+"""TimeTracerCallback, and its probe, which chooses the steps to trace and logs what the traces show.
 
 A trace runs from the start of one optimizer step to the start of a later one, so each batch has a wait for data in it.
-
-TimeTracerCallback.
 """
 
 import math
 import time
-from typing import Any
 
 import torch
 
@@ -18,8 +15,10 @@ from lightning_gpustats._core.modules import find_modules
 from lightning_gpustats._core.peaks import arithmetic_of, rated_peaks
 from lightning_gpustats._core.probe import Metrics, Probe, Stage, Step, Window
 from lightning_gpustats._core.session import Session
-from lightning_gpustats._format import keys
+from lightning_gpustats._format import codec, keys
+from lightning_gpustats._format.schema import Float32As, Profile, TimeTracerState
 from lightning_gpustats._log import warn_once
+from lightning_gpustats._profile.worker import Settings
 from lightning_gpustats._timing.analysis import Analysis
 from lightning_gpustats._timing.recording import Recording, blocks_of
 from lightning_gpustats._torch.profiler import profiler_is_free
@@ -43,7 +42,7 @@ class TimeProbe(Probe):
         self._analysis: Analysis | None = None
         self._first_logger_step = self._last_logged_step = self._attempts = 0
         self._has_failed = False
-        #: Why there is no profile. Empty once there is one.
+        #: Why there is no profile. Once there is one, this stays empty whatever goes wrong with later traces.
         self._problem = f"the run ended within the warm-up of {warmup} steps"
         self._ordinary_steps, self._ordinary_waits = Mean(), Mean()
         self._due_group: float = math.inf
@@ -55,7 +54,7 @@ class TimeProbe(Probe):
         self._schedule.reserve("trace time", range(first_group, first_group + self._steps + 1))
 
     def _plan_next(self, step_group: int) -> None:
-        """After a trace that was taken, or given up."""
+        """Call after a trace has been taken or given up."""
         began, self._due_group, self._attempts = int(self._due_group), math.inf, 0
         if self._every_n_steps is None:
             self._schedule.reserve("trace time", range(0))
@@ -117,10 +116,10 @@ class TimeProbe(Probe):
 
     def _give_up(self, group: int, problem: str) -> None:
         self._drop_recording()
-        self._note_problem(problem)
+        self._warn_of(problem)
         self._plan_next(group)
 
-    def _note_problem(self, problem: str) -> None:
+    def _warn_of(self, problem: str) -> None:
         self._problem = self._problem and problem
         warn_once(f"time-tracer:{problem}", f"TimeTracerCallback has no trace: {problem}.", this_rank=True)
 
@@ -138,28 +137,28 @@ class TimeProbe(Probe):
 
     def _analyse(self, recording: Recording) -> Analysis:
         loop, folder = self._loop, self._output.folder
-        settings = {
-            "blocks": blocks_of(find_modules(loop.module, None)),
-            "is_from_gpu": loop.device.type == "cuda",
-            "keep_trace": self._keep_trace and folder is not None,
-        }
-        heading = {
-            "step": self._first_logger_step,
-            "time": time.time(),
-            "rank": loop.rank,
-            "rated_tflops": rated_peaks(loop.device),
-            "float32_as": {
-                "matmul": arithmetic_of(torch.float32, loop.device),
-                "convolution": arithmetic_of(torch.float32, loop.device, "convolution"),
-            },
-        }
+        settings = Settings(
+            blocks=blocks_of(find_modules(loop.module, None)),
+            is_from_gpu=loop.device.type == "cuda",
+            keep_trace=self._keep_trace and folder is not None,
+        )
+        heading = Profile(
+            step=self._first_logger_step,
+            time=time.time(),
+            rank=loop.rank,
+            rated_tflops=rated_peaks(loop.device),
+            float32_as=Float32As(
+                matmul=arithmetic_of(torch.float32, loop.device),
+                convolution=arithmetic_of(torch.float32, loop.device, "convolution"),
+            ),
+        )
         return Analysis(recording.export, settings, heading, folder)
 
     def window_closed(self, window: Window) -> Metrics | None:
         if window.stage != "train":
             return None
         self._last_logged_step = window.step
-        return self._take_result() if self._analysis is not None and self._analysis.is_done else None
+        return self._take_result(self._analysis) if self._analysis is not None and self._analysis.is_done else None
 
     def window_timed(self, window: Window) -> None:
         if window.stage == "train" and (steps := window.times.steady.step).count:
@@ -168,20 +167,20 @@ class TimeProbe(Probe):
             self._ordinary_waits.total += steps.count * (window.times.wait_ms or 0.0)
             self._ordinary_waits.count += steps.count
 
-    def _take_result(self) -> Metrics:
-        analysis, self._analysis = self._analysis, None
-        result = {} if analysis is None else analysis.result
-        if "problem" in result:
-            self._note_problem(result["problem"])
-        elif result:
-            self._problem = ""
-            self._describe()
-            return _as_metrics(result)
-        return {}
+    def _take_result(self, analysis: Analysis) -> Metrics:
+        self._analysis, result = None, analysis.result
+        if isinstance(result, str):
+            self._warn_of(result)
+            return {}
+        self._problem = ""
+        self._describe()
+        return _as_metrics(result)
 
     def _describe(self) -> None:
-        times = {"step_ms": self._ordinary_steps.value, "wait_ms": self._ordinary_waits.value}
-        self._output.describe(time_tracer={**times, "problem": self._problem or None})
+        state = TimeTracerState(
+            step_ms=self._ordinary_steps.value, wait_ms=self._ordinary_waits.value, problem=self._problem or None
+        )
+        self._output.describe(time_tracer=codec.to_dict(state))
 
     def run_failed(self, exception: BaseException | None) -> None:
         self._has_failed, self._problem = True, self._problem and "the run ended before a trace was taken"
@@ -191,10 +190,10 @@ class TimeProbe(Probe):
         self._end_recording(self._due_group)
         if self._analysis is not None:
             self._analysis.finish(_AFTER_FAILURE_S if self._has_failed else _AFTER_FINISH_S)
-            if metrics := self._take_result():
+            if metrics := self._take_result(self._analysis):
                 self._backlog.add_late(self._last_logged_step, metrics)
         if self._problem and not self._has_failed:
-            self._note_problem(self._problem)
+            self._warn_of(self._problem)
 
     def close(self) -> None:
         try:
@@ -205,13 +204,13 @@ class TimeProbe(Probe):
         self._describe()
 
 
-def _as_metrics(profile: dict[str, Any]) -> Metrics:
-    batches = profile["steps"] or 1
-    metrics = {keys.STEP_TIME.format(kind=kind): ms / batches for kind, ms in profile["kinds_ms"].items()}
-    if not profile["is_complete"]:  # What is missing from the trace would pass for idling.
+def _as_metrics(profile: Profile) -> Metrics:
+    batches = profile.steps or 1
+    metrics = {keys.STEP_TIME.format(kind=kind): ms / batches for kind, ms in profile.kinds_ms.items()}
+    if not profile.is_complete:  # What is missing from the trace would pass for idling.
         del metrics[keys.STEP_TIME.format(kind="idle")]
-    if profile["is_on_gpu"]:
-        metrics[keys.STEP_SYNCS] = sum(row["count"] for row in profile["causes"]["syncs"]) / batches
+    if profile.is_on_gpu:
+        metrics[keys.STEP_SYNCS] = sum(place.count for place in profile.causes.syncs) / batches
     return metrics
 
 

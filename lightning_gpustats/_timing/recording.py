@@ -1,7 +1,4 @@
-"""Puts a named range around each module's forward. The trace itself links backward to it, by autograd's numbers.
-
-One run of the profiler, which ends early rather than get in the way of the user's.
-"""
+"""One run of the profiler, which ends early rather than get in the way of the user's profiler."""
 
 import contextlib
 import threading
@@ -22,14 +19,16 @@ from lightning_gpustats._torch.operators import custom_operators_dispatched
 from lightning_gpustats._torch.unseen import uncompiled
 
 
-class ModuleMarks:
-    def __init__(self, units: Sequence[TracedModule]) -> None:
-        self._names = {id(unit.called): MODULE_MARK + _as_json_text(unit.name) for unit in units[1:]}
+class _ModuleRanges:
+    """Puts a named range around each module's forward. The trace links backward to it, by autograd's numbers."""
+
+    def __init__(self, modules: Sequence[TracedModule]) -> None:
+        self._names = {id(traced.called): MODULE_MARK + _as_json_text(traced.name) for traced in modules[1:]}
         #: For each thread, the modules that are running and their ranges.
         self._open: defaultdict[int, list[tuple[int, Any]]] = defaultdict(list)
         self._enter, self._exit = private.enter_range, private.exit_range
         self._cancels = [
-            watch_calls(safe_to_watch(units), self),
+            watch_calls(safe_to_watch(modules), self),
             patch.before_compiling(self.stop),
         ]
 
@@ -53,9 +52,9 @@ class ModuleMarks:
             self._exit(running.pop()[1])
 
 
-def blocks_of(units: Sequence[TracedModule]) -> dict[str, str]:
+def blocks_of(modules: Sequence[TracedModule]) -> dict[str, str]:
     """The shared name of each repeated module. Two layers of one class are no repeats if their sizes differ."""
-    kinds = {_as_json_text(unit.name): _class_and_sizes(unit.module) for unit in units[1:]}
+    kinds = {_as_json_text(traced.name): _class_and_sizes(traced.module) for traced in modules[1:]}
     return {name: shared for name, shared in shared_names(kinds, kinds).items() if shared != name}
 
 
@@ -66,14 +65,14 @@ def _class_and_sizes(module: nn.Module) -> str:
 
 
 def _as_json_text(name: str) -> str:
-    """The profiler writes names into its JSON as they are."""
+    """The profiler does not escape the names that it writes, so some characters would break its JSON."""
     return "".join(char if char.isprintable() and char not in '"\\' else "_" for char in name)
 
 
 class Recording:
     """Start one only where `profiler_is_free()`. Starting and stopping both wait for the device."""
 
-    def __init__(self, device: torch.device, units: Sequence[TracedModule]) -> None:
+    def __init__(self, device: torch.device, modules: Sequence[TracedModule]) -> None:
         self._device = device
         self._thread = threading.get_ident()
         self._step_range: Any = None
@@ -81,7 +80,7 @@ class Recording:
         self.is_on = True
         #: Whether the user's profiler has started since. Our results are then no longer safe to read.
         self.gave_way = False
-        #: Whether it stopped inside a batch.
+        #: Whether the recording stopped inside a batch.
         self.is_partial = False
         activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (device.type == "cuda")]
         self._profiler = torch.profiler.profile(activities=activities, record_shapes=True)
@@ -91,7 +90,7 @@ class Recording:
             cleanup.callback(self._stop_profiler)
             cleanup.callback(self.batch_ended)
             cleanup.enter_context(custom_operators_dispatched())
-            cleanup.callback(ModuleMarks(units).stop)
+            cleanup.callback(_ModuleRanges(modules).stop)
             cleanup.callback(patch.before_fork(self._stop_early))
             for name in ("user_prepares_profiler", "user_enables_profiler"):
                 cleanup.callback(patch.before_call(name, self._give_way))
@@ -131,6 +130,7 @@ class Recording:
         self._stop_early()
 
     def _stop_early(self) -> None:
-        if threading.get_ident() == self._thread:  # No other thread can stop it, nor does a fork from one inherit it.
+        # Only the thread that started the profiler can stop it, and a fork from another thread does not inherit it.
+        if threading.get_ident() == self._thread:
             with contextlib.suppress(Exception):  # This runs inside the user's code.
                 self.stop()

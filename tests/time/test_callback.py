@@ -173,6 +173,16 @@ def test_training_goes_on_during_the_analysis_and_later_traces_wait_their_turn(t
     assert 20 < second[0] < 33
 
 
+def test_the_worker_ignores_the_users_environment_and_never_imports_torch(tmp_path, monkeypatch, messages):
+    for name in ("sitecustomize", "usercustomize", "msgspec", "gzip"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit(3)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(analysis, "_WORKER", f"{analysis._WORKER}; assert not {{'torch', 'site'}} & set(sys.modules)")
+    make_trainer(tmp_path, [TimeTracerCallback(warmup=1, steps=1)]).fit(Task(), loader(3))
+    assert (traces(tmp_path), messages.warnings) == ([(1, 1)], [])
+
+
 @pytest.mark.parametrize(("wait", "warmup"), [(0, 0), (0, 6), (4, 1)], ids=["running", "warming up", "starts later"])
 def test_it_gives_way_to_the_users_profiler(tmp_path, messages, wait, warmup):
     schedule = torch.profiler.schedule(wait=wait, warmup=warmup, active=6, repeat=1)

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from lightning_gpustats._format.codec import to_dict
 from lightning_gpustats._profile.explain import explain_trace
 from tests.report.support import assert_quiet, budget, command, findings, report, window, write_run
 from tests.time.traces import ALL_REDUCE, TraceWriter
@@ -12,7 +13,7 @@ from tests.time.traces import ALL_REDUCE, TraceWriter
 def traced_run(folder, trace, changes=(), **description):
     """A run whose ordinary batches take 99 ms after a wait of 1 ms, but for `changes`."""
     write_run(folder, [window(number, changes) for number in range(6)], time_budget=budget(training=6), **description)
-    record = {"format_version": 1, "step": 10, **explain_trace(trace.write(folder / "trace.json"))}
+    record = {"format_version": 1, **to_dict(explain_trace(trace.write(folder / "trace.json"))), "step": 10}
     (folder / "gpustats" / "time-rank0.jsonl").write_text(json.dumps(record) + '\n{"format_version": 1, "sp')
     return folder
 
@@ -209,8 +210,8 @@ def with_host_work(launches=0):
 
 
 def test_idle_time_goes_to_where_the_host_was_and_not_to_the_next_kernel(tmp_path):
-    modules = explain_trace(with_host_work().write(tmp_path / "trace.json"))["modules"]
-    assert {module["name"]: module["own_ms"].get("idle", 0) for module in modules} == pytest.approx(
+    modules = explain_trace(with_host_work().write(tmp_path / "trace.json")).modules
+    assert {module.name: module.own_ms.get("idle", 0) for module in modules} == pytest.approx(
         {"tokenizer": 80, "(outside modules)": 8, "(between steps)": 30, "net": 0}, abs=0.05
     )
 

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from lightning_gpustats import load_report
 from lightning_gpustats._profile import stream
+from lightning_gpustats._profile.explain import explain_trace
 from tests.report.support import command, refusal, report
 from tests.support import ROOT
 from tests.time.traces import ALL_REDUCE, ELEMENTWISE, TraceWriter
@@ -186,6 +187,15 @@ def test_the_reader_agrees_with_json_wherever_its_window_ends(tmp_path, monkeypa
     found = {}
     assert list(stream.read_events(tmp_path / "trace.json", found)) == events
     assert found == header
+
+
+@pytest.mark.parametrize("name", ["trace.json", "trace.json.gz"])
+def test_progress_rises_to_the_whole_file(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(stream, "_CHUNK", 1000)
+    fractions = []
+    explain_trace(two_steps().write(tmp_path / name), on_progress=fractions.append)
+    assert fractions == sorted(fractions)
+    assert 0 < fractions[0] <= fractions[-2] <= fractions[-1] == 1
 
 
 def test_invalid_bytes_control_characters_and_markup_stay_text(tmp_path):

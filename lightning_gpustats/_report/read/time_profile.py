@@ -218,10 +218,11 @@ def looks_like_trace(path: Path) -> bool:
 
 def read_trace(path: Path) -> TimeProfile:
     # Imported here, since most reports are of runs and should start fast.
+    from lightning_gpustats._format import codec
     from lightning_gpustats._profile.explain import explain_trace
     from lightning_gpustats._profile.stream import TraceError
 
     try:
-        return TimeProfile(explain_trace(path))
+        return TimeProfile(codec.to_dict(explain_trace(path)))
     except TraceError as error:
         raise ReportError(f"{path} {error}.") from None

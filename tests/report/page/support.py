@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from lightning_gpustats._format.codec import to_dict
 from lightning_gpustats._profile.explain import explain_trace
 from tests.report.support import STORED_RUN, budget, write_run
 from tests.time.traces import TraceWriter
@@ -61,7 +62,7 @@ def write_trace(path):
 def run_with_every_section(folder):
     """The stored run, which has ranks and a memory trace, with a trace of time."""
     shutil.copytree(STORED_RUN, folder, dirs_exist_ok=True)
-    write_file(folder, "time-rank0.jsonl", **explain_trace(write_trace(folder / "trace.json")))
+    write_file(folder, "time-rank0.jsonl", **to_dict(explain_trace(write_trace(folder / "trace.json"))))
     return folder
 
 

@@ -1,7 +1,6 @@
-"""FLOPs, and fitness for tensor cores, from the shapes that a trace records.
+"""FLOP formulas on plain shapes, and their use on the arguments that a trace records. A multiply-add is two FLOPs.
 
-The formulas are those of `_measure/flops`, for the operators whose recorded arguments are enough. Those need torch,
-which a trace's reader may lack, so a test holds the two equal.
+`_flops/formulas.py` applies the same three formulas to live operators, so a trace and MFUMonitor agree.
 """
 
 import json
@@ -9,17 +8,42 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-_DTYPES = {"float": "fp32", "double": "fp64", "c10::Half": "fp16", "c10::BFloat16": "bf16", "signed char": "int8"}
-#: Tensor cores read rows in pieces of 16 bytes.
-ALIGNMENT = {"fp32": 4, "fp16": 8, "bf16": 8, "fp8": 16, "int8": 16}
-
 Shape = Sequence[int]
 
 
-class TracedProduct(NamedTuple):
+def matmul_flops(left: Shape, right: Shape) -> int:
+    """Every element of `left` meets one row of `right`, which may be a vector."""
+    return 2 * math.prod(left) * (right[-1] if len(right) > 1 else 1)
+
+
+def convolution_flops(inputs: Shape, weight: Shape, outputs: Shape, *, transposed: bool) -> int:
+    """The FLOPs of forward, or of one gradient, whatever the groups.
+
+    Each element of the output meets one filter, `weight[i]`. In a transposed convolution, each of the input does.
+    """
+    return 2 * math.prod(inputs if transposed else outputs) * math.prod(weight[1:])
+
+
+def attention_flops(query: Shape, keys: float, value: Shape, *, is_backward: bool) -> tuple[float, float]:
+    """The model FLOPs of fused attention in which each query meets `keys` keys, and the FLOPs that it recomputes."""
+    # Counting by the query's heads is right for grouped-query attention too.
+    pairs = math.prod(query[:-1]) * keys
+    scores, mixing = 2 * pairs * query[-1], 2 * pairs * value[-1]
+    # Backward has two gradients for each matmul. A fused kernel keeps no scores, so it works them out again.
+    return (2 * (scores + mixing), scores) if is_backward else (scores + mixing, 0)
+
+
+# The operators in a trace
+
+_DTYPES = {"float": "fp32", "double": "fp64", "c10::Half": "fp16", "c10::BFloat16": "bf16", "signed char": "int8"}
+#: Tensor cores read rows in pieces of 16 bytes, which hold this many values.
+_ALIGNMENT = {"fp32": 4, "fp16": 8, "bf16": 8, "fp8": 16, "int8": 16}
+
+
+class TracedMatmul(NamedTuple):
     flops: float
     dtype: str
-    #: The sizes that keep it off the fast tensor-core kernels.
+    #: The sizes that keep the matmul off the fast tensor-core kernels.
     misaligned: tuple[int, ...]
 
 
@@ -41,7 +65,7 @@ def _matrices(left: int) -> Callable[[_RecordedArguments], _Counted]:
     def formula(call: _RecordedArguments) -> _Counted:
         first, second = call.shapes[left : left + 2]
         rows = [max(strides[-2:]) for strides in call.strides[left : left + 2]] or [first[-1]]
-        return 2 * math.prod(first) * second[-1], left, [*rows, second[-1]]
+        return matmul_flops(first, second), left, [*rows, second[-1]]
 
     return formula
 
@@ -54,24 +78,23 @@ def _channels(weight: Shape, groups: int) -> list[int]:
 def _convolution(call: _RecordedArguments) -> _Counted:
     inputs, weight = call.shapes[:2]
     stride, padding, dilation, is_transposed = map(call.scalar, range(3, 7))
-    positions = 1
+    outputs = [inputs[0], weight[0]]  # A trace has no shapes of results. A transposed convolution needs none.
     for axis, (size, kernel) in enumerate(zip(inputs[2:], weight[2:], strict=True)):
         pad, spread, step = (setting[axis % len(setting)] for setting in (padding, dilation, stride))
-        positions *= size if is_transposed else (size + 2 * pad - spread * (kernel - 1) - 1) // step + 1
-    return 2 * inputs[0] * positions * math.prod(weight), 1, _channels(weight, call.scalar(8))
+        outputs.append((size + 2 * pad - spread * (kernel - 1) - 1) // step + 1)
+    return convolution_flops(inputs, weight, outputs, transposed=is_transposed), 1, _channels(weight, call.scalar(8))
 
 
 def _convolution_backward(call: _RecordedArguments) -> _Counted:
     outputs, inputs, weight = call.shapes[:3]
-    each = 2 * math.prod(inputs if call.scalar(7) else outputs) * math.prod(weight[1:])
+    each = convolution_flops(inputs, weight, outputs, transposed=call.scalar(7))
     return each * sum(call.scalar(10)[:2]), 2, _channels(weight, call.scalar(9))
 
 
 def _attention(*, is_backward: bool) -> Callable[[_RecordedArguments], _Counted]:
     def formula(call: _RecordedArguments) -> _Counted:
         query, key, value = call.shapes[is_backward : is_backward + 3]
-        forward = 2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
-        return forward * (1 + is_backward), 0, [query[-1]]
+        return attention_flops(query, key[-2], value, is_backward=is_backward)[0], 0, [query[-1]]
 
     return formula
 
@@ -92,7 +115,7 @@ _FORMULAS: dict[str, Callable[[_RecordedArguments], _Counted]] = {
 }
 
 
-def product_of(operator: str, recorded: dict[str, Any]) -> TracedProduct | None:
+def matmul_of(operator: str, recorded: dict[str, Any]) -> TracedMatmul | None:
     """None unless the operator has a formula and the event's `args` hold all that it needs."""
     if (formula := _FORMULAS.get(operator)) is None:
         return None
@@ -107,10 +130,10 @@ def product_of(operator: str, recorded: dict[str, Any]) -> TracedProduct | None:
         dtype = "fp8" if "Float8" in recorded_type else _DTYPES.get(recorded_type)
         if dtype is None or not 0 < flops < 1e30:
             return None
-        misaligned = {int(size) for size in rows if size > 1 and size % ALIGNMENT.get(dtype, 1)}
+        misaligned = {int(size) for size in rows if size > 1 and size % _ALIGNMENT.get(dtype, 1)}
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError):
         return None
-    return TracedProduct(float(flops), dtype, tuple(sorted(misaligned)))
+    return TracedMatmul(float(flops), dtype, tuple(sorted(misaligned)))
 
 
 def shapes_of(recorded: dict[str, Any]) -> str:
