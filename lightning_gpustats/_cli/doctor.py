@@ -15,7 +15,6 @@ from typing import Any
 from lightning_gpustats import __version__
 from lightning_gpustats._format import units
 from lightning_gpustats._report.diagnosis import JSON_FORMAT_VERSION
-from lightning_gpustats._report.read import fields
 from lightning_gpustats._report.render.terminal import Screen
 
 _PACKAGES = ("torch", "lightning", "pytorch-lightning", "nvidia-ml-py", "plotly", "jinja2")
@@ -83,7 +82,7 @@ def _ask_hardware(timeout_s: float) -> tuple[dict[str, Any], list[str]]:
             if line is None:
                 return found, [f"{stage} failed to start: {last_words or 'it crashed with no message'}"]
             if line.startswith('{"checkup"'):
-                found.update(fields.mapping(json.loads(line)["checkup"]))
+                found.update(json.loads(line)["checkup"])
             else:
                 last_words = line.strip() or last_words
         return found, []

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 from lightning_gpustats._core.loggers import describe_loggers
 from lightning_gpustats._core.loop import Loop
 from lightning_gpustats._core.modules import model_checksum
-from lightning_gpustats._format import codec, runfiles
+from lightning_gpustats._format import codec, runfiles, schema
 from lightning_gpustats._format.keys import name_for_key
 from lightning_gpustats._format.processes import identify_this_process
 from lightning_gpustats._format.runfiles import RunFolder
 from lightning_gpustats._report.errors import ReportError
 from lightning_gpustats._report.read import fields
-from lightning_gpustats._report.read.ending import Heartbeat
+from lightning_gpustats._report.read.ending import Liveness
 from lightning_gpustats._report.read.load import QUICK, load_run
 
 # No thread renews a claim, and setup may take hours. To respect a dead job's claim only costs a folder.
@@ -36,9 +36,9 @@ class _Stored(NamedTuple):
         return cls(folder, description if description.pop("format_version", None) == runfiles.FORMAT_VERSION else {})
 
     @property
-    def heartbeat(self) -> Heartbeat | None:
+    def heartbeat(self) -> Liveness | None:
         beat = self.folder.read_json(runfiles.HEARTBEAT) if self.description.get("status") == "running" else None
-        return Heartbeat(beat, time.time(), self.folder.inode) if beat else None
+        return Liveness(codec.convert(beat, schema.Heartbeat), time.time(), self.folder.inode) if beat else None
 
     @property
     def may_be_running(self) -> bool:
@@ -194,7 +194,11 @@ class RunHome:
         folder.write_json(self._claim_file, self._sign_of_life(folder, _CLAIM_LASTS_S))
         others = [name for name in folder.names(runfiles.CLAIM_FILE) if name != self._claim_file]
         records = (folder.read_json(name) or {} for name in others)
-        claims = (Heartbeat(record, time.time(), folder.inode) for record in records if not record.get("has_failed"))
+        claims = (
+            Liveness(codec.convert(record, schema.Claim), time.time(), folder.inode)
+            for record in records
+            if not record.get("has_failed")
+        )
         if not all(claim.has_stopped for claim in claims) or _Stored.read(folder).may_be_running:
             folder.remove(self._claim_file)
             return False

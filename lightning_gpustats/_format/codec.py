@@ -90,6 +90,12 @@ def decode_lines(lines: Iterable[bytes], schema: type[RecordT], path: object = "
     return (record for line in lines if (record := decode(line, schema, path)) is not None)
 
 
+def convert(record: object, schema: type[RecordT]) -> RecordT:
+    """A record as `decode` would give it after a trip through a file."""
+    converted: RecordT = _salvage(_made_safe(msgspec.to_builtins(record)), schema, "", [])
+    return converted
+
+
 def _parse(content: bytes) -> Any:
     if not _TINY_NUMBER.search(content):
         try:

@@ -16,6 +16,7 @@ from msgspec import Meta, Struct, field
 from lightning_gpustats._format import keys
 from lightning_gpustats._format.keys import Bucket
 from lightning_gpustats._format.profile import TimeKind
+from lightning_gpustats._format.units import MIB
 
 #: No measurement comes near this, and products of a few values below it stay finite.
 LARGEST = 1e30
@@ -122,18 +123,16 @@ class Totals(Struct):
     stages: dict[Stage, StageTotals] = {}
     #: By the key `gpu{i}/energy_j`.
     energy: dict[str, CardEnergy] = {}
-    #: The `time` of the last row that was added.
+    #: The `time` of the last window that was added.
     until: Amount = 0.0
 
     def add(self, row: Row, loop: LoopKind) -> None:
-        if not row.batches:
-            return
-        self.until = row.time or self.until
-        if row.stage == "train":
+        stage = self.stages.setdefault(row.stage, StageTotals())
+        if row.batches:
+            self.until, stage.last_step = row.time or self.until, row.step
+        if row.batches and row.stage == "train":
             self.samples = None if self.samples is None or row.samples is None else self.samples + row.samples
             self.tokens = None if self.tokens is None or row.tokens is None else self.tokens + row.tokens
-        stage = self.stages.setdefault(row.stage, StageTotals())
-        stage.last_step = row.step
         for logged_key in [key for key in row.metrics if key.endswith((_ENERGY, _PEAK))]:
             key, value = logged_key.removeprefix(f"{row.stage}/"), row.metrics[logged_key]
             if not 0 <= value < LARGEST:
@@ -147,7 +146,7 @@ class Totals(Struct):
 # run.json
 
 
-class Versions(Struct, omit_defaults=True):
+class Versions(Struct, frozen=True, omit_defaults=True):
     lightning_gpustats: str = _always("")
     #: None in a plain loop.
     lightning: str | None = None
@@ -175,7 +174,7 @@ class Device(Struct, omit_defaults=True):
     multiprocessors: Count | None = None
 
 
-class Tf32(Struct):
+class Tf32(Struct, frozen=True):
     """Whether float32 work could use TF32 at the start of the run."""
 
     matmul: bool | None = None
@@ -192,11 +191,11 @@ class Loader(Struct, omit_defaults=True):
     samples: Count | None = None
 
 
-class Host(Struct, omit_defaults=True):
+class Host(Struct, frozen=True, omit_defaults=True):
     shm_limit_mib: Amount | None = None
 
 
-class SampleElements(Struct):
+class SampleElements(Struct, frozen=True):
     """The elements in one sample of a training batch."""
 
     fewest: Amount = 0
@@ -213,7 +212,7 @@ class NvmlCard(Struct, omit_defaults=True):
     missing: dict[str, str] = _always({})
 
 
-class Nvml(Struct):
+class Nvml(Struct, frozen=True):
     driver: str | None = None
     #: By CUDA index.
     cards: dict[str, NvmlCard] = {}
@@ -250,7 +249,7 @@ class Recompilation(Struct):
     guard: str = ""
 
 
-class TimeTracerState(Struct):
+class TimeTracerState(Struct, frozen=True):
     #: Means of the batches that were not traced.
     step_ms: Amount | None = None
     wait_ms: Amount | None = None
@@ -270,7 +269,7 @@ class SyncPlace(Struct):
     wait_ms: Amount = 0.0
 
 
-class HostSyncs(Struct, omit_defaults=True):
+class HostSyncs(Struct, frozen=True, omit_defaults=True):
     """Only release 0.2.0 wrote this section."""
 
     steps: Count | None = None
@@ -279,7 +278,7 @@ class HostSyncs(Struct, omit_defaults=True):
     problem: str | None = None
 
 
-class Flops(Struct):
+class Flops(Struct, frozen=True):
     peak_tflops: Amount | None = None
     peak_source: Literal["rated", "given", "measured"] | None = None
     peak_reference: str | None = None
@@ -298,7 +297,10 @@ class Flops(Struct):
 
 
 class RunFile(Struct, omit_defaults=True):
-    """The machine, the loop's settings and the run's status. `RunFile()` stands for a run that has no such file."""
+    """The machine, the loop's settings and the run's status.
+
+    A frozen section is left out of the file until a writer replaces its default, so a reader needs no test for None.
+    """
 
     #: A random id, repeated in each row.
     run: str = ""
@@ -322,7 +324,7 @@ class RunFile(Struct, omit_defaults=True):
     callbacks: list[str] = _always([])
     #: The arguments of `GPUStatsMonitor` that were False, each with its keys.
     switched_off: dict[str, list[str]] | None = None
-    versions: Versions | None = None
+    versions: Versions = Versions()
 
     loop: LoopKind = _always("trainer")
     #: The module's class.
@@ -341,21 +343,21 @@ class RunFile(Struct, omit_defaults=True):
     expandable_segments: bool | None = None
     async_checkpoints: bool | None = None
     cpu_cores: Count | None = _always(None)
-    host: Host | None = None
-    tf32: Tf32 | None = None
+    host: Host = Host()
+    tf32: Tf32 = Tf32()
     #: The allocator's high-water mark from before the run began.
     earlier_peak_mib: Amount | None = _always(None)
     train_loaders: list[Loader] | None = None
-    sample_elements: SampleElements | None = None
+    sample_elements: SampleElements = SampleElements()
     #: Those of rank zero's node.
     devices: list[Device] = []
-    nvml: Nvml | None = None
+    nvml: Nvml = Nvml()
 
     time_budget: TimeBudget | None = None
     recompilations: list[Recompilation] | None = None
-    time_tracer: TimeTracerState | None = None
-    host_syncs: HostSyncs | None = None
-    flops: Flops | None = None
+    time_tracer: TimeTracerState = TimeTracerState()
+    host_syncs: HostSyncs = HostSyncs()
+    flops: Flops = Flops()
     totals: Totals | None = None
 
 
@@ -490,6 +492,22 @@ class ModuleMemory(Struct, omit_defaults=True):
     #: The names of the parameters that the module uses. An out-of-memory report leaves them out.
     uses: list[str] | None = None
 
+    @property
+    def parameter_mib(self) -> float:
+        return self.parameter_bytes / MIB
+
+    @property
+    def activation_mib(self) -> float:
+        return self.activation_bytes / MIB
+
+    @property
+    def peak_mib(self) -> float:
+        return self.peak_bytes / MIB
+
+    @property
+    def total_mib(self) -> float:
+        return self.parameter_mib + self.activation_mib
+
 
 class MemoryEvents(Struct):
     """Columns of equal length, with a row for each start and end of a module's call."""
@@ -599,9 +617,13 @@ class ModuleTime(Struct):
     count: Count = 1
     forward_ms: Amount = 0.0
     backward_ms: Amount = 0.0
-    #: These two leave out the module's children. The parts are the kinds of time, less "recomputation", and that.
+    #: These two leave out the module's children. The parts are the kinds of time, with "recomputation" apart.
     own_ms: dict[str, Amount] = {}
     own_launches: Count = 0
+
+    @property
+    def ms(self) -> float:
+        return self.forward_ms + self.backward_ms
 
 
 class OperatorShapes(Struct, omit_defaults=True):

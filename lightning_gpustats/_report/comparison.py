@@ -210,18 +210,17 @@ class Comparison:
 
 def _settings(diagnosis: Diagnosis) -> dict[str, Any]:
     description, trace = diagnosis.run.description, diagnosis.run.trace
-    pinned = description.loader_setting("pin_memory")
     settings = {
         "model": description.model,
         "devices": ", ".join(sorted({device.name for device in description.devices})),
         "world_size": description.world_size,
         "strategy": description.strategy,
         "precision": description.precision,
-        "tf32": description.matmul_tf32 if isinstance(description.matmul_tf32, bool) else None,
-        "batch_size": description.loader_setting("batch_size") or (trace.batch_size if trace else None),
-        "accumulate_grad_batches": description.accumulation if description.exists else None,
-        "num_workers": description.loader_setting("num_workers"),
-        "pin_memory": None if pinned is None else bool(pinned),
-        **description.versions,
+        "tf32": description.tf32.matmul,
+        "batch_size": description.loader.batch_size or (trace.batch_size if trace else None),
+        "accumulate_grad_batches": description.accumulate_grad_batches if description.exists else None,
+        "num_workers": description.loader.num_workers,
+        "pin_memory": description.loader.pin_memory,
+        **description.known_versions,
     }
     return {name: value for name, value in settings.items() if value not in (None, "")}

@@ -202,7 +202,7 @@ def diagnose(run: Run, *, without: Collection[str] = ()) -> Diagnosis:
 def _remedy_for(bucket: str, run: Run) -> str:
     """For the buckets that no rule covers."""
     remedy = " A longer run spends a far smaller share on that." if bucket in ("startup", "monitoring") else ""
-    if bucket == "monitoring" and (steps := run.description.counted_steps):
+    if bucket == "monitoring" and (steps := run.description.flops.counted_steps):
         remedy += f" FLOPs were counted in {units.counted(steps, 'step')}; MFUMonitor(flops_per_batch=...) avoids that."
     return remedy
 
@@ -273,16 +273,17 @@ def _notes_on_flops(run: Run, summary: Mapping[str, float]) -> list[str]:
         notes.append('The device has no known peak: MFUMonitor(peak_tflops="measure") gives MFU.')
     if summary.get("mfu", 0) > 1:
         notes.append(
-            f"An MFU of {units.percent(summary['mfu'])} cannot be right: the {description.peak_source or 'logged'} "
+            f"An MFU of {units.percent(summary['mfu'])} cannot be right: the "
+            f"{description.flops.peak_source or 'logged'} "
             "peak is too low for this device, or the FLOPs are too high, as when kernels skip work that is counted."
         )
-    if description.uncounted_operators:
-        notes.append(f"FLOPs leave out {', '.join(description.uncounted_operators[:5])}, so MFU is too low.")
-    if description.inference_error > keys.FLOPS_TOLERANCE:
-        error = units.percent(description.inference_error)
+    if description.flops.uncounted_operators:
+        notes.append(f"FLOPs leave out {', '.join(description.flops.uncounted_operators[:5])}, so MFU is too low.")
+    if description.flops.inference_error > keys.FLOPS_TOLERANCE:
+        error = units.percent(description.flops.inference_error)
         notes.append(f"FLOPs and MFU may be off by about {error}: counted steps lay that far from their prediction.")
-    if description.windows_without_flops:
-        rows = units.counted(description.windows_without_flops, "row")
+    if description.flops.windows_left_out:
+        rows = units.counted(description.flops.windows_left_out, "row")
         notes.append(f"FLOPs and MFU are left out of {rows}, whose steps could not be predicted from those counted.")
     return notes
 

@@ -5,9 +5,10 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from lightning_gpustats._format.schema import ModuleMemory
 from lightning_gpustats._format.units import MIB
 from lightning_gpustats._report.allocator import Request
-from lightning_gpustats._report.read.traced_step import ModuleMemory, TracedStep
+from lightning_gpustats._report.read.traces import TracedStep
 
 #: The allocator's gaps settle within this many steps.
 _STEPS = 3
@@ -76,7 +77,7 @@ class ScalableStep:
     """
 
     def __init__(self, trace: TracedStep, *, autocasts: bool) -> None:
-        first = trace.events[0]
+        first = trace.timeline[0]
         # Between steps there are workspaces and gradient buckets, which are fixed, and the batch itself, which is not.
         self._standing_mib = max(0.0, first.allocated_mib - first.model_data_mib - trace.batch_mib)
         self.intervals = list(self._split(trace, autocasts))
@@ -128,7 +129,7 @@ class ScalableStep:
         # Autocast keeps a half-size copy of each such weight from its forward until its backward.
         copies: dict[str, float] = {}
         copies_mib = 0.0
-        for before, event in itertools.pairwise([trace.events[0], *trace.events]):
+        for before, event in itertools.pairwise([trace.timeline[0], *trace.timeline]):
             product = products.get(event.module) if event.edge == "after" else None
             if product and autocasts and event.phase == "forward" and product.name not in copies:
                 copy_mib = (product.parameter_mib or 0) / 2

@@ -74,7 +74,7 @@ def _check_is_the_job_meant(a: Run, b: Run) -> None:
     to_insist = f" To gate on the older run, give {b.path}." if b.was_picked else ""
     if b.later_attempt:
         raise ReportError(f"No gate can pass on {b.path}. {b.later_attempt}{to_insist}")
-    is_copy = baseline.started is not None and (baseline.run_id, baseline.started) == (judged.run_id, judged.started)
+    is_copy = baseline.started is not None and (baseline.run, baseline.started) == (judged.run, judged.started)
     if is_copy or _source(a).samefile(_source(b)):
         raise ReportError(f"{b.path} holds the same run as {a.path}, so no gate can pass. Did the second job start?")
     if b.was_picked and (judged.call_started or judged.ended or math.inf) < (baseline.started or 0):

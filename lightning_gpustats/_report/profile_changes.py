@@ -47,7 +47,9 @@ def profile_changes(a: Waterfall | None, b: Waterfall | None) -> ProfileChanges 
 
 
 def _kinds(waterfall: Waterfall) -> dict[str, float]:
-    kinds = {kind: waterfall.ms_per_batch(ms) for kind, ms in waterfall.profile.kinds_ms.items() if kind != "idle"}
+    kinds: dict[str, float] = {
+        kind: waterfall.ms_per_batch(ms) for kind, ms in waterfall.profile.kinds_ms.items() if kind != "idle"
+    }
     return {**kinds, "idle": max(0.0, waterfall.batch_ms - sum(kinds.values()))}
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lightning_gpustats import MFUMonitor
-from lightning_gpustats._report.read.excerpt import RowLimit
+from lightning_gpustats._report.read.files import RowLimit
 from lightning_gpustats._report.read.load import THOROUGH, load_run
 from lightning_gpustats._report.read.summary import summarise
 from tests.report.support import CARD, assert_quiet, findings, report, unchecked, window, write_run
@@ -175,7 +175,7 @@ CALLS = [("train", 0, 7001), ("train", 69_000, 2), ("train", 69_000, 3), ("train
 
 @pytest.mark.parametrize("kind", ["run files", "csv"])
 def test_a_long_run_has_exact_totals_over_a_resume_and_a_test(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr("lightning_gpustats._report.read.last_rows._BLOCK_BYTES", 2**11)
+    monkeypatch.setattr("lightning_gpustats._report.read.files._BLOCK_BYTES", 2**11)
     rows = [(stage, first + 10 * n + 9, 10.0 * (n + 1)) for stage, first, count in CALLS for n in range(count)]
     if kind == "csv":
         lines = (f"5,{j},,{step}\n" if stage == "train" else f",,{j},{step}\n" for stage, step, j in rows)

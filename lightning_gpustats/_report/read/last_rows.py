@@ -4,29 +4,16 @@ A stage's last row has its number of steps. Energy and the allocator's peak are 
 `fit`, `validate`, `test` or `predict` has theirs.
 """
 
-import io
 import itertools
-from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
-
-from lightning_gpustats._report.read.energy import function_of
-from lightning_gpustats._report.read.excerpt import JoinedFiles
+from collections.abc import Callable, Iterable
 
 #: Gives a line's stage and the first card's energy, if it has any. None for a line that is not a row of ours.
 Skim = Callable[[bytes], tuple[str, float | None] | None]
 
-_BLOCK_BYTES = 2**16
 # Once a call has run for this many blocks, a new one cannot catch up with its energy within a single block.
 _BLOCKS_TO_SETTLE = 16
 # Bounds the memory that a file whose energy goes up and down can take.
 _MOST_BYTES = 8 * 2**20
-
-
-def blocks_of_lines(parts: list[Path]) -> Iterator[list[bytes]]:
-    """`read_excerpt` has refused any file with a line too long to hold."""
-    with io.BufferedReader(JoinedFiles(parts), 2**18) as file:
-        while block := file.readlines(_BLOCK_BYTES):
-            yield block
 
 
 def last_rows(blocks: Iterable[list[bytes]], skim: Skim) -> dict[int, bytes]:
@@ -45,6 +32,10 @@ def last_rows(blocks: Iterable[list[bytes]], skim: Skim) -> dict[int, bytes]:
                 if (skimmed := skim(row[1])) and search.add(row, *skimmed):
                     calm_blocks = 0
     return search.rows
+
+
+def function_of(stage: str) -> str:
+    return "fit" if stage in ("train", "val") else stage
 
 
 class _Search:

@@ -1,21 +1,35 @@
-"""From a path to a Run."""
+"""From a path to a Run. The files may be unfinished or cut short, and the memory snapshot is never unpickled."""
 
+import contextlib
 import itertools
+import math
 import os
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
-from lightning_gpustats._format import keys, runfiles, units
+import msgspec
+
+from lightning_gpustats._format import codec, keys, runfiles, schema, units
+from lightning_gpustats._format.card_errors import CardError
 from lightning_gpustats._report.errors import NoRunYet, ReportError
-from lightning_gpustats._report.read import run_files
-from lightning_gpustats._report.read.card_errors import read_card_errors
 from lightning_gpustats._report.read.description import RunDescription
-from lightning_gpustats._report.read.ending import RunEnding, work_out_ending
-from lightning_gpustats._report.read.excerpt import RowLimit
+from lightning_gpustats._report.read.ending import RankFailure, RankStall, RecordedError, RunEnding, work_out_ending
+from lightning_gpustats._report.read.files import RowLimit, blocks_of_lines, read_document, read_excerpt, read_tail
 from lightning_gpustats._report.read.locate import CSV, locate, run_files_folder
 from lightning_gpustats._report.read.metrics_csv import read_csv
-from lightning_gpustats._report.read.run import MetricsLog, Run
-from lightning_gpustats._report.read.time_profile import looks_like_trace, read_latest_profile, read_trace
+from lightning_gpustats._report.read.run import LoggedWindow, MetricsLog, Run, measurement
+from lightning_gpustats._report.read.spellings import recognise
+from lightning_gpustats._report.read.traces import FailedStep, TimeProfile, TracedStep
+
+_PROFILER_TRACE_START = re.compile(rb'\x1f\x8b|\s*(\{\s*"|\[\s*\{)')
+# How much is read from the end of a file.
+_PROFILE_BYTES = 4 * 2**20
+_ERROR_BYTES = 2**20
+_UNCOUNTED_ROW_BYTES = 2**20
+
+_RankRecord = TypeVar("_RankRecord", RankFailure, RankStall, FailedStep)
 
 
 class ReadLimits(NamedTuple):
@@ -26,6 +40,7 @@ class ReadLimits(NamedTuple):
     oom_reports: int
     #: Of failures, and of stalls.
     rank_files: int
+    #: Whether to pass over the whole of a long file whose totals were not stored.
     exact_totals: bool
 
 
@@ -42,31 +57,17 @@ QUICK = ReadLimits(RowLimit(rows=500, bytes=2**19), trace_bytes=2**20, oom_repor
 def load_run(given: str, limits: ReadLimits = THOROUGH) -> Run:
     try:
         path, choice, later_attempt, was_picked = locate(given)
-        if looks_like_trace(path):
-            profile = read_trace(path)
-            return Run(path, MetricsLog(), notes=profile.limits, profile=profile, is_bare_trace=True)
-        run = (
-            _load_folder(path, limits)
-            if path.is_dir()
-            else Run(path, read_csv(path, limits.rows, exact_totals=limits.exact_totals), is_bare_csv=True)
-        )
-        if not path.is_dir() and (folder := path.parent / runfiles.FOLDER).is_dir():
-            record, run.ending = _load_ending(folder, limits, run.notes)  # Or its CSV file would pass a failed run.
-            run.unread_description = RunDescription(record)
+        if _is_profiler_trace(path):
+            return _load_profiler_trace(path)
+        run = _load_folder(path, limits) if path.is_dir() else _load_csv(path, limits)
     except OSError as error:
         raise ReportError(f"Cannot read {error.filename or given}: {error.strerror or error}.") from None
-    except runfiles.NewerFormatError as error:
+    except codec.NewerFormatError as error:
         raise ReportError(str(error)) from None
     run.choice, run.later_attempt, run.was_picked = choice, later_attempt, was_picked
     run.notes = [*filter(None, [choice]), *run.notes, *run.log.notes]
-    if not (
-        run.log.windows
-        or run.log.ranks
-        or run.traces
-        or run.oom_reports
-        or run.description.exists
-        or run.ending.failures
-    ):
+    has_rows = run.log.windows or run.log.ranks
+    if not (has_rows or run.traces or run.oom_reports or run.description.exists or run.ending.failures):
         raise NoRunYet(" ".join([f"{path} holds no rows of this package's metrics.", *run.notes]))
     if later_attempt:
         run.notes.append(later_attempt)
@@ -77,6 +78,33 @@ def load_run(given: str, limits: ReadLimits = THOROUGH) -> Run:
     return run
 
 
+def _is_profiler_trace(path: Path) -> bool:
+    """By its name, or else by its first bytes, which in a CSV file are the names of columns."""
+    if not path.is_file() or path.suffix.lower() == ".csv" or path.name.lower().endswith(".csv.gz"):
+        return False
+    with open(path, "rb") as file:
+        return path.suffix.lower() == ".json" or bool(_PROFILER_TRACE_START.match(file.read(64)))
+
+
+def _load_profiler_trace(path: Path) -> Run:
+    # Imported here, since most reports are of runs and should start fast.
+    from lightning_gpustats._profile.explain import explain_trace
+    from lightning_gpustats._profile.stream import TraceError
+
+    try:
+        profile = codec.convert(explain_trace(path), TimeProfile)
+    except TraceError as error:
+        raise ReportError(f"{path} {error}.") from None
+    return Run(path, MetricsLog(), notes=profile.limits, profile=profile, is_bare_trace=True)
+
+
+def _load_csv(path: Path, limits: ReadLimits) -> Run:
+    run = Run(path, read_csv(path, limits.rows, "trainer", exact_totals=limits.exact_totals), is_bare_csv=True)
+    if (folder := path.parent / runfiles.FOLDER).is_dir():  # Otherwise a failed run would pass by its CSV file.
+        run.unread_description, run.ending = _load_ending(folder, limits, run.notes)
+    return run
+
+
 def _load_folder(path: Path, limits: ReadLimits) -> Run:
     run = Run(path, MetricsLog())
     if folder := run_files_folder(path):
@@ -84,7 +112,7 @@ def _load_folder(path: Path, limits: ReadLimits) -> Run:
     run.is_bare_csv = folder is None
     if not run.log.windows and os.path.exists(path / CSV):
         try:
-            run.log = read_csv(path / CSV, limits.rows, exact_totals=limits.exact_totals)
+            run.log = read_csv(path / CSV, limits.rows, run.description.loop, exact_totals=limits.exact_totals)
         except ReportError:
             if not (run.description.exists or run.oom_reports):  # With those, the run ended before our first row.
                 raise
@@ -92,28 +120,143 @@ def _load_folder(path: Path, limits: ReadLimits) -> Run:
 
 
 def _load_run_files(run: Run, folder: Path, limits: ReadLimits) -> None:
-    record, run.ending = _load_ending(folder, limits, run.notes)
-    run.description = RunDescription(record)
-    if parts := run_files.metrics_files(folder):
-        run.log = run_files.read_rows(parts, run.description.run_id, limits.rows, count_all=limits.exact_totals)
+    run.description, run.ending = _load_ending(folder, limits, run.notes)
+    flops = run.description.flops
+    first_part = [folder / runfiles.METRICS] if os.path.exists(folder / runfiles.METRICS) else []
+    if parts := first_part + list(_by_number(folder, runfiles.MORE_METRICS).values()):
+        run.log = _read_rows(parts, run.description, limits)
         _drop_earlier_peak(run)
-    if run.description.flops_absent_because:
-        run.notes.append(f"FLOPs and MFU are absent, because {run.description.flops_absent_because}.")
-    if lowest_rank := next(iter(run_files.by_rank(folder, runfiles.MEMORY).values()), None):
-        run.traces = run_files.read_traces(lowest_rank, limits.trace_bytes)
-    if lowest_rank := next(iter(run_files.by_rank(folder, runfiles.TIME).values()), None):
-        own_peak = run.description.peak_tflops if run.description.peak_source in ("given", "measured") else None
-        run.profile = read_latest_profile(lowest_rank, own_peak)
-        run.notes += run.profile.limits if run.profile else []
-    run.card_errors = read_card_errors(run_files.by_rank(folder, runfiles.ERRORS))
-    reports = run_files.by_rank(folder, runfiles.OOM)
-    for rank, path in itertools.islice(reports.items(), limits.oom_reports):
-        if report := run_files.read_document(path, run.notes):
-            run.oom_reports.append({**report, "rank": rank, "ranks_affected": len(reports)})
+    if flops.absent_because:
+        run.notes.append(f"FLOPs and MFU are absent, because {flops.absent_because}.")
+    if path := next(iter(_by_number(folder, runfiles.MEMORY).values()), None):
+        traces = codec.decode_lines(read_tail(path, limits.trace_bytes), TracedStep, path)
+        run.traces = [trace for trace in traces if trace.peak_bytes]
+    if path := next(iter(_by_number(folder, runfiles.TIME).values()), None):
+        profiles = codec.decode_lines(reversed(read_tail(path, _PROFILE_BYTES)), TimeProfile, path)
+        run.profile = next((profile for profile in profiles if profile.span_ms), None)
+    if run.profile:
+        run.profile.own_peak_tflops = flops.peak_tflops if flops.peak_source in ("given", "measured") else None
+        run.notes += run.profile.limits
+    run.card_errors = _read_card_errors(folder)
+    run.oom_reports = _read_ranks(folder, runfiles.OOM, FailedStep, limits.oom_reports, run.notes)
+    run.ranks_out_of_memory = len(_by_number(folder, runfiles.OOM))
+
+
+def _by_number(folder: Path, pattern: str) -> dict[int, Path]:
+    """The files whose names fit a pattern with one number, such as `{rank}`. The lowest number is first."""
+    name = re.compile("([0-9]{1,9})".join(map(re.escape, re.split(r"\{\w+\}", pattern))))
+    return dict(sorted((int(match[1]), path) for path in folder.iterdir() if (match := name.fullmatch(path.name))))
+
+
+def _read_ranks(folder: Path, pattern: str, kind: type[_RankRecord], most: int, notes: list[str]) -> list[_RankRecord]:
+    records = []
+    for rank, path in itertools.islice(_by_number(folder, pattern).items(), most):
+        if record := read_document(path, kind, notes):
+            record.rank = rank
+            records.append(record)
+    return records
+
+
+def _load_ending(folder: Path, limits: ReadLimits, notes: list[str]) -> tuple[RunDescription, RunEnding]:
+    # A job that ends writes run.json and then removes its heartbeat. Read in this order, it never seems to have died.
+    heartbeat = read_document(folder / runfiles.HEARTBEAT, schema.Heartbeat, notes)
+    description = read_document(folder / runfiles.RUN, RunDescription, notes) or RunDescription()
+    failures = _read_ranks(folder, runfiles.FAILURE, RankFailure, limits.rank_files, notes)
+    stalls = _read_ranks(folder, runfiles.STALL, RankStall, limits.rank_files, notes)
+    return description, work_out_ending(description.status, heartbeat, failures, stalls, runfiles.inode_of(folder))
+
+
+def _read_card_errors(folder: Path) -> list[RecordedError]:
+    """The first occurrence of each different error on each card, the earliest first."""
+    found: dict[tuple[str, str, int | None], RecordedError] = {}
+    for rank, path in _by_number(folder, runfiles.ERRORS).items():
+        for row in codec.decode_lines(read_tail(path, _ERROR_BYTES), schema.CardErrorRow, path):
+            error = RecordedError(
+                CardError(row.card, row.kind, row.xid), row.step, rank, row.uuid, row.time or math.inf
+            )
+            found.setdefault((row.uuid, row.kind, row.xid), error)
+    return sorted(found.values(), key=lambda recorded: recorded.time)
+
+
+def _read_rows(parts: list[Path], description: RunDescription, limits: ReadLimits) -> MetricsLog:
+    excerpt = read_excerpt(parts, limits.rows)
+    log = MetricsLog(share_read=excerpt.share)
+    previous: dict[str, schema.Row] = {}
+    damaged = 0
+    for line in excerpt.content.splitlines():
+        if (row := codec.decode(line, schema.Row, parts[0])) is None:
+            damaged += bool(line.strip())
+        elif _is_of_run(row, description):
+            window = LoggedWindow(row.stage, row.step, _known_metrics(row.metrics))
+            if row.batches:
+                window.batches, window.is_steady = row.batches, row.steady_batches != 0
+                window.wall_s = _seconds_between(previous.get(row.stage), row)
+                previous[row.stage], log.written_at = row, row.time
+            log.add(window, is_late=not row.batches)
+            log.totals.add(row, description.loop)
+    if damaged:
+        log.notes.append(f"Left out {units.counted(damaged, 'unfinished or damaged line')} of {parts[0].name}.")
+    if excerpt.share < 1:
+        _complete_totals(log, parts, description, limits)
+    return log
+
+
+def _is_of_run(row: schema.Row, description: RunDescription) -> bool:
+    return row.stage in keys.STAGE_PREFIXES and description.run in ("", row.run)
+
+
+def _known_metrics(metrics: dict[str, float]) -> dict[str, float]:
+    return {
+        key.name: value
+        for spelling, logged in metrics.items()
+        if (key := recognise(spelling)) and (value := measurement(logged)) is not None
+    }
+
+
+def _seconds_between(before: schema.Row | None, row: schema.Row) -> float | None:
+    """None unless `row` directly follows `before`, which it does not after a resume or a gap in the excerpt."""
+    if before is None or not (before.time and row.time and row.time > before.time):
+        return None
+    return row.time - before.time if 0 < row.step - before.step <= (row.batches or 0) else None
+
+
+def _complete_totals(log: MetricsLog, parts: list[Path], description: RunDescription, limits: ReadLimits) -> None:
+    """Replace the totals of an excerpt with those of the whole run."""
+    if (totals := description.totals) is not None:
+        last_rows = codec.decode_lines(read_tail(parts[-1], _UNCOUNTED_ROW_BYTES), schema.Row, parts[-1])
+        uncounted: Iterable[schema.Row] = [row for row in last_rows if row.batches and (row.time or 0) > totals.until]
+    elif limits.exact_totals:  # Releases up to 0.2.0 stored no totals.
+        totals, uncounted = schema.Totals(), _all_rows(parts)
+    else:
+        log.totals.samples = log.totals.tokens = None
+        return
+    for row in uncounted:
+        if _is_of_run(row, description):
+            totals.add(row, description.loop)
+    log.totals = totals
+    # The excerpt may lack a stage's last step and its highest peak. A window without batches stands in for them.
+    for stage, stored in totals.stages.items():
+        windows = [window for window in log.windows if window.stage == stage]
+        peaks = {
+            key: mib
+            for key, mib in stored.peaks_mib.items()
+            if all(window.metrics.get(key, 0.0) < mib for window in windows)
+        }
+        if windows and windows[-1].step == stored.last_step:
+            windows[-1].metrics.update(peaks)
+        else:
+            log.windows.append(LoggedWindow(stage, stored.last_step, peaks, batches=0, is_steady=False))
+
+
+def _all_rows(parts: list[Path]) -> Iterator[schema.Row]:
+    decode = msgspec.json.Decoder(schema.Row).decode  # This is faster than `codec`, which also mends damaged rows.
+    for line in itertools.chain.from_iterable(blocks_of_lines(parts)):
+        with contextlib.suppress(ValueError):
+            yield decode(line)
 
 
 def _drop_earlier_peak(run: Run) -> None:
-    """The allocator's high-water mark is the process's. It is this run's only once it has moved."""
+    """The allocator's high-water mark belongs to the process. It is this run's own only once it has moved."""
     earlier = run.description.earlier_peak_mib
     if earlier is None:
         return
@@ -130,22 +273,3 @@ def _drop_earlier_peak(run: Run) -> None:
             f"The allocator's peak of {units.memory(earlier)} dates from before this run, and is left out. Any peak "
             "given here is that of the steps that MemoryTracerCallback traced."
         )
-
-
-def _load_ending(folder: Path, limits: ReadLimits, notes: list[str]) -> tuple[dict[str, Any], RunEnding]:
-    """With the content of run.json."""
-
-    def read(path: Path) -> dict[str, Any]:
-        try:
-            return run_files.read_document(path, notes)
-        except FileNotFoundError:  # A running job may also remove it at this moment.
-            return {}
-
-    def read_ranks(pattern: str) -> dict[int, dict[str, Any]]:
-        paths = itertools.islice(run_files.by_rank(folder, pattern).items(), limits.rank_files)
-        return {rank: record for rank, path in paths if (record := read(path))}
-
-    heartbeat, description = read(folder / runfiles.HEARTBEAT), read(folder / runfiles.RUN)
-    return description, work_out_ending(
-        description, heartbeat, read_ranks(runfiles.FAILURE), read_ranks(runfiles.STALL), runfiles.inode_of(folder)
-    )

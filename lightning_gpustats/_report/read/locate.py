@@ -5,13 +5,12 @@ import itertools
 import os
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from lightning_gpustats._format import runfiles
+from lightning_gpustats._format import codec, runfiles, schema
 from lightning_gpustats._report.errors import NoRunYet, ReportError
-from lightning_gpustats._report.read import fields
 from lightning_gpustats._report.read.description import RunDescription
-from lightning_gpustats._report.read.run_files import read_document
+from lightning_gpustats._report.read.files import read_document
 
 CSV = "metrics.csv"
 
@@ -147,15 +146,15 @@ def _trained_before(newest: Path, runs: list[Path]) -> Path | None:
     return None
 
 
-def _record(path: Path) -> dict[str, Any]:
+def _record(path: Path, kind: type[codec.RecordT]) -> codec.RecordT:
     """Empty if the file is missing or bad. That is an error only in the run that is then chosen."""
     with contextlib.suppress(OSError, ValueError):
-        return read_document(path, [])
-    return {}
+        return read_document(path, kind, []) or kind()
+    return kind()
 
 
 def _described(run: Path) -> RunDescription:
-    return RunDescription(_record((run_files_folder(run) or run) / runfiles.RUN))
+    return _record((run_files_folder(run) or run) / runfiles.RUN, RunDescription)
 
 
 def _version(folder: Path) -> int:
@@ -177,8 +176,8 @@ def _later_claim(run: Path, folders: list[Path]) -> str | None:
     claims = [entry for folder in folders for entry in _entries(folder) if runfiles.CLAIM_FILE.fullmatch(entry.name)]
     began = (_described(run).call_started or 0.0) if claims else 0.0
     for claim in map(Path, claims):
-        if (fields.number((record := _record(claim)).get("time")) or 0.0) > began:
-            if record.get("has_failed"):
+        if (record := _record(claim, schema.Claim)).time > began:
+            if record.has_failed:
                 return f"A job's workers have failed since this run began, and left only {claim.name}."
             return f"A later job has left {claim.name} but no run: it died in setup, or is still there."
     return None

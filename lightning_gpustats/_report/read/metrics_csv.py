@@ -8,17 +8,17 @@ import operator
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from lightning_gpustats._format import keys as _metrics
+from lightning_gpustats._format import schema
 from lightning_gpustats._report.errors import NoRunYet, ReportError
-from lightning_gpustats._report.read import fields, lightning_columns
+from lightning_gpustats._report.read import lightning_columns
 from lightning_gpustats._report.read.cells import decimal_mark, read_number
-from lightning_gpustats._report.read.excerpt import Excerpt, RowLimit, checked_size, read_excerpt
-from lightning_gpustats._report.read.last_rows import Skim, blocks_of_lines, last_rows
-from lightning_gpustats._report.read.run import MetricsLog
+from lightning_gpustats._report.read.files import Excerpt, RowLimit, blocks_of_lines, checked_size, read_excerpt
+from lightning_gpustats._report.read.last_rows import Skim, last_rows
+from lightning_gpustats._report.read.run import LoggedWindow, MetricsLog, measurement
 from lightning_gpustats._report.read.spellings import ParsedKey, recognise
-from lightning_gpustats._report.read.windows import LoggedWindow
 
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_ROWS = 50
@@ -49,7 +49,7 @@ class _CsvRow(NamedTuple):
     cells: list[str]
 
 
-def read_csv(path: Path, limit: RowLimit, *, exact_totals: bool) -> MetricsLog:
+def read_csv(path: Path, limit: RowLimit, loop: schema.LoopKind, *, exact_totals: bool) -> MetricsLog:
     """`exact_totals` passes over the whole of a long file for the rows that hold its steps and energy."""
     excerpt, encoding = _read_excerpt(path, limit)
     lines = _decoded_lines(excerpt, encoding)
@@ -61,6 +61,9 @@ def read_csv(path: Path, limit: RowLimit, *, exact_totals: bool) -> MetricsLog:
     rows = MetricsLog(share_read=excerpt.share, notes=table.notes, is_from_lightning=header.is_from_lightning)
     for window in windows:
         rows.add(window)
+        rows.totals.add(
+            schema.Row(stage=cast("schema.Stage", window.stage), step=window.step, metrics=window.metrics), loop
+        )
     _count_steps(rows.windows)
     return rows
 
@@ -216,11 +219,12 @@ class _Table:
     def _step(self, row: _CsvRow) -> int | None:
         cell = row.cells[self._header.step] if self._header.step < len(row.cells) else ""
         try:
-            return fields.integer(read_number(cell, self._mark))
+            step = measurement(read_number(cell, self._mark))
         except ValueError as error:
             if any(map(str.isalpha, cell)) or not any(map(str.isdigit, cell)):  # A total or a remark.
                 return None
             raise self._error(row, f"{cell[:40]!r} under 'step' {error}.") from None
+        return None if step is None else int(step)
 
     def _by_stage(self, row: _CsvRow, may_be_cut: bool) -> dict[str, dict[str, float]]:
         stages: dict[str, dict[str, float]] = {}
@@ -242,7 +246,7 @@ class _Table:
         if cell.endswith("%") and (key.name in _FRACTIONS or "_pct" in key.name):
             cell, scale = cell[:-1], 100 if key.name in _FRACTIONS else 1
         try:
-            value = fields.number(read_number(cell, self._mark))
+            value = measurement(read_number(cell, self._mark))
         except ValueError as error:
             raise self._error(
                 row, f"{row.cells[column][:40]!r} under {self._header.names[column]!r} {error}."

@@ -1,32 +1,128 @@
-"""A loaded run: everything that the summary, the rules and the page read."""
+"""A loaded run, with its logged windows: everything that the summary, the rules and the page read."""
 
+import itertools
 import statistics
 from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-from lightning_gpustats._format import keys
+from lightning_gpustats._format import keys, schema
 from lightning_gpustats._format.memory import CUDA_CONTEXT_MIB
-from lightning_gpustats._report.read.card_errors import RecordedError
-from lightning_gpustats._report.read.description import RunDescription
-from lightning_gpustats._report.read.ending import RunEnding
+from lightning_gpustats._format.units import MIB
+from lightning_gpustats._report.read.description import RunDescription, StoredBudget
+from lightning_gpustats._report.read.ending import RecordedError, RunEnding
 from lightning_gpustats._report.read.spellings import callback_of, recognise
-from lightning_gpustats._report.read.time_budget import StoredBudget
-from lightning_gpustats._report.read.time_profile import TimeProfile
-from lightning_gpustats._report.read.traced_step import TracedStep
-from lightning_gpustats._report.read.windows import LoggedWindow, WindowSeries, settled
+from lightning_gpustats._report.read.traces import FailedStep, TimeProfile, TracedStep
+
+# Leading windows this much slower than the median are warm-up: compilation, autotuning, cold caches.
+WARM_UP_SLOWDOWN = 1.5
+WARM_UP_LONGEST_SHARE = 1 / 3
 
 _FULL_SHARE = 0.8
 
 
-@dataclass
-class TrainedTotals:
-    """What rank zero trained on. Zero where nothing was counted, and NaN where only some windows were."""
+def measurement(value: float | None) -> float | None:
+    """None for NaN and for negative or absurd values. A value that is too small to divide by becomes zero."""
+    if value is None or not 0 <= value < schema.LARGEST:
+        return None
+    return value if value > 1 / schema.LARGEST else 0.0
 
-    samples: float = 0
-    tokens: float = 0
+
+@dataclass(slots=True)
+class LoggedWindow:
+    """One logged row. Its keys are the modern ones, without a stage's prefix."""
+
+    stage: str
+    step: int
+    metrics: dict[str, float]
+    #: In a CSV file, which has no counts, the steps since the row before.
+    batches: float = 1
+    #: False where all its batches were slowed by warm-up, counting or tracing.
+    is_steady: bool = True
+    #: Seconds on the wall clock since the stage's previous row, with any validation and checkpoints.
+    wall_s: float | None = None
+
+    @property
+    def batch_ms(self) -> float | None:
+        """A batch with the wait before it."""
+        if step_ms := self.metrics.get(keys.INTRA_STEP):
+            return step_ms + self.metrics.get(keys.INTER_STEP, 0.0)
+        rate = self.metrics.get(keys.TRAIN_BATCH_RATE if self.stage == "train" else keys.EVAL_BATCH_RATE)
+        return 1e3 / rate if rate else None
+
+    def busy_share(self, card: int) -> float:
+        """How much of the window the card worked: by NVML, or else all that was not waiting for data."""
+        if (utilization := self.metrics.get(keys.GPU_UTILIZATION.format(i=card))) is not None:
+            return min(1.0, utilization / 100)
+        step_ms, batch_ms = self.metrics.get(keys.INTRA_STEP), self.batch_ms
+        return step_ms / batch_ms if step_ms and batch_ms else 1.0
+
+
+class WindowSeries:
+    """Some windows of one stage, in order."""
+
+    def __init__(self, windows: Iterable[LoggedWindow]) -> None:
+        self.all = list(windows)
+        known = [ms for window in self.all if (ms := window.batch_ms)]
+        usual_ms = statistics.median(known) if known else 1e3
+        self._seconds = [window.batches * (window.batch_ms or usual_ms) / 1e3 for window in self.all]
+
+    def __len__(self) -> int:
+        return len(self.all)
+
+    @property
+    def batches(self) -> float:
+        return sum(window.batches for window in self.all)
+
+    @property
+    def seconds(self) -> float:
+        return sum(self._seconds)
+
+    def timed(self) -> Iterable[tuple[LoggedWindow, float]]:
+        return zip(self.all, self._seconds, strict=True)
+
+    def values(self, key: str) -> list[float]:
+        return [window.metrics[key] for window in self.all if key in window.metrics]
+
+    def last(self, key: str) -> float | None:
+        return next((window.metrics[key] for window in reversed(self.all) if key in window.metrics), None)
+
+    def highest(self, key: str) -> float | None:
+        return max(self.values(key), default=None)
+
+    def per_batch(self, key: str) -> float | None:
+        """The mean of a figure that is given for each batch, such as a phase's time."""
+        return weighted_mean([(window.metrics[key], window.batches) for window in self.all if key in window.metrics])
+
+    def over_time(self, key: str) -> float | None:
+        """The mean of a rate or a gauge. A slow window lasts longer, and so counts for more."""
+        return weighted_mean([(window.metrics[key], time) for window, time in self.timed() if key in window.metrics])
+
+
+def weighted_mean(pairs: Sequence[tuple[float, float]]) -> float | None:
+    weight = sum(weight for _, weight in pairs)
+    return sum(value * weight for value, weight in pairs) / weight if weight else None
+
+
+def rises(values: Sequence[float]) -> list[float]:
+    return [after - before for before, after in itertools.pairwise(values)]
+
+
+def settled(windows: Sequence[LoggedWindow]) -> list[LoggedWindow]:
+    """The windows after warm-up whose times are those of ordinary batches."""
+    if len(windows) > 2:
+        windows = windows[1:]
+    steady = [window for window in windows if window.is_steady]
+    times = [ms for window in steady if (ms := window.batch_ms)]
+    if not times:
+        return steady
+    slow_ms = WARM_UP_SLOWDOWN * statistics.median(times)
+    start = 0
+    while start + 1 <= len(steady) * WARM_UP_LONGEST_SHARE and (steady[start].batch_ms or 0) > slow_ms:
+        start += 1
+    return steady[start:]
 
 
 @dataclass
@@ -37,7 +133,7 @@ class MetricsLog:
     windows: list[LoggedWindow] = field(default_factory=list)
     #: The `ranks/` figures, which are written after their step's window.
     ranks: list[LoggedWindow] = field(default_factory=list)
-    totals: TrainedTotals = field(default_factory=TrainedTotals)
+    totals: schema.Totals = field(default_factory=schema.Totals)
     #: When the last window closed, in seconds since the epoch.
     written_at: float | None = None
     #: How much of the file the windows are, from 0 to 1.
@@ -67,9 +163,11 @@ class MetricsLog:
 class Run:
     path: Path
     log: MetricsLog
-    description: RunDescription = field(default_factory=lambda: RunDescription({}))
+    description: RunDescription = field(default_factory=RunDescription)
     traces: list[TracedStep] = field(default_factory=list)
-    oom_reports: list[dict[str, Any]] = field(default_factory=list)
+    oom_reports: list[FailedStep] = field(default_factory=list)
+    #: This also counts the ranks whose reports were not read.
+    ranks_out_of_memory: int = 0
     ending: RunEnding = field(default_factory=RunEnding)
     card_errors: list[RecordedError] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -90,7 +188,7 @@ class Run:
 
     @cached_property
     def callbacks(self) -> set[str]:
-        """Ours that the run is known to have had. Without run.json, the keys that they logged give them away."""
+        """Names of this package's callbacks that the run used. Without run.json, the logged keys show which."""
         described = self.unread_description or self.description
         if described.exists or self.log.is_from_lightning:
             return set(described.callbacks)
@@ -133,7 +231,7 @@ class Run:
     def time_budget(self) -> StoredBudget | None:
         """Of `fit`. Without run.json, the latest that was logged serves."""
         logged = (StoredBudget.from_metrics(window.metrics) for window in reversed(self.windows.all))
-        budget = self.description.time_budget or next(filter(None, logged), None)
+        budget = StoredBudget.of(self.description.time_budget) or next(filter(None, logged), None)
         return budget and budget.extended_to(self.ending.stood_still_until)
 
     @cached_property
@@ -247,7 +345,7 @@ class Run:
             w.metrics[free] + w.metrics[reserved] for w in self.typical.all if {free, reserved} <= w.metrics.keys()
         ]
         # A trace reads both at one moment, but it may be long before another process came to the card.
-        traced = [trace.capacity_mib for trace in self.traces if trace.capacity_mib]
+        traced = [trace.capacity_bytes / MIB for trace in self.traces if trace.capacity_bytes]
         if readings := [statistics.median_low(values) for values in (sampled, traced) if values]:
             return min(*readings, size or float("inf"))
         return max(0.0, size - CUDA_CONTEXT_MIB) if size else None

@@ -6,11 +6,10 @@ from typing import Literal, NamedTuple
 from lightning_gpustats._format import keys, units
 from lightning_gpustats._format.blocks import BlockGroup, group_repeats, with_children_included
 from lightning_gpustats._format.memory import TRACED_KINDS
-from lightning_gpustats._report.read.energy import energy_figures
+from lightning_gpustats._format.schema import ModuleMemory
 from lightning_gpustats._report.read.lightning_columns import MACHINE_CPU, MACHINE_MEMORY
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.read.spellings import module_of
-from lightning_gpustats._report.read.traced_step import ModuleMemory
 
 MOST_BLOCKS = 100
 
@@ -94,7 +93,7 @@ def summarise(run: Run) -> dict[str, float]:
     if run.is_bare_trace and run.profile is not None and (steps := run.profile.steps):
         batch_ms = run.profile.span_ms / steps
         figures |= {"steps": steps, "batch_ms": batch_ms, "batches_per_s": 1e3 / batch_ms}
-    figures |= _memory_figures(run) | energy_figures(run)
+    figures |= _memory_figures(run) | _energy_figures(run)
     return {name: value for name in FIGURES if (value := figures.get(name)) is not None}
 
 
@@ -109,10 +108,25 @@ def _memory_figures(run: Run) -> dict[str, float | None]:
         "used_memory_mib": windows.highest(run.own_card_key(keys.MEMORY_USED)),
         "capacity_mib": run.capacity_mib,
         **{
-            f"{kind}_mib": trace.kinds.get(kind) if trace else windows.highest(_key(f"{kind}_mib"))
+            f"{kind}_mib": trace.kinds_mib.get(kind) if trace else windows.highest(_key(f"{kind}_mib"))
             for kind in TRACED_KINDS
         },
     }
+
+
+def _energy_figures(run: Run) -> dict[str, float | None]:
+    description, totals = run.description, run.log.totals
+    cards = [energy for card in run.cards if (energy := totals.energy.get(keys.ENERGY.format(i=card)))]
+    if not cards:
+        return {}
+    figures: dict[str, float | None] = {"energy_j": sum(card.total_j for card in cards), "energy_cards": len(cards)}
+    if ranks := description.world_size:
+        # Rank zero counts its own samples, and reads the cards of its node alone.
+        replicas = (description.data_parallel_size or ranks) * len(cards) / ranks
+        training_j = sum(card.training_j for card in cards)
+        for name, total in (("sample", totals.samples), ("token", totals.tokens)):
+            figures[f"energy_per_{name}_j"] = training_j / (total * replicas) if total else None
+    return figures
 
 
 class HeavyModule(NamedTuple):

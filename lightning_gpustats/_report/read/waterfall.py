@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from lightning_gpustats._format import keys
 from lightning_gpustats._format.profile import BETWEEN_STEPS
 from lightning_gpustats._report.read.run import Run
-from lightning_gpustats._report.read.time_profile import TimeProfile
+from lightning_gpustats._report.read.traces import TimeProfile
 
 #: The parts, in the order in which they are taken off.
 PARTS = ("outside_steps", "idle", "communication", "copies", "other_kernels", "recomputation", "products_below_peak")
@@ -111,8 +111,8 @@ def _ordinary_times(run: Run) -> tuple[float, float]:
     """A step and the wait before it, by GPUStatsMonitor or else by the time tracer. Zeros where neither has them."""
     if step_ms := run.settled.per_batch(keys.INTRA_STEP):
         return step_ms, run.settled.per_batch(keys.INTER_STEP) or 0.0
-    noted = run.description.ordinary_batch
-    return (noted["step_ms"], noted.get("wait_ms", 0.0)) if noted.get("step_ms") else (0.0, 0.0)
+    untraced = run.description.time_tracer
+    return (untraced.step_ms, untraced.wait_ms or 0.0) if untraced.step_ms else (0.0, 0.0)
 
 
 def _work_by_part(profile: TimeProfile, *, with_between_steps: bool) -> dict[str, Places]:
@@ -124,7 +124,7 @@ def _work_by_part(profile: TimeProfile, *, with_between_steps: bool) -> dict[str
             part = "products" if kind == "attention" else kind
             if part in work and part != "communication" and (with_between_steps or module.name != BETWEEN_STEPS):
                 work[part][module.name] += profile.per_step(ms)
-    for cause in profile.causes("communication"):
+    for cause in profile.causes.communication:
         if with_between_steps or cause.module != BETWEEN_STEPS:
             work["communication"][cause.what] += profile.per_step(cause.avoidable_ms)
     return work

@@ -1,7 +1,7 @@
 """A run's duration and where it went, in a line."""
 
 from lightning_gpustats._format import units
-from lightning_gpustats._report.read.time_budget import StoredBudget
+from lightning_gpustats._report.read.description import StoredBudget
 
 _SMALLEST_SHARE = 0.01
 

@@ -61,7 +61,7 @@ def tiles_of(diagnosis: Diagnosis, oom: OutOfMemory | None) -> list[Tile]:
         of_peak = f"{shown['tflops'].split()[0]} of " if "tflops" in shown and "peak_tflops" in shown else ""
         if of_peak and shown["tflops"].split()[1] != shown["peak_tflops"].split()[1]:
             of_peak = f"{shown['tflops']} of "
-        label = "MFU, measured peak" if diagnosis.run.description.peak_source == "measured" else "MFU"
+        label = "MFU, measured peak" if diagnosis.run.description.flops.peak_source == "measured" else "MFU"
         label += " (too high to be right)" * (summary["mfu"] > 1)
         tiles.append(Tile(label, shown["mfu"], of_peak + detail(peak_tflops="{}"), summary["mfu"]))
     elif "tflops" in summary:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from lightning_gpustats._format.memory import TRACED_KINDS, kind_label
 from lightning_gpustats._report.diagnosis import Diagnosis
-from lightning_gpustats._report.read.failed_step import FailedStep
+from lightning_gpustats._report.read.traces import FailedStep
 
 
 class KindRow(NamedTuple):
@@ -31,7 +31,7 @@ class OutOfMemory(NamedTuple):
 
 
 def kind_rows(diagnosis: Diagnosis) -> list[KindRow]:
-    at_peak = diagnosis.run.trace.at_peak if diagnosis.run.trace else {}
+    at_peak = diagnosis.run.trace.at_peak_mib if diagnosis.run.trace else {}
     has_peak = any(at_peak.get(kind) for kind in TRACED_KINDS)
     return [
         KindRow(kind, kind_label(kind), most, at_peak.get(kind, 0.0) if has_peak else None)
@@ -45,12 +45,12 @@ def out_of_memory(diagnosis: Diagnosis) -> OutOfMemory | None:
     finding = diagnosis.findings.get("out-of-memory")
     if finding is None:
         return None
-    step = FailedStep(next(file for file in diagnosis.run.oom_reports if file["rank"] == finding.evidence["rank"]))
+    step = next(report for report in diagnosis.run.oom_reports if report.rank == finding.evidence["rank"])
     return OutOfMemory(step, _card_parts(step), is_past=finding.severity != "critical")
 
 
 def _card_parts(step: FailedStep) -> list[CardPart]:
-    parts = [CardPart(kind, kind_label(kind), step.kinds.get(kind, 0.0)) for kind in TRACED_KINDS]
+    parts = [CardPart(kind, kind_label(kind), step.kinds_mib.get(kind, 0.0)) for kind in TRACED_KINDS]
     if step.reserved_mib is not None and step.allocated_mib is not None:
         parts.append(CardPart("unused", "reserved but unused", step.reserved_mib - step.allocated_mib))
     if step.reserved_mib is not None and step.total_mib is not None and step.free_mib is not None:

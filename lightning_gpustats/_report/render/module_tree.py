@@ -5,11 +5,13 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from lightning_gpustats._format.blocks import parent_of, shared_names, shortened, with_ancestors
 from lightning_gpustats._format.profile import OUTSIDE_MODULES
+from lightning_gpustats._format.schema import ModuleMemory
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.read.summary import heaviest_modules
-from lightning_gpustats._report.read.traced_step import ModuleMemory
 from lightning_gpustats._report.read.waterfall import Waterfall
 from lightning_gpustats._report.render.charts import LONGEST_NAME
 from lightning_gpustats._report.render.profile import has_passes
@@ -58,9 +60,9 @@ class ModuleTable(NamedTuple):
 
 def module_table(run: Run, waterfall: Waterfall | None) -> ModuleTable | None:
     traced = run.trace.modules if run.trace else []
-    modules = [module._replace(name=shortened(module.name, LONGEST_NAME)) for module in traced]
+    modules = [replace(module, name=shortened(module.name, LONGEST_NAME)) for module in traced]
     if modules:  # The first is the root, which stands for the step's own code.
-        modules[0] = modules[0]._replace(name=OUTSIDE_MODULES)
+        modules[0] = replace(modules[0], name=OUTSIDE_MODULES)
     timed = _timed_rows(waterfall)
     sorted_by = "time" if timed else "memory"
     is_partial = not (modules or timed)
@@ -88,7 +90,7 @@ def _timed_rows(waterfall: Waterfall | None) -> dict[str, Row]:
     rows = {}
     for module in waterfall.profile.modules:
         if waterfall.share(module.ms):
-            row = rows[module.name] = Row(module.name, repeats=module.blocks)
+            row = rows[module.name] = Row(module.name, repeats=module.count)
             row.figures["time"] = waterfall.share(module.ms)
             if has_passes(module):
                 row.figures["forward"] = waterfall.ms_per_batch(module.forward_ms)
@@ -121,8 +123,8 @@ def _with_memory(rows: dict[str, Row], modules: list[ModuleMemory], blocks: Mapp
         for holder in with_ancestors(row.name):
             figures = rows[holder].figures
             for column, mib in own.items():
-                figures[column] = figures.get(column, 0.0) + (mib or 0.0)
-            figures["peak"] = max(figures.get("peak", 0.0), module.peak_mib or 0.0)
+                figures[column] = figures.get(column, 0.0) + mib
+            figures["peak"] = max(figures.get("peak", 0.0), module.peak_mib)
     return rows
 
 

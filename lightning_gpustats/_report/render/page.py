@@ -100,7 +100,7 @@ def _names(diagnosis: Diagnosis, oom: OutOfMemory | None) -> Iterator[str]:
     yield from (module.name for module in (run.profile.modules if run.profile else ()))
     yield from (hook.name for hook in (run.time_budget.hooks if run.time_budget else ()))
     if oom:
-        yield oom.step.repeated_block
+        yield oom.step.repeated_block.name if oom.step.repeated_block else ""
     for finding in diagnosis.findings.values():
         named = (finding.evidence.get(field) for field in ("module", "place", "function"))
         yield from (name for name in named if isinstance(name, str))

@@ -3,10 +3,13 @@
 import textwrap
 from typing import Any
 
+from msgspec.structs import replace
+
 from lightning_gpustats._format import units
 from lightning_gpustats._format.profile import BETWEEN_STEPS, COMMUNICATION, EARLIER, OPTIMIZER
+from lightning_gpustats._format.schema import ModuleTime
 from lightning_gpustats._report.profile_changes import ProfileChanges
-from lightning_gpustats._report.read.time_profile import ModuleTime, OperatorShapes
+from lightning_gpustats._report.read.traces import RatedShapes
 from lightning_gpustats._report.read.waterfall import Part, Waterfall
 from lightning_gpustats._report.render.terminal import Screen
 
@@ -45,7 +48,7 @@ def show_profile(waterfall: Waterfall, screen: Screen) -> None:
 
     rows = [
         [
-            f"  {_short(module.name)}{f' x{module.blocks}' * (module.blocks > 1)}",
+            f"  {_short(module.name)}{f' x{module.count}' * (module.count > 1)}",
             units.percent(waterfall.share(module.ms)),
             *_passes(waterfall, module),
         ]
@@ -57,11 +60,11 @@ def show_profile(waterfall: Waterfall, screen: Screen) -> None:
         [
             f"  {_short(operator.name)}",
             units.percent(waterfall.share(operator.ms)),
-            rate(heaviest._replace(tflops=operator.tflops)),
+            rate(replace(heaviest, tflops=operator.tflops)),
             textwrap.shorten(f"{heaviest.dtype} {heaviest.shapes}", _LONGEST_NAME, placeholder=" ..."),
         ]
         for operator in profile.operators[:_TEXT_ROWS]
-        for heaviest in operator.by_shapes[:1]
+        for heaviest in profile.shapes_of(operator)[:1]
     ]
     _show_table(screen, ["Operators", "share", "TFLOP/s", "heaviest shapes"], rows, range(1, 3))
     for warning in list(dict.fromkeys(map(misfit, profile.misaligned)))[:_TEXT_ROWS]:
@@ -85,14 +88,14 @@ def _show_table(screen: Screen, titles: list[str], rows: list[list[str]], right:
         screen.table([titles, *rows], right=right, styles=["bold", *[""] * len(rows)])
 
 
-def rate(row: OperatorShapes) -> str:
+def rate(row: RatedShapes) -> str:
     if row.tflops is None:
         return ""
     return units.figure(row.tflops) + (f" of {units.figure(row.peak_tflops)}" if row.peak_tflops else "")
 
 
-def misfit(row: OperatorShapes) -> str:
-    sizes = " and ".join(map(str, row.misaligned))
+def misfit(row: RatedShapes) -> str:
+    sizes = " and ".join(map(str, row.misaligned or ()))
     return f"{row.module}: rows of {sizes} {row.dtype} values suit tensor cores badly. Pad to a multiple of 64."
 
 

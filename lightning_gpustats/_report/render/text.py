@@ -47,7 +47,7 @@ def _overview(diagnosis: Diagnosis) -> dict[str, str]:
     def say(**templates: str) -> list[str]:
         return [form.format(FIGURES[name].show(summary[name])) for name, form in templates.items() if name in summary]
 
-    source = f"{run.description.peak_source} " if run.description.peak_source else ""
+    source = f"{run.description.flops.peak_source} " if run.description.flops.peak_source else ""
     recomputes = summary.get("hfu", 0) > 1.05 * summary.get("mfu", 0)
     compute = [
         *say(mfu="MFU {}" + " (too high to be right)" * (summary.get("mfu", 0) > 1)),
@@ -56,7 +56,7 @@ def _overview(diagnosis: Diagnosis) -> dict[str, str]:
     ]
     split = ", ".join(f"{label} {units.percent(share)}" for label, share in time_split(summary).items())
     trace = run.trace
-    where = " of ".join(filter(None, [trace.peak_phase, _short(trace.peak_module)])) if trace else ""
+    where = " of ".join(filter(None, [trace.peak_phase, _short(trace.peak_module or "")])) if trace else ""
     peak = say(peak_memory_mib="{} at the peak") or say(used_memory_mib="{} in use on the card")
     kinds = sorted(
         (kind for kind in TRACED_KINDS if summary.get(f"{kind}_mib")), key=lambda kind: -summary[f"{kind}_mib"]

@@ -5,13 +5,12 @@
 
 import math
 import re
-from typing import Any
 
 from lightning_gpustats._format import keys, runfiles, units
-from lightning_gpustats._report.read import fields
-from lightning_gpustats._report.read.ending import RankEvent, RankFailure, RankStall
+from lightning_gpustats._format.schema import RankEvent
+from lightning_gpustats._report.read.ending import RankFailure, RankStall, place_in_words
 from lightning_gpustats._report.read.run import Run
-from lightning_gpustats._report.read.traced_step import mib
+from lightning_gpustats._report.read.traces import FailedStep
 from lightning_gpustats._report.rules.finding import MEMORY_TRACER, NOT_APPLICABLE, Finding, Outcome, Unchecked, needs
 
 _LONGEST_MESSAGE = 300
@@ -45,12 +44,12 @@ def failed(run: Run) -> Outcome:
     return Finding(
         "critical",
         f"The run failed with {failure.exception or 'an exception'} {_when(failure)}{on_rank}"
-        + (f", in {failure.place}" if failure.place and not failure.lost_a_loader_worker else "")
+        + (f", in {place_in_words(failure)}" if place_in_words(failure) and not failure.lost_a_loader_worker else "")
         + ": a DataLoader worker died" * failure.lost_a_loader_worker,
         (_gist(failure.message) or "It has no message.")
         + (
             ""
-            if failure.device_error in failure.message
+            if not failure.device_error or failure.device_error in failure.message
             else f" The GPU had failed with {_gist(failure.device_error)}."
         )
         + (f" {units.counted(others, 'other rank')} failed as well." if others else ""),
@@ -192,7 +191,7 @@ def _not_waiting_for_others(stalls: list[RankStall]) -> list[RankStall]:
 def _stall_advice(run: Run, stall: RankStall, ranks: int) -> list[str]:
     if stall.phase == "data":
         in_worker = " With num_workers=0 the stack shows the line that waits."
-        has_no_workers = run.description.loader_setting("num_workers") == 0
+        has_no_workers = run.description.loader.num_workers == 0
         return ["Check the disk or server that the data is on." + ("" if has_no_workers else in_worker)]
     if ranks > 1:
         return [
@@ -222,7 +221,7 @@ def _when(event: RankEvent) -> str:
 
 
 def _where(event: RankEvent) -> str:
-    return _PHASES.get(event.phase, event.phase) + (f", at {event.place}" if event.place else "")
+    return _PHASES.get(event.phase, event.phase) + (f", at {place_in_words(event)}" if place_in_words(event) else "")
 
 
 def _after_last_step(run: Run) -> str:
@@ -230,7 +229,13 @@ def _after_last_step(run: Run) -> str:
 
 
 def _evidence_of(event: RankEvent) -> dict[str, float | str | None]:
-    return {"rank": event.rank, "stage": event.stage, "step": event.step, "phase": event.phase, "place": event.place}
+    return {
+        "rank": event.rank,
+        "stage": event.stage,
+        "step": event.step,
+        "phase": event.phase,
+        "place": place_in_words(event),
+    }
 
 
 def _file(pattern: str, rank: int) -> str:
@@ -246,35 +251,35 @@ def out_of_memory(run: Run) -> Outcome:
         if run.ending.status == "failed" and run.is_on_gpu and MEMORY_TRACER not in run.description.callbacks:
             return needs(MEMORY_TRACER, run)
         return None if run.ending.status == "finished" and run.is_on_gpu is not False else NOT_APPLICABLE
-    report = min(run.oom_reports, key=lambda report: fields.number(report.get("time")) or math.inf)
-    words = {name: fields.text(report.get(name)) or None for name in ("cause", "stage", "module", "phase")}
-    step = fields.integer(report.get("step"))
-    sizes = {
-        f"{name}_mib": mib(report.get(f"{name}_bytes")) for name in ("requested", "allocated", "reserved", "total")
-    }
+    report = min(run.oom_reports, key=lambda report: report.time or math.inf)
     is_past = _went_on_after(run, report)
-    others = report["ranks_affected"] - 1
+    others = run.ranks_out_of_memory - 1
     return Finding(
         "info" if is_past else "critical",
         f"{'An earlier attempt' if is_past else 'The run'} ran out of memory"
-        + (" before training began" if words["stage"] == "setup" else "" if step is None else f" at step {step:,}")
-        + (f" on rank {report['rank']}" if report["rank"] or others else "")
+        + (" before training began" if report.stage == "setup" else f" at step {report.step:,}")
+        + (f" on rank {report.rank}" if report.rank or others else "")
         + (f" and {units.counted(others, 'other')}" if others else ""),
-        _SAID_IN_THE_TITLE.sub("It was ", fields.text(report.get("explanation"))) or "The report gives no explanation.",
+        _SAID_IN_THE_TITLE.sub("It was ", report.explanation) or "The report gives no explanation.",
         {
-            "rank": report["rank"],
-            "step": step,
-            **words,
-            "batch_size": fields.integer(report.get("batch_size")),
-            **sizes,
+            "rank": report.rank,
+            "step": report.step,
+            "cause": report.cause,
+            "stage": report.stage,
+            "module": report.module or None,
+            "phase": report.phase or None,
+            "batch_size": report.batch_size,
+            "requested_mib": report.requested_mib,
+            "allocated_mib": report.allocated_mib,
+            "reserved_mib": report.reserved_mib,
+            "total_mib": report.total_mib,
         },
-        [line for line in map(fields.text, fields.sequence(report.get("advice"))) if line]
+        list(filter(None, report.advice))
         or [f"Lower batch_size, and {run.description.wording.accumulate_more} to match."],
     )
 
 
-def _went_on_after(run: Run, report: dict[str, Any]) -> bool:
-    step, time, written = fields.integer(report.get("step")), fields.number(report.get("time")), run.log.written_at
-    if step is None or not (time and written and run.windows) or run.ending.status == "failed":
+def _went_on_after(run: Run, report: FailedStep) -> bool:
+    if not (report.time and run.log.written_at and run.windows) or run.ending.status == "failed":
         return False
-    return written > time and run.windows.all[-1].step > step
+    return run.log.written_at > report.time and run.windows.all[-1].step > report.step

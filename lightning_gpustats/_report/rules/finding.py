@@ -81,10 +81,10 @@ NEEDS_RUN_FILES = Unchecked("it needs the files in gpustats/")
 def needs(callback: str, run: Run, *wanted_keys: str) -> Unchecked:
     """Why a figure is absent: it was switched off, the driver cannot give it, or its callback did not log it."""
     for key in wanted_keys:
-        if argument := run.description.switched_off.get(key):
+        if argument := run.description.argument_that_switched_off(key):
             return Unchecked(f"{GPU_STATS} was given {argument}=False")
         for device in run.description.devices:
-            if reason := device.missing.get(key.format(i=device.index)):
+            if reason := run.description.nvml_card(device.index).missing.get(key.format(i=device.index)):
                 return Unchecked(f"NVML gave no {key.partition('/')[2]} ({reason})")
     if callback in run.description.callbacks:
         return Unchecked(f"{callback} logged no figure for it") if run.windows else TOO_SHORT
@@ -102,7 +102,7 @@ def why_no_trace(run: Run) -> str:
     """For a run that had the time tracer, and whose report has no trace."""
     if run.is_bare_csv:
         return "its trace is in gpustats/"
-    return run.description.time_tracer_problem or "it stored no trace"
+    return run.description.time_tracer.problem or "it stored no trace"
 
 
 def speedup_without(share: float) -> float | None:

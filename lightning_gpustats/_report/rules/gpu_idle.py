@@ -10,10 +10,9 @@ from typing import NamedTuple
 
 from lightning_gpustats._format import keys, units
 from lightning_gpustats._format.profile import OUTSIDE_MODULES
-from lightning_gpustats._report.read.host_syncs import SyncPlace
-from lightning_gpustats._report.read.run import Run
+from lightning_gpustats._format.schema import SyncPlace
+from lightning_gpustats._report.read.run import Run, WindowSeries, weighted_mean
 from lightning_gpustats._report.read.waterfall import waterfall_of
-from lightning_gpustats._report.read.windows import WindowSeries, weighted_mean
 from lightning_gpustats._report.rules.finding import (
     FEWEST_BATCHES,
     GPU_STATS,
@@ -90,7 +89,7 @@ def _wait_for_other_ranks_ms(run: Run) -> float:
     lags = [row.metrics.get(keys.SLOWEST_LAG, 0) * bool(row.metrics.get(keys.SLOWEST_RANK)) for row in rows]
     traced_ms = 0.0
     if (profile := run.profile) is not None:
-        on_host = [cause for cause in profile.causes("communication") if cause.what.startswith("gloo:")]
+        on_host = [cause for cause in profile.causes.communication if cause.what.startswith("gloo:")]
         traced_ms = profile.per_step(sum(cause.avoidable_ms for cause in on_host))
     return max(statistics.fmean(lags) if lags else 0.0, traced_ms)
 
@@ -106,7 +105,7 @@ def host_sync(run: Run) -> Outcome:
         return NOT_APPLICABLE
     places = syncs_of(run)
     if places is None:
-        problem = run.description.host_syncs_problem
+        problem = run.description.host_syncs.problem
         return Unchecked(problem) if problem else NOT_APPLICABLE
     if not places:
         return None
@@ -141,11 +140,11 @@ def host_sync(run: Run) -> Outcome:
 
 def syncs_of(run: Run) -> list[SyncPlace] | None:
     """The longest waits first: by line where run.json lists them, or else by module from a trace."""
-    places, profile = run.description.host_syncs, run.profile
+    places, profile = run.description.host_syncs.places, run.profile
     if places is None and profile is not None:
         places = [
-            SyncPlace(where(cause.module), cause.what, profile.per_step(cause.times), profile.per_step(cause.ms))
-            for cause in profile.causes("syncs")
+            SyncPlace(where(cause.module), cause.what, profile.per_step(cause.count), profile.per_step(cause.ms))
+            for cause in profile.causes.syncs
         ]
     return places and sorted(places, key=lambda place: (-place.wait_ms, -place.per_step))
 
@@ -228,7 +227,7 @@ def host_bound(run: Run) -> Outcome:
     elif syncs:
         advice.append(f"Take out the waits for the GPU, starting with {describe(syncs[0])}.")
     if run.profile is None:
-        if run.stage == "train" and not run.description.has_fused_optimizer:
+        if run.stage == "train" and not run.description.fused_optimizer:
             advice.append("Use an optimizer with fused=True.")
         if TIME_TRACER in run.callbacks:
             advice.append(f"{TIME_TRACER} could show which modules launch the most kernels, but {why_no_trace(run)}.")

@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 from lightning_gpustats._format import keys, units
 from lightning_gpustats._format.card_errors import CardError
-from lightning_gpustats._report.read.card_errors import RecordedError
-from lightning_gpustats._report.read.run import Run
-from lightning_gpustats._report.read.windows import LoggedWindow, WindowSeries
+from lightning_gpustats._report.read.ending import RecordedError
+from lightning_gpustats._report.read.run import LoggedWindow, Run, WindowSeries
 from lightning_gpustats._report.rules.finding import (
     FEWEST_BATCHES,
     GPU_STATS,
@@ -160,8 +159,7 @@ def power_throttling(run: Run) -> Outcome:
         return worst
     limit = worst.windows.over_time(keys.POWER_LIMIT.format(i=worst.card))
     draw = worst.windows.over_time(keys.POWER_DRAW.format(i=worst.card))
-    device = run.description.device(worst.card)
-    highest = device.max_power_limit_w if device else None
+    highest = run.description.nvml_card(worst.card).max_power_limit_w
     evidence = {"power_limit_w": limit, "max_power_limit_w": highest, "power_w": draw}
     context = f" under a power cap of {limit:,.0f} W" if limit else " under a power cap"
     busy_share = min(window.busy_share(worst.card) for window in worst.windows.all)
@@ -198,12 +196,12 @@ def _throttling(run: Run, card: int, flag: str, clock_share: float) -> _Throttli
     flagged = [(w, seconds) for w, seconds in run.settled.timed() if clock in w.metrics and _is_flagged(w, card, flag)]
     if sum(seconds for _, seconds in flagged) < THROTTLE_TIME_SHARE * run.settled.seconds:
         return None
-    device = run.description.device(card)
-    full_mhz = (device and device.max_clock_mhz) or run.windows.highest(clock) or 0.0
+    rated_mhz = run.description.nvml_card(card).max_sm_clock_mhz
+    full_mhz = rated_mhz or run.windows.highest(clock) or 0.0
     held = [(window, seconds) for window, seconds in flagged if window.metrics[clock] < clock_share * full_mhz]
     time_share = sum(seconds for _, seconds in held) / run.settled.seconds
     if time_share < THROTTLE_TIME_SHARE:
-        if not (device and device.max_clock_mhz) and len(flagged) == len(run.settled):
+        if not rated_mhz and len(flagged) == len(run.settled):
             return Unchecked(f"gpu{card} is flagged throughout, and only gpustats/run.json gives its full clock")
         return None
     lost = sum(seconds * w.busy_share(card) * (1 - w.metrics[clock] / full_mhz) for w, seconds in held)

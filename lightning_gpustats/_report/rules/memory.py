@@ -19,9 +19,8 @@ from typing import NamedTuple
 from lightning_gpustats._format import keys, units
 from lightning_gpustats._report.allocator import fits_safely
 from lightning_gpustats._report.fit import ScalableStep
-from lightning_gpustats._report.read.run import Run
-from lightning_gpustats._report.read.traced_step import TracedStep
-from lightning_gpustats._report.read.windows import LoggedWindow, WindowSeries, rises
+from lightning_gpustats._report.read.run import LoggedWindow, Run, WindowSeries, rises
+from lightning_gpustats._report.read.traces import TracedStep
 from lightning_gpustats._report.rules.finding import (
     GPU_STATS,
     MEMORY_TRACER,
@@ -270,7 +269,7 @@ def _first_limit(run: Run, windows: WindowSeries) -> Finding | None:
     rates = {key: growth.mib_per_step * (1 if key == keys.HOST_SHM else ranks) for key, (_, growth) in growing.items()}
     now = windows.all[-1].metrics
     steps_left = now[keys.HOST_AVAILABLE] / sum(rates.values())
-    if keys.HOST_SHM in growing and (shm_limit := run.description.shm_limit_mib):
+    if keys.HOST_SHM in growing and (shm_limit := run.description.host.shm_limit_mib):
         shm_steps_left = max(0.0, shm_limit - (windows.last(keys.HOST_SHM) or 0.0)) / rates[keys.HOST_SHM]
         if shm_steps_left < steps_left:
             finding = _forecast(run, windows, *growing[keys.HOST_SHM], shm_limit, shm_steps_left)
@@ -313,7 +312,7 @@ def _forecast(
 def _seconds(run: Run, windows: WindowSeries, steps: float) -> float | None:
     if not any(window.batch_ms for window in windows.all):
         return None
-    batches_per_step = run.description.accumulation if run.stage == "train" else 1
+    batches_per_step = run.description.accumulate_grad_batches if run.stage == "train" else 1
     return steps * batches_per_step * run.typical.seconds / run.typical.batches
 
 
@@ -322,8 +321,8 @@ def _nearly_full(run: Run, windows: WindowSeries) -> Finding | None:
     limit, available = tightest.metrics[keys.HOST_LIMIT], tightest.metrics[keys.HOST_AVAILABLE]
     if available < (1 - HOST_FULL_SHARE) * limit:
         return _host_is_full(tightest)
-    shm_limit, shm = run.description.shm_limit_mib, windows.highest(keys.HOST_SHM)
-    if not (shm_limit and shm and shm > SHM_FULL_SHARE * shm_limit and run.description.loader_setting("num_workers")):
+    shm_limit, shm = run.description.host.shm_limit_mib, windows.highest(keys.HOST_SHM)
+    if not (shm_limit and shm and shm > SHM_FULL_SHARE * shm_limit and run.description.loader.num_workers):
         return None
     return Finding(
         "warning",
@@ -387,7 +386,7 @@ def fragmentation(run: Run) -> Outcome:
     spare = units.memory(unusable or 0.0)
     holding = f"It holds {units.memory(reserved)}, {spare} more than tensors ever needed at once."
     advice = ["If batch shapes vary, pad them to a few fixed sizes. If the card is simply full, lower batch_size."]
-    if not run.description.has_expandable_segments:
+    if not run.description.expandable_segments:
         advice.insert(0, "Start the run with PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.")
     return Finding(
         "warning",
@@ -429,11 +428,11 @@ def memory_headroom(run: Run) -> Outcome:
         return Unchecked("the card's size is not in the run's files")
     if trace is None or capacity is None:
         return needs(MEMORY_TRACER, run)
-    loader_size = run.description.loader_setting("batch_size")
+    loader_size = run.description.loader.batch_size
     # The tracer takes a batch's first dimension, which is something else for graphs and for time-major sequences.
     if not trace.batch_size or trace.batch_size > (loader_size or math.inf):
         return Unchecked("the traced batch's first dimension is not its size")
-    step = ScalableStep(trace, autocasts=run.description.precision.endswith("mixed")) if trace.events else None
+    step = ScalableStep(trace, autocasts=run.description.precision.endswith("mixed")) if trace.timeline else None
     if step is None or not step.most_growing_mib:
         return Unchecked("the trace shows no memory that depends on the batch")
 
@@ -442,7 +441,7 @@ def memory_headroom(run: Run) -> Outcome:
     per_sample = sample.scale / trace.batch_size
     size_cap, why_capped = min(
         (HEADROOM_MOST_GROWTH * present, _STOPS_HERE),
-        (run.description.loader_setting("samples") or math.inf, "That is all the samples that this rank has."),
+        (run.description.loader.samples or math.inf, "That is all the samples that this rank has."),
     )
     room = HEADROOM_TARGET_SHARE * capacity
     size = int(min(size_cap, _round_batch_size(step.largest_scale(room) / per_sample)))
@@ -476,12 +475,12 @@ def _headroom_advice(run: Run, size: int, sample: _LargestSample, why_capped: st
     description = run.description
     condition = "on your longest samples" if sample.shapes_vary else "if samples keep their shapes"
     adjustment = "retune the learning rate"
-    if description.accumulation > 1:
-        adjustment = f"lower {description.wording.accumulation} from {description.accumulation} to match"
+    if description.accumulate_grad_batches > 1:
+        adjustment = f"lower {description.wording.accumulation} from {description.accumulate_grad_batches} to match"
     advice = [f"Try a batch_size of up to {size} {condition}, and {adjustment}."]
     if why_capped:
         advice.append(why_capped)
-    elif not description.has_expandable_segments:
+    elif not description.expandable_segments:
         advice.append(_EXPANDABLE)
     return [*advice, "Check the gain with `lightning-gpustats compare`: a GPU that is already busy gets little faster."]
 
@@ -490,7 +489,7 @@ def _largest_sample(run: Run, trace: TracedStep, step: ScalableStep) -> _Largest
     """The traced batch need not be the largest. Later ones show in their shapes, and in the allocator's own peak."""
     highest = run.latest_attempt.highest(run.own_card_key(keys.TORCH_PEAK)) or 0.0
     measured = step.largest_scale(highest) if highest > _SAME_PEAK * trace.peak_mib else 1.0
-    smallest, largest = run.description.sample_elements
+    smallest, largest = run.description.sample_elements.fewest, run.description.sample_elements.most
     if not largest:  # Older runs have only their traces' shapes.
         sizes = [other.sample_elements for other in run.traces]
         smallest, largest = min(sizes), max(sizes)

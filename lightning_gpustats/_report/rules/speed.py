@@ -16,9 +16,8 @@ import statistics
 from collections import Counter
 
 from lightning_gpustats._format import keys, units
-from lightning_gpustats._report.read.run import Run
+from lightning_gpustats._report.read.run import LoggedWindow, Run, WindowSeries, weighted_mean
 from lightning_gpustats._report.read.waterfall import Waterfall, waterfall_of
-from lightning_gpustats._report.read.windows import LoggedWindow, WindowSeries, weighted_mean
 from lightning_gpustats._report.rules.finding import (
     FEWEST_BATCHES,
     GPU_STATS,
@@ -98,7 +97,7 @@ def _budget_gains(run: Run) -> list[dict[str, float]]:
 
 
 def _pinning_advice(run: Run) -> list[str]:
-    if run.is_on_gpu and not run.description.loader_setting("pin_memory"):
+    if run.is_on_gpu and not run.description.loader.pin_memory:
         if run.description.loop != "trainer":
             return ["Check that the loader has pin_memory=True and that batches are copied with non_blocking=True."]
         return ["Set pin_memory=True, so that copying a batch does not wait for the GPU."]
@@ -121,7 +120,7 @@ def _is_short_of_host_memory(run: Run) -> bool:
 
 
 def _loader_advice(run: Run) -> list[str]:
-    workers = run.description.loader_setting("num_workers")
+    workers = run.description.loader.num_workers
     cores, ranks_on_node = run.description.cpu_cores, max(1, len(run.description.devices))
     if _is_short_of_host_memory(run):
         first = "Do not add loader workers yet: each takes host memory, which this run may be short of."
@@ -131,7 +130,7 @@ def _loader_advice(run: Run) -> list[str]:
             "more would not help: ask for more cores."
         )
     elif workers:
-        keep = "" if run.description.loader_setting("persistent_workers") else ", with persistent_workers=True"
+        keep = "" if run.description.loader.persistent_workers else ", with persistent_workers=True"
         first = f"Raise the DataLoader's num_workers from {workers} while cores are free{keep}."
     elif run.description.loop != "trainer":  # Its loader is not seen, and may have workers already.
         first = "Give the DataLoader more num_workers while cores are free, with persistent_workers=True."
@@ -345,10 +344,10 @@ def slow_precision(run: Run) -> Outcome:
         return NEEDS_RUN_FILES
     # The GTX 16 series and the smallest Quadros have Turing's compute capability without its tensor cores.
     lacks_cores = re.search(r"\b(GTX|MX\d+|T\d{3,4})\b", device.name)
-    if device.compute_capability < 7 or (device.compute_capability == 7 and lacks_cores):
+    if device.compute_capability[0] < 7 or (device.compute_capability[0] == 7 and lacks_cores):
         return None
     advice = [f"Use {description.wording.float16}."]
-    if device.compute_capability >= 8:
+    if device.compute_capability[0] >= 8:
         advice = [
             f"Use {description.wording.bfloat16}.",
             'To keep float32 tensors, call torch.set_float32_matmul_precision("high") before training.',
@@ -358,8 +357,8 @@ def slow_precision(run: Run) -> Outcome:
             f"The precision is {description.precision} already: look for .float() calls and for code that turns "
             "autocast off."
         )
-    if not description.share_by_dtype:
-        if not description.precision.startswith("32") or description.matmul_tf32 is not False:
+    if not description.flops.share_by_dtype:
+        if not description.precision.startswith("32") or description.tf32.matmul is not False:
             return None
         if run.failed_at_once:
             return TOO_SHORT
@@ -371,12 +370,14 @@ def slow_precision(run: Run) -> Outcome:
             {"precision": description.precision},
             advice,
         )
-    share = min(1.0, description.share_by_dtype.get("fp32", 0.0))
+    share = min(1.0, description.flops.share_by_dtype.get("fp32", 0.0))
     saved = _share_saved_by_tensor_cores(run)
     if share < FP32_SHARE or (saved is not None and (speedup_without(saved) or 1.0) < PRECISION_SPEEDUP):
         return None
     rates = {
-        dtype: rate for dtype, rate in description.rated_tflops.items() if dtype in ("fp32", "tf32", "bf16", "fp16")
+        dtype: rate
+        for dtype, rate in description.flops.rated_tflops.items()
+        if dtype in ("fp32", "tf32", "bf16", "fp16")
     }
     rated = ", ".join(
         f"{rate:,.0f} in {dtype}" for dtype, rate in rates.items() if dtype != "fp16" or "bf16" not in rates
@@ -394,7 +395,7 @@ def slow_precision(run: Run) -> Outcome:
 
 def _share_saved_by_tensor_cores(run: Run) -> float | None:
     """As if the card spent all its busy time on products, each at its dtype's rated speed."""
-    shares, rates = run.description.share_by_dtype, run.description.rated_tflops
+    shares, rates = run.description.flops.share_by_dtype, run.description.flops.rated_tflops
     best = max(rates.get(dtype, 0.0) for dtype in ("tf32", "fp16", "bf16"))
     if not best or not rates.get("fp32") or not shares.get("fp32"):
         return None
@@ -429,7 +430,8 @@ def _explained(run: Run, title: str, mfu: float, waterfall: Waterfall) -> Findin
     largest = max(waterfall.parts.values(), key=lambda part: part.ms)
     places = ", ".join(f"{name} ({units.percent(ms / waterfall.batch_ms)})" for name, ms in largest.modules)
     advice = [
-        f"In {row.module}, pad {', '.join(map(str, row.misaligned))} to a multiple of 64, for the tensor cores' sake."
+        f"In {row.module}, pad {', '.join(map(str, row.misaligned or ()))} to a multiple of 64, "
+        "for the tensor cores' sake."
         for row in waterfall.profile.misaligned
     ]
     return Finding(
@@ -451,7 +453,7 @@ def _advice_for(part: str, run: Run) -> list[str]:
     """What is already on, or would not fit, is left out."""
     larger = "" if run.is_card_full else "Give each operator more work with a larger batch_size."
     compiling = "" if run.is_compiled else "Fuse small operators with torch.compile(model)."
-    fusing = "" if run.description.has_fused_optimizer else "Use an optimizer with fused=True."
+    fusing = "" if run.description.fused_optimizer else "Use an optimizer with fused=True."
     advice = {
         "outside_steps": [
             "Shorten the time between steps: the time budget shows whether it is data, hooks or logging."

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from lightning_gpustats._format import units
 from lightning_gpustats._format.profile import BETWEEN_STEPS, OPTIMIZER, OUTSIDE_MODULES
+from lightning_gpustats._format.schema import Cause, Causes
 from lightning_gpustats._report.read.run import Run
-from lightning_gpustats._report.read.time_profile import Cause
 from lightning_gpustats._report.read.waterfall import Waterfall, waterfall_of
 from lightning_gpustats._report.rules.finding import (
     NEEDS_RUN_FILES,
@@ -82,21 +82,23 @@ def where(module: str) -> str:
     return module.strip("()") if module in (BETWEEN_STEPS, OUTSIDE_MODULES) else f"in {module}"
 
 
-def _judge(run: Run, cause: str, least_share: float, describe: Callable[[_CauseInTrace], Finding]) -> Outcome:
+def _judge(
+    run: Run, pick: Callable[[Causes], list[Cause]], least_share: float, describe: Callable[[_CauseInTrace], Finding]
+) -> Outcome:
     if (waterfall := waterfall_of(run)) is None:
         if TIME_TRACER in run.description.callbacks:
-            return Unchecked(run.description.time_tracer_problem or f"{TIME_TRACER} has stored no trace")
+            return Unchecked(run.description.time_tracer.problem or f"{TIME_TRACER} has stored no trace")
         if TIME_TRACER in run.callbacks:
             return NEEDS_RUN_FILES
         return NOT_APPLICABLE  # Tracing is opt-in, and `low-mfu` and `host-bound` say when it would help.
-    found = _CauseInTrace(run, waterfall, waterfall.profile.causes(cause))
+    found = _CauseInTrace(run, waterfall, pick(waterfall.profile.causes))
     return describe(found) if found.share >= least_share else None
 
 
 def pageable_copy(run: Run) -> Outcome:
     if run.is_on_gpu is False:
         return NOT_APPLICABLE
-    return _judge(run, "pageable_copies", PAGEABLE_SHARE, _pageable_copy)
+    return _judge(run, lambda causes: causes.pageable_copies, PAGEABLE_SHARE, _pageable_copy)
 
 
 def _pageable_copy(found: _CauseInTrace) -> Finding:
@@ -108,7 +110,7 @@ def _pageable_copy(found: _CauseInTrace) -> Finding:
             "Keep a constant tensor on the GPU with register_buffer(), or make it there.",
             "For data, use DataLoader(pin_memory=True) and copy with non_blocking=True.",
         ]
-    elif found.run.description.loader_setting("pin_memory"):
+    elif found.run.description.loader.pin_memory:
         advice = ["The loader has pin_memory=True, but pins a batch of your own class only if it has pin_memory()."]
     else:
         advice = ["Use DataLoader(pin_memory=True), and copy with non_blocking=True."]
@@ -125,7 +127,7 @@ def _pageable_copy(found: _CauseInTrace) -> Finding:
 def exposed_communication(run: Run) -> Outcome:
     if run.description.world_size == 1:
         return NOT_APPLICABLE
-    return _judge(run, "communication", COMMUNICATION_SHARE, _exposed_communication)
+    return _judge(run, lambda causes: causes.communication, COMMUNICATION_SHARE, _exposed_communication)
 
 
 def _exposed_communication(found: _CauseInTrace) -> Finding:
@@ -161,17 +163,17 @@ def _collective(cause: Cause) -> str:
 def unfused_kernels(run: Run) -> Outcome:
     if run.is_on_gpu is False:
         return NOT_APPLICABLE
-    return _judge(run, "unfused_kernels", UNFUSED_SHARE, _unfused_kernels)
+    return _judge(run, lambda causes: causes.unfused_kernels, UNFUSED_SHARE, _unfused_kernels)
 
 
 def _unfused_kernels(found: _CauseInTrace) -> Finding:
-    kernels = found.per_batch(lambda cause: cause.times)
+    kernels = found.per_batch(lambda cause: cause.count)
     notable = [cause for cause in found.causes if cause.avoidable_ms >= 0.1 * found.causes[0].avoidable_ms]
     compiling = "Fuse them with torch.compile(model), or with module.compile() on the modules named."
     if found.run.is_compiled:
         compiling = "These run outside the compiled code: compile them too. TORCH_LOGS=graph_breaks lists the breaks."
     fusing = "Give the optimizer fused=True, as in torch.optim.AdamW(parameters, fused=True)."
-    if found.run.description.has_fused_optimizer:
+    if found.run.description.fused_optimizer:
         fusing = "The optimizer is fused, so look at what runs beside it, such as clipping or an average of weights."
     return found.finding(
         "Small kernels are not fused",
@@ -184,7 +186,7 @@ def _unfused_kernels(found: _CauseInTrace) -> Finding:
 
 
 def slow_attention(run: Run) -> Outcome:
-    return _judge(run, "unfused_attention", ATTENTION_SHARE, _slow_attention)
+    return _judge(run, lambda causes: causes.unfused_attention, ATTENTION_SHARE, _slow_attention)
 
 
 def _slow_attention(found: _CauseInTrace) -> Finding:

@@ -4,8 +4,9 @@ import functools
 from collections.abc import Callable
 
 from lightning_gpustats._format import units
+from lightning_gpustats._format.schema import HookTime
+from lightning_gpustats._report.read.description import StoredBudget
 from lightning_gpustats._report.read.run import Run
-from lightning_gpustats._report.read.time_budget import HookTime, StoredBudget
 from lightning_gpustats._report.rules.finding import NEEDS_RUN_FILES, NOT_APPLICABLE, Finding, Loss, Outcome, Unchecked
 
 CHECKPOINT_SHARE = 0.10
@@ -128,9 +129,9 @@ def recompilation(run: Run, budget: StoredBudget) -> Outcome:
         return NOT_APPLICABLE
     if not run.description.exists:
         return NEEDS_RUN_FILES
-    worst = max(run.description.recompilations, key=lambda function: function.times, default=None)
+    worst = max(run.description.recompilations or [], key=lambda function: function.count, default=None)
     seconds = budget.recompilation_s
-    if worst is None or worst.times < FEWEST_RECOMPILATIONS or not _matters(seconds, budget, RECOMPILATION_SHARE):
+    if worst is None or worst.count < FEWEST_RECOMPILATIONS or not _matters(seconds, budget, RECOMPILATION_SHARE):
         return None
     if "size mismatch" in worst.guard or ".size()" in worst.guard:
         advice = [
@@ -142,12 +143,12 @@ def recompilation(run: Run, budget: StoredBudget) -> Outcome:
     advice.append("Run with TORCH_LOGS=recompiles to see every guard that fails.")
     return _finding(
         "torch.compile keeps recompiling",
-        f"It compiled {worst.function} again {worst.times:,} times. Recompiling took {_of_the_run(seconds, budget)}. "
+        f"It compiled {worst.function} again {worst.count:,} times. Recompiling took {_of_the_run(seconds, budget)}. "
         f"The last guard to fail: {worst.guard or 'unknown'}",
         advice,
         seconds,
         budget,
-        recompilations=worst.times,
+        recompilations=worst.count,
         function=worst.function,
         guard=worst.guard or None,
     )

@@ -1,22 +1,26 @@
-"""Reads a file of any length in bounded time and memory: whole if it is small, else evenly spread pieces."""
+"""Reads files in bounded time and memory. Of a long file of rows, that means its end or evenly spread pieces."""
 
 import bisect
 import io
 import itertools
 import os
 import stat
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+from lightning_gpustats._format import codec
 from lightning_gpustats._report.errors import ReportError
 
 LARGEST_FILE = 16 * 2**30
+LARGEST_DOCUMENT = 16 * 2**20
 LONGEST_ROW = 2**20
 
 # Neighbouring rows are read together, so that kinds of row that alternate are all seen.
 _ROWS_A_PIECE = 16
 _PROBES = 8
 _PROBE_BYTES = 2**15
+_BLOCK_BYTES = 2**16
 
 
 class RowLimit(NamedTuple):
@@ -54,7 +58,21 @@ def checked_size(path: Path, limit: int = LARGEST_FILE) -> int:
     return status.st_size
 
 
-class JoinedFiles(io.RawIOBase):
+def read_document(path: Path, kind: type[codec.RecordT], notes: list[str]) -> codec.RecordT | None:
+    """None if the file is missing or unreadable. Whatever is damaged is left out with a note."""
+    try:
+        checked_size(path, LARGEST_DOCUMENT)
+        content = path.read_bytes()
+    except FileNotFoundError:  # A running job may also remove a file at any moment.
+        return None
+    damaged: list[str] = []
+    if (record := codec.decode(content, kind, path, damaged)) is None:
+        notes.append(f"{path.name} is damaged or not ours, and was left out.")
+    notes += [f"`{section}` in {path.name} is damaged, and what could not be read was left out." for section in damaged]
+    return record
+
+
+class _JoinedFiles(io.RawIOBase):
     """Files read as if they were one, each up to the size that it has now."""
 
     def __init__(self, parts: list[Path]) -> None:
@@ -85,7 +103,7 @@ class JoinedFiles(io.RawIOBase):
 
 
 def read_excerpt(parts: list[Path], limit: RowLimit) -> Excerpt:
-    size = (joined := JoinedFiles(parts)).size
+    size = (joined := _JoinedFiles(parts)).size
     with io.BufferedReader(joined) as file:
         row_bytes = _mean_row_bytes(file, size)
         allowed = min(limit.bytes, int(limit.rows * row_bytes))
@@ -106,6 +124,13 @@ def read_tail(path: Path, most_bytes: int) -> list[bytes]:
             return file.read(size).splitlines()
         file.seek(size - most_bytes - 1)
         return file.read(most_bytes + 1).splitlines()[1:]
+
+
+def blocks_of_lines(parts: list[Path]) -> Iterator[list[bytes]]:
+    """`read_excerpt` has refused any file with a line too long to hold."""
+    with io.BufferedReader(_JoinedFiles(parts), 2**18) as file:
+        while block := file.readlines(_BLOCK_BYTES):
+            yield block
 
 
 def _mean_row_bytes(file: BinaryIO, size: int) -> float:
