@@ -26,7 +26,7 @@ FIRST_STEP_MS, LAST_STEP_MS = 100.0, 200.0
 STEP, ENERGY = _metrics.INTRA_STEP, _metrics.ENERGY.format(i=0)
 # The callbacks import this before training starts, so only the call is timed.
 CLOSING = (
-    "import sys, time; from lightning_gpustats._report.render.closing import closing_lines; "
+    "import sys, time; from lightning_gpustats._report.render.text import closing_lines; "
     "started = time.perf_counter(); "
     "assert closing_lines(sys.argv[1]); print(time.perf_counter() - started)"
 )

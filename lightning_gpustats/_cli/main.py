@@ -1,23 +1,28 @@
-"""The `lightning-gpustats` command."""
+"""The `lightning-gpustats` command.
+
+`report --watch`: follows a run until it ends.
+
+`run`: starts a script with the variable set that makes each of its Trainers add our monitors.
+"""
 
 import argparse
+import importlib.metadata
 import json
 import os
+import subprocess
 import sys
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TextIO
 
 from lightning_gpustats import __version__
-from lightning_gpustats._cli.watch import watch
-from lightning_gpustats._report.comparison import Comparison
+from lightning_gpustats._report.comparison import Comparison, parse_gate
 from lightning_gpustats._report.diagnosis import Diagnosis, diagnose
-from lightning_gpustats._report.errors import ReportError
-from lightning_gpustats._report.gates import parse_gate
+from lightning_gpustats._report.errors import NoRunYet, ReportError
 from lightning_gpustats._report.read.load import load_run
-from lightning_gpustats._report.render.comparison_text import show_comparison
 from lightning_gpustats._report.render.terminal import OutputError, Screen, printable, write
-from lightning_gpustats._report.render.text import show_report
+from lightning_gpustats._report.render.text import show_comparison, show_report
 
 PROGRAM = "lightning-gpustats"
 OK, CHECK_FAILED, BAD_INPUT, INTERRUPTED, PIPE_CLOSED = 0, 1, 2, 130, 141
@@ -160,8 +165,6 @@ def _report(options: argparse.Namespace) -> int:
 
 
 def _run(options: argparse.Namespace) -> int:
-    from lightning_gpustats._cli.run import run_script
-
     return run_script(options.script, traces_time=options.trace_time)
 
 
@@ -204,3 +207,50 @@ def _checked_seconds(flag: str, seconds: float) -> float:
 
 def _as_json(record: dict[str, Any], indent: int | None = 2) -> str:
     return json.dumps(record, indent=indent, allow_nan=False) + "\n"
+
+
+_CLEAR_SCREEN = "\x1b[H\x1b[2J"
+# Reading a long run takes seconds, and the watcher may share its machine with the job.
+_REST_PER_SECOND_OF_READING = 4
+
+
+def watch(path: str, draw: Callable[[Diagnosis], str], interval_s: float, *, redraws: bool) -> None:
+    """If it `redraws`, each report replaces the last. Otherwise one is added whenever more than its age has changed."""
+    shown: object = None
+    while True:
+        started = time.monotonic()
+        try:
+            diagnosis = diagnose(load_run(path))
+        except NoRunYet:
+            if shown is None:
+                write(sys.stderr, f"Waiting for a run in {printable(path)}.\n")
+                shown = ""
+        else:
+            state = diagnosis.run.ending.status, diagnosis.summary.get("steps"), list(diagnosis.findings)
+            if redraws or state != shown:
+                write(sys.stdout, _CLEAR_SCREEN * redraws + draw(diagnosis))
+                shown = state
+            if diagnosis.run.ending.status not in ("", "running"):
+                return
+        time.sleep(max(interval_s, _REST_PER_SECOND_OF_READING * (time.monotonic() - started)))
+
+
+def run_script(command: list[str], *, traces_time: bool) -> int:
+    from lightning_gpustats._loops import environment as _entry_point
+
+    command = command[1:] if command[:1] == ["--"] else command
+    if not command:
+        raise ReportError("run needs a script, as in: lightning-gpustats run train.py --epochs 3")
+    if not os.path.exists(command[0]):
+        raise ReportError(
+            f"{command[0]} does not exist. For a module or another launcher, set {_entry_point.VARIABLE}=1 instead."
+        )
+    factories = importlib.metadata.entry_points(group="lightning.pytorch.callbacks_factory")
+    if not any(factory.module == _entry_point.__name__ for factory in factories):
+        raise ReportError("Lightning finds our monitors only once the package is installed. Install it with pip.")
+    arguments = [sys.executable, "--", *command]
+    environment = {**os.environ, _entry_point.VARIABLE: _entry_point.TRACE_TIME if traces_time else "1"}
+    if os.name == "nt":  # There, `exec` starts a second process and returns to the shell at once.
+        return subprocess.call(arguments, env=environment)
+    # The script takes this process's place, so its signals and its exit status need no passing on.
+    os.execve(sys.executable, arguments, environment)

@@ -38,7 +38,7 @@ from lightning_gpustats._format import codec, runfiles, schema
 from lightning_gpustats._format.memory import uses_expandable_segments
 from lightning_gpustats._format.runfiles import RunFolder
 from lightning_gpustats._log import logger, say, warn_once
-from lightning_gpustats._report.render.closing import closing_lines
+from lightning_gpustats._report.render.text import closing_lines
 
 
 def describe_run(loop: Loop) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from benchmarks.architectures import from_torchvision
 from lightning_gpustats import GPUStatsMonitor, MemoryTracerCallback, monitor
 from lightning_gpustats._format.blocks import group_repeats, with_children_included
 from lightning_gpustats._format.units import MIB
-from lightning_gpustats._report.render.closing import closing_lines
+from lightning_gpustats._report.render.text import closing_lines
 from tests.estimate.support import DEPTH, ROW, WIDTH, Block, Stack
 from tests.report.support import command, findings, report
 from tests.support import Repeat, Task, in_new_process, make_trainer, read_run_file

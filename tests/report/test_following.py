@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from lightning_gpustats import load_report
-from lightning_gpustats._cli import watch
+from lightning_gpustats._cli import main as watch
 from tests.report.support import STORED_RUN, command, refusal, report, window, write_run
 
 

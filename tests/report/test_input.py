@@ -13,8 +13,8 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning_gpustats import GPUStatsMonitor
 from lightning_gpustats._report.diagnosis import diagnose
 from lightning_gpustats._report.read.load import load_run
-from lightning_gpustats._report.render.closing import closing_lines
 from lightning_gpustats._report.render.page import _content
+from lightning_gpustats._report.render.text import closing_lines
 from tests.report.support import STORED_RUN, command, findings, refusal, report, window, write_run
 from tests.report.workloads import Scripted, all_callbacks, fit_sleeping
 from tests.support import Task, loader, make_trainer

@@ -13,7 +13,7 @@ import pytest
 
 from lightning_gpustats._format import units
 from lightning_gpustats._report.read.summary import FIGURES
-from lightning_gpustats._report.render.closing import closing_lines
+from lightning_gpustats._report.render.text import closing_lines
 from tests.report.support import STORED_RUN, command, report, window, write_run
 from tests.support import ROOT
 

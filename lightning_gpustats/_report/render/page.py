@@ -1,25 +1,210 @@
-"""The report as one HTML file that needs no network."""
+"""The page's tables of memory: by kind in a traced step, and the whole card as it ran out.
+
+The top of the page: how the run ended, and its main figures.
+
+Finds the code in a sentence, so that the page can set it apart.
+
+The report as one HTML file that needs no network.
+"""
 
 import os
+import re
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning_gpustats import __version__
 from lightning_gpustats._format import keys, units
+from lightning_gpustats._format.memory import TRACED_KINDS, kind_label
 from lightning_gpustats._report.diagnosis import Diagnosis
 from lightning_gpustats._report.errors import ReportError
 from lightning_gpustats._report.read.locate import CSV, is_run_file
-from lightning_gpustats._report.read.summary import time_split
-from lightning_gpustats._report.render.charts import chart_data, has_charts
-from lightning_gpustats._report.render.headline import banner_of, tiles_of
-from lightning_gpustats._report.render.memory import OutOfMemory, kind_rows, out_of_memory
+from lightning_gpustats._report.read.summary import FIGURES, time_split
+from lightning_gpustats._report.read.traces import FailedStep
+from lightning_gpustats._report.render.charts import LONGEST_NAME, chart_data, has_charts
 from lightning_gpustats._report.render.module_tree import module_table
-from lightning_gpustats._report.render.profile import page_content
-from lightning_gpustats._report.render.prose import CodeFinder
+from lightning_gpustats._report.render.text import page_content
+
+
+class KindRow(NamedTuple):
+    name: str
+    label: str
+    most_mib: float
+    #: None where the run has no trace to say so.
+    at_peak_mib: float | None
+
+
+class CardPart(NamedTuple):
+    #: The class that gives its colour.
+    tone: str
+    label: str
+    mib: float
+
+
+class OutOfMemory(NamedTuple):
+    step: FailedStep
+    #: They add up to the card, as far as the report gives its size.
+    parts: list[CardPart]
+    #: Whether a resume has got past that step.
+    is_past: bool
+
+
+def kind_rows(diagnosis: Diagnosis) -> list[KindRow]:
+    at_peak = diagnosis.run.trace.at_peak_mib if diagnosis.run.trace else {}
+    has_peak = any(at_peak.get(kind) for kind in TRACED_KINDS)
+    return [
+        KindRow(kind, kind_label(kind), most, at_peak.get(kind, 0.0) if has_peak else None)
+        for kind in TRACED_KINDS
+        if (most := diagnosis.summary.get(f"{kind}_mib"))
+    ]
+
+
+def out_of_memory(diagnosis: Diagnosis) -> OutOfMemory | None:
+    """Of the rank that the finding is about."""
+    finding = diagnosis.findings.get("out-of-memory")
+    if finding is None:
+        return None
+    step = next(report for report in diagnosis.run.oom_reports if report.rank == finding.evidence["rank"])
+    return OutOfMemory(step, _card_parts(step), is_past=finding.severity != "critical")
+
+
+def _card_parts(step: FailedStep) -> list[CardPart]:
+    parts = [CardPart(kind, kind_label(kind), step.kinds_mib.get(kind, 0.0)) for kind in TRACED_KINDS]
+    if step.reserved_mib is not None and step.allocated_mib is not None:
+        parts.append(CardPart("unused", "reserved but unused", step.reserved_mib - step.allocated_mib))
+    if step.reserved_mib is not None and step.total_mib is not None and step.free_mib is not None:
+        outside_mib = step.total_mib - step.free_mib - step.reserved_mib
+        parts.append(CardPart("outside", "CUDA and other processes", outside_mib))
+        parts.append(CardPart("free", "free", step.free_mib))
+    return [part for part in parts if part.mib > 0]
+
+
+_FATAL_FINDINGS = {"failed": "Failed", "killed": "Killed", "stalled": "Stalled", "out-of-memory": "Out of memory"}
+
+
+class Banner(NamedTuple):
+    label: str
+    #: The class that gives its colour.
+    tone: str
+
+
+class Tile(NamedTuple):
+    label: str
+    value: str
+    detail: str
+    #: From 0 to 1, for a figure that has a ceiling.
+    fill: float | None = None
+    #: The class that colours a figure which is the fault itself.
+    tone: str = ""
+
+
+def banner_of(diagnosis: Diagnosis) -> Banner | None:
+    """None for a run that finished, and for one whose files do not say."""
+    fatal = [
+        _FATAL_FINDINGS[rule]
+        for rule, finding in diagnosis.findings.items()
+        if rule in _FATAL_FINDINGS and finding.severity == "critical"
+    ]
+    if fatal:
+        return Banner(", ".join(fatal).capitalize(), "critical")
+    ending = diagnosis.run.ending
+    if ending.status == "running":
+        return Banner("Running", "info") if ending.heartbeat else Banner("Running or killed", "warning")
+    if ending.is_unfinished:
+        return Banner("Interrupted" if ending.status == "interrupted" else "End not recorded", "warning")
+    return None
+
+
+def tiles_of(diagnosis: Diagnosis, oom: OutOfMemory | None) -> list[Tile]:
+    summary = diagnosis.summary
+    shown = {name: FIGURES[name].show(value) for name, value in summary.items()}
+
+    def detail(**templates: str) -> str:
+        return next((form.format(shown[name]) for name, form in templates.items() if name in shown), "")
+
+    tiles = []
+    if "duration_s" in summary:
+        tiles.append(Tile("Duration", shown["duration_s"], f"{shown['goodput']} training", summary["goodput"]))
+    rates = [name for name in ("tokens_per_s", "samples_per_s", "batches_per_s") if name in summary]
+    if rates:
+        second = "".join(f"{shown[name]} {FIGURES[name].label.lower()}" for name in rates[1:2])
+        tiles.append(Tile(FIGURES[rates[0]].label, shown[rates[0]], second))
+    if "mfu" in summary:
+        of_peak = f"{shown['tflops'].split()[0]} of " if "tflops" in shown and "peak_tflops" in shown else ""
+        if of_peak and shown["tflops"].split()[1] != shown["peak_tflops"].split()[1]:
+            of_peak = f"{shown['tflops']} of "
+        label = "MFU, measured peak" if diagnosis.run.description.flops.peak_source == "measured" else "MFU"
+        label += " (too high to be right)" * (summary["mfu"] > 1)
+        tiles.append(Tile(label, shown["mfu"], of_peak + detail(peak_tflops="{}"), summary["mfu"]))
+    elif "tflops" in summary:
+        tiles.append(Tile("Model compute", shown["tflops"], "no known peak"))
+    if "batch_ms" in summary:
+        tiles.append(Tile("Batch time", shown["batch_ms"], detail(wait_ms="{} waiting")))
+    if "gpu_utilization_pct" in summary:
+        state = ", ".join(shown[name] for name in ("power_w", "temperature_c") if name in shown)
+        tiles.append(Tile("GPU utilisation", shown["gpu_utilization_pct"], state, summary["gpu_utilization_pct"] / 100))
+    if oom and not oom.is_past and (held_mib := oom.step.allocated_mib):
+        # The logged peak is that of the steps that fitted, and would look healthy.
+        step = oom.step
+        asked = f"{units.memory(step.requested_mib)} refused" if step.requested_mib else ""
+        fill = held_mib / step.total_mib if step.total_mib else None
+        tiles.append(Tile("Held as it ran out", units.memory(held_mib), asked, fill, tone="critical"))
+    elif peak := next((name for name in ("peak_memory_mib", "used_memory_mib") if name in summary), None):
+        fill = summary[peak] / summary["capacity_mib"] if summary.get("capacity_mib") else None
+        tiles.append(Tile(FIGURES[peak].label, shown[peak], detail(capacity_mib="of {}"), fill))
+    if "energy_j" in summary:
+        each = detail(energy_per_token_j="{} a token", energy_per_sample_j="{} a sample")
+        tiles.append(Tile("Energy", shown["energy_j"], each))
+    return tiles
+
+
+# Each pattern is tried only where a word starts, or a long word would take time that grows with the square of its
+# length.
+_WORD_START = r"(?<![\w.])"
+_WORD_END = r"(?![\w(=]|\.[\w*])"
+_QUOTED = r"`[^`]+`"
+# A call, an assignment, a command or a name with underscores.
+_CODE = r"\.?[A-Za-z_][\w.]*\([^()]*\)|[A-Za-z_]\w*=[\w:\"-]+|nvidia-smi(?: -\w+)*(?: [A-Z]{2,})?|[a-z]+(?:_[a-z]+)+\b"
+
+
+class TextPiece(NamedTuple):
+    text: str
+    is_code: bool
+
+
+class CodeFinder:
+    """Splits text into pieces. The template escapes both kinds."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        """`names` are the run's own: its modules, and the places in its code."""
+        # A name in brackets, such as "(optimizer)", stands for work that belongs to no module.
+        usable = {name for name in names if 0 < len(name) <= LONGEST_NAME and not name.startswith("(")}
+        self._names = sorted(usable, key=lambda name: (-len(name), name))
+
+    def in_statement(self, text: str) -> list[TextPiece]:
+        """Only names count here, since the rest may be the message of the user's exception."""
+        names = self._names_in(text)
+        return _split(text, f"{_WORD_START}(?:{'|'.join(names)})") if names else [TextPiece(text, False)]
+
+    def in_advice(self, text: str) -> list[TextPiece]:
+        pieces = _split(text, f"{_QUOTED}|{_WORD_START}(?:{'|'.join([*self._names_in(text), _CODE])})")
+        return [TextPiece(piece.text.strip("`"), True) if piece.is_code else piece for piece in pieces]
+
+    def _names_in(self, text: str) -> list[str]:
+        """A module may be called `model` or `memory`, so a plain word counts only where a module's name would stand.
+
+        That is after "in", "of" or "each", or before a figure in brackets.
+        """
+        place = r"(?:(?<=\b[Ii]n )|(?<=\bof )(?<!out of )|(?<=\beach )|(?=\w+ \([\d<]))"
+        return [place * name.isalpha() + re.escape(name) + _WORD_END for name in self._names if name in text]
+
+
+def _split(text: str, pattern: str) -> list[TextPiece]:
+    return [TextPiece(piece, number % 2 == 1) for number, piece in enumerate(re.split(f"({pattern})", text)) if piece]
+
 
 _MOST_RANKS = 8
 #: In the order in which they run.

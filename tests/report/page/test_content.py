@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from lightning_gpustats import GPUStatsMonitor, MemoryTracerCallback, MFUMonitor, load_report
-from lightning_gpustats._report.render.prose import CodeFinder
+from lightning_gpustats._report.render.page import CodeFinder
 from tests.report.page.support import (
     SCRIPT,
     WITHOUT_CHARTS,

@@ -9,7 +9,7 @@ from torch import nn
 from lightning_gpustats import GPUStatsMonitor, MemoryTracerCallback
 from lightning_gpustats._report.diagnosis import diagnose
 from lightning_gpustats._report.read.load import load_run
-from lightning_gpustats._report.render.memory import out_of_memory
+from lightning_gpustats._report.render.page import out_of_memory
 from tests.memory.support import Spike
 from tests.report.page.support import WITHOUT_CHARTS, channels, run_with_few_charts, write_file
 from tests.report.support import window, write_run
