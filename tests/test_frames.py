@@ -29,7 +29,7 @@ for allocations in range(1, 60):
     described = describe_threads(threads[0].ident)
     assert gc.get_threshold()[0] == allocations
     gc.set_threshold(700)
-    assert len(described["threads"]) == 8
+    assert len(described.threads) == 8
     done.set()
     for thread in threads:
         thread.join()

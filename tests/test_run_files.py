@@ -12,7 +12,7 @@ from lightning.pytorch.loggers import CSVLogger
 from mlflow.utils.validation import _validate_metric_name
 
 from lightning_gpustats import GPUStatsMonitor, MemoryTracerCallback, MFUMonitor, load_report
-from lightning_gpustats._core.writer import Output
+from lightning_gpustats._core.writer import Writer
 from lightning_gpustats._format import runfiles
 from lightning_gpustats._format.keys import name_for_key
 from tests.report.support import window, write_run
@@ -118,8 +118,8 @@ def bucket(tmp_path, monkeypatch):
     """The URL of `tmp_path`, to which every row is sent at once."""
     fsspec.register_implementation("bucket", Bucket, clobber=True)
     monkeypatch.setattr(Bucket, "failing_modes", "")
-    write = Output._write
-    monkeypatch.setattr(Output, "_write", lambda output, *row: (write(output, *row), output.flush()))
+    write = Writer._write
+    monkeypatch.setattr(Writer, "_write", lambda writer, *row: (write(writer, *row), writer.flush()))
     return f"bucket://{tmp_path}"
 
 

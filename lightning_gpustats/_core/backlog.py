@@ -9,7 +9,7 @@ from lightning_gpustats._core.loop import Loop
 from lightning_gpustats._core.probe import Metrics, Window
 from lightning_gpustats._core.probe_set import ProbeSet
 from lightning_gpustats._core.stopwatch import PLAIN, Stopwatch
-from lightning_gpustats._core.writer import Output
+from lightning_gpustats._core.writer import Writer
 
 _POLL_S = 0.002
 
@@ -20,8 +20,8 @@ class _LateRow(NamedTuple):
 
 
 class Backlog:
-    def __init__(self, loop: Loop, probes: ProbeSet, stopwatch: Stopwatch, output: Output) -> None:
-        self._loop, self._probes, self._stopwatch, self._output = loop, probes, stopwatch, output
+    def __init__(self, loop: Loop, probes: ProbeSet, stopwatch: Stopwatch, writer: Writer) -> None:
+        self._loop, self._probes, self._stopwatch, self._writer = loop, probes, stopwatch, writer
         self.rows: deque[Window | _LateRow] = deque()
 
     def add_window(self, window: Window) -> None:
@@ -52,11 +52,11 @@ class Backlog:
     def _write(self, row: Window | _LateRow) -> None:
         if isinstance(row, Window):
             self._probes.collect("window_timed", row)
-            self._output.write_window(row)
+            self._writer.write_window(row)
             with self._stopwatch.during(PLAIN["logging"]):
                 log_window(self._loop, row)
         else:
-            self._output.write_late(row.step, row.metrics)
+            self._writer.write_late(row.step, row.metrics)
             with self._stopwatch.during(PLAIN["logging"]):
                 log_metrics(self._loop, row.metrics, row.step)
 

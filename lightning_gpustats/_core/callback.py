@@ -18,9 +18,9 @@ import torch
 from lightning_utilities.core import rank_zero
 
 from lightning_gpustats import _log as log
+from lightning_gpustats._core.ending import note_failed_launch
 from lightning_gpustats._core.fallbacks import stand_in_for_saving, without_needless_fallbacks
 from lightning_gpustats._core.probe import Probe, Stage
-from lightning_gpustats._core.run_home import note_failed_launch
 from lightning_gpustats._core.session import ProbeFactory, Session
 from lightning_gpustats._core.spans import SpanListener
 from lightning_gpustats._core.trainer import TrainerLoop, run_marks
@@ -74,11 +74,11 @@ class Attachment:
         self._step_fetches_its_batch: dict[bool, bool] = {}
 
     def checkpoint_loaded(self, mark: object, step: int) -> None:
-        if self.session.is_closed or self.session.output.folder is not None:  # As when a callback restores in mid-run.
+        if self.session.is_closed or self.session.writer.folder is not None:  # As when a callback restores in mid-run.
             return
         try:
             self.loop.run_mark = mark if isinstance(mark, str) else None
-            self.session.output.claim_folder(step)
+            self.session.writer.claim_folder(step)
         except Exception as error:
             self.session.give_up(error)
 

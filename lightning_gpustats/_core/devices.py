@@ -13,26 +13,27 @@ import torch
 from numpy.typing import NDArray
 
 from lightning_gpustats._format import keys
+from lightning_gpustats._format.schema import Device
 from lightning_gpustats._format.units import MIB
 from lightning_gpustats._log import inform_once
 from lightning_gpustats._torch import private
 from lightning_gpustats._torch.unseen import own_operators
 
 
-def describe_device(device: torch.device) -> dict[str, Any]:
+def describe_device(device: torch.device) -> Device:
     if device.type != "cuda":
         name = f"{platform.machine()} CPU" if device.type == "cpu" else device.type
-        return {"type": device.type, "index": device.index, "name": name}
+        return Device(type=device.type, index=device.index, name=name)
     properties = torch.cuda.get_device_properties(device)
-    return {
-        "type": "cuda",
-        "index": device.index,
-        "name": card_name(device),
-        "uuid": card_uuid(device),
-        "memory_mib": properties.total_memory / MIB,
-        "compute_capability": [properties.major, properties.minor],
-        "multiprocessors": properties.multi_processor_count,
-    }
+    return Device(
+        type="cuda",
+        index=device.index,
+        name=card_name(device),
+        uuid=card_uuid(device),
+        memory_mib=properties.total_memory / MIB,
+        compute_capability=(properties.major, properties.minor),
+        multiprocessors=properties.multi_processor_count,
+    )
 
 
 def card_name(device: torch.device) -> str:

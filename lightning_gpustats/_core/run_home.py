@@ -2,69 +2,36 @@
 
 import contextlib
 import posixpath
+import re
 import time
 import uuid
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lightning_gpustats._core.loggers import describe_loggers
 from lightning_gpustats._core.loop import Loop
 from lightning_gpustats._core.modules import model_checksum
-from lightning_gpustats._format import codec, runfiles, schema
+from lightning_gpustats._format import codec, runfiles
 from lightning_gpustats._format.keys import name_for_key
 from lightning_gpustats._format.processes import identify_this_process
 from lightning_gpustats._format.runfiles import RunFolder
-from lightning_gpustats._report.errors import ReportError
-from lightning_gpustats._report.read import fields
+from lightning_gpustats._format.schema import (
+    Claim,
+    Heartbeat,
+    LoggerIdentity,
+    RankEvent,
+    Row,
+    RunFile,
+    SignOfLife,
+    Status,
+    Totals,
+)
 from lightning_gpustats._report.read.ending import Liveness
-from lightning_gpustats._report.read.load import QUICK, load_run
 
 # No thread renews a claim, and setup may take hours. To respect a dead job's claim only costs a folder.
 _CLAIM_LASTS_S = 24 * 3600
 _LONGEST_NAME = 50
-
-
-class _Stored(NamedTuple):
-    """A run as its folder holds it."""
-
-    folder: RunFolder
-    description: dict[str, Any]
-
-    @classmethod
-    def read(cls, folder: RunFolder) -> "_Stored":
-        description = folder.read_json(runfiles.RUN) or {}
-        return cls(folder, description if description.pop("format_version", None) == runfiles.FORMAT_VERSION else {})
-
-    @property
-    def heartbeat(self) -> Liveness | None:
-        beat = self.folder.read_json(runfiles.HEARTBEAT) if self.description.get("status") == "running" else None
-        return Liveness(codec.convert(beat, schema.Heartbeat), time.time(), self.folder.inode) if beat else None
-
-    @property
-    def may_be_running(self) -> bool:
-        return (beat := self.heartbeat) is not None and not beat.has_stopped
-
-    @property
-    def has_trained(self) -> bool:
-        return "fit" in fields.sequence(self.description.get("functions"))
-
-    def finished_elsewhere(self, step: int) -> bool:
-        """Whether its `fit` ran to an end other than `step`."""
-        is_finished = fields.mapping(self.description.get("calls")).get("fit") == "finished"
-        return is_finished and self.description.get("stopped_at", step) != step
-
-    def went_on_from(self, step: int) -> bool:
-        """Whether a live job has the run, or a later job has finished it, so that to resume at `step` is to fork."""
-        if (beat := self.heartbeat) is not None and beat.is_alive:
-            return True
-        return self.finished_elsewhere(step) and step <= (fields.integer(self.description.get("began_at")) or 0)
-
-
-def _folder_name(name: str | None, run_id: str | None) -> str:
-    """Safe on any file system and in a shell. Different ids give different names."""
-    words = [name and name_for_key(name)[:_LONGEST_NAME], run_id and name_for_key(run_id)]
-    joined = "-".join(filter(None, words))
-    return f"run-{joined}" if joined.startswith("-") or runfiles.SET_ASIDE_FOLDER.fullmatch(joined) else joined
+_ENDING_FILE = re.compile(r"heartbeat\.json|(failure|stall)-rank\d+\.json")
 
 
 def base_folder(loop: Loop) -> RunFolder | None:
@@ -74,68 +41,92 @@ def base_folder(loop: Loop) -> RunFolder | None:
     return RunFolder(loop.root_dir if loop.log_dir is None else loop.log_dir)
 
 
-def note_failed_launch(loop: Loop) -> None:
-    """The parent of spawned workers has no run. It leaves a spent claim, unless the newest run shows the failure."""
-    if (folder := base_folder(loop)) is None:
-        return
-    # A logger tells the parent the version after the one that the workers took.
-    runs = folder.path if posixpath.isdir(folder.path) else posixpath.dirname(folder.path)
-    if folder.is_local and _newest_has_finished(runs):
-        folder.write_json(runfiles.CLAIM.format(token="failed"), {"time": time.time(), "has_failed": True})
+class _Stored(NamedTuple):
+    """A run as its folder holds it."""
 
+    folder: RunFolder
+    #: `RunFile()` if the folder has no run.json that can be read.
+    run: RunFile
 
-def _newest_has_finished(runs: str) -> bool:
-    try:
-        return not load_run(runs, QUICK).ending.is_unfinished
-    except ReportError:
-        return False
+    @classmethod
+    def read(cls, folder: RunFolder) -> "_Stored":
+        damaged: list[str] = []
+        run = folder.read_json(runfiles.RUN, RunFile, damaged) or RunFile()
+        if not run.calls and run.has_trained and run.status:  # Release 0.1.0 kept one status for all calls.
+            run.calls = {"fit": run.status}
+        # A sum that has lost a part is no base to add to.
+        run.totals = None if "totals" in damaged else run.totals
+        run.time_budget = None if "time_budget" in damaged else run.time_budget
+        return cls(folder, run)
+
+    @property
+    def job(self) -> Liveness | None:
+        """What the heartbeat says of the run's job. None if the run has written its end."""
+        beat = self.folder.read_json(runfiles.HEARTBEAT, Heartbeat) if self.run.status == "running" else None
+        return None if beat is None else Liveness(beat, time.time(), self.folder.inode)
+
+    @property
+    def may_be_running(self) -> bool:
+        return (job := self.job) is not None and not job.has_stopped
+
+    def finished_elsewhere(self, step: int) -> bool:
+        """Whether the run's `fit` finished at another step than `step`."""
+        return self.run.calls.get("fit") == "finished" and self.run.stopped_at not in (None, step)
+
+    def went_on_from(self, step: int) -> bool:
+        """Whether a live job has the run, or a later job has finished it, so that to resume at `step` is to fork."""
+        if (job := self.job) is not None and job.is_alive:
+            return True
+        return self.finished_elsewhere(step) and step <= (self.run.began_at or 0)
 
 
 class RunHome:
     """Rank zero's hold on a folder, from its setup until `release`.
 
     The run takes the folder that its logger or the user has named. With no such folder, or if another job is using it,
-    the run gets one of its own inside `gpustats/`.
+    the run gets one of its own inside `gpustats/`. A Trainer's checkpoint holds a mark, `<run id>:<folder>`, which
+    leads a resume back to its run.
     """
 
     def __init__(self, loop: Loop, base: RunFolder, step: int) -> None:
-        """`step` is the optimizer's count that the loop goes on from."""
+        """`step` is the optimizer step that the loop goes on from."""
         self._loop, self._base = loop, base
-        self._token = uuid.uuid4().hex[:8]
-        self._claim_file = runfiles.CLAIM.format(token=self._token)
-        self.claimed_at = time.time()
-        self.loggers = [codec.to_dict(logger) for logger in describe_loggers(loop)]
+        token = uuid.uuid4().hex[:8]
+        self._claim_file = runfiles.CLAIM.format(token=token)
+        self._claimed_at = time.time()
+        self._loggers = describe_loggers(loop)
         self._marked_run, _, self._marked_path = (loop.run_mark or "").partition(":")
 
-        logger = self.loggers[0] if self.loggers else {}
-        name = _folder_name(logger.get("name"), logger.get("id"))
-        wanted = base if loop.log_dir is not None else base.inner(name) if logger.get("id") else None
+        logger = self._loggers[0] if self._loggers else LoggerIdentity()
+        name = _folder_name(logger)
+        wanted = base if loop.log_dir is not None else base.inner(name) if logger.id else None
 
-        self._resumed = self._find_marked(wanted) if self._marked_run else self._find_unmarked(wanted, step)
-        if (resumed := self._resumed) is not None:
-            if resumed.went_on_from(step):
-                self._resumed = None  # That run has gone its own way, and its time is not this fork's.
-            elif self._is_own_folder(resumed):
-                wanted = resumed.folder
+        found = self._find_marked(wanted) if self._marked_run else self._find_unmarked(wanted, step)
+        #: The run that a resume goes on from, whichever folder it is in. A fork does not take over that run's time.
+        self._resumed: RunFile | None = None
+        if found is not None and not found.went_on_from(step):
+            self._resumed = found.run
+            if self._is_own_folder(found):
+                wanted = found.folder
 
         if wanted is None or not self._claim(wanted):
-            stamp = time.strftime("%Y%m%d-%H%M%S", time.gmtime(self.claimed_at))
-            wanted = base.inner("-".join(filter(None, [name, stamp, self._token])))
+            date = time.strftime("%Y%m%d-%H%M%S", time.gmtime(self._claimed_at))
+            wanted = base.inner("-".join(filter(None, [name, date, token])))
             self._claim(wanted)
         self.folder = wanted
         #: Listed before any rank can have written a file of this run.
-        self.earlier_files = wanted.names()
+        self._earlier_files = wanted.names()
 
     def _find_marked(self, wanted: RunFolder | None) -> _Stored | None:
-        """The folder may have been moved or copied since, or the run set aside in it. The nearest copy counts."""
+        """The marked folder may have been moved or copied, or the run set aside in it. The nearest copy counts."""
         for place in self._places(wanted):
             for folder in [place, *map(place.inner, place.names(runfiles.SET_ASIDE_FOLDER))]:
-                if (stored := _Stored.read(folder)).description.get("run") == self._marked_run:
+                if (stored := _Stored.read(folder)).run.run == self._marked_run:
                     return stored
         return None
 
     def _places(self, wanted: RunFolder | None) -> Iterator[RunFolder]:
-        """A checkpoint may be a stranger's, so its path never chooses the file system, and is only read."""
+        """A checkpoint may be a stranger's, so the path in its mark never chooses the file system, and is only read."""
         base, name = self._base, posixpath.basename(self._marked_path)
         if name not in ("", ".", ".."):
             yield base.inner(name)
@@ -148,114 +139,135 @@ class RunHome:
                 yield RunFolder(posixpath.dirname(posixpath.dirname(checkpoint)) or ".")
 
     def _find_unmarked(self, wanted: RunFolder | None, step: int) -> _Stored | None:
-        """We have no part in the checkpoints of a user's own loop, so its run is the only one that fits, if any."""
+        """The checkpoints of a user's own loop hold no mark, so a resume continues the only run that fits, if any."""
         if self._loop.kind == "trainer" or not step:
             return None
         named = None if wanted is None else _Stored.read(wanted)
-        if named is not None and not self._fits(named, step):
+        if named is not None and not self._fits(named.run, step):
             named = None
         if named is not None and not named.finished_elsewhere(step):
             return named
         fitting = [
             stored
             for stored in map(_Stored.read, self._base.inner_folders())
-            if self._fits(stored, step) and not (stored.finished_elsewhere(step) or stored.may_be_running)
+            if self._fits(stored.run, step) and not (stored.finished_elsewhere(step) or stored.may_be_running)
         ]
         return fitting[0] if len(fitting) == 1 else named
 
-    def _fits(self, stored: _Stored, step: int) -> bool:
+    def _fits(self, run: RunFile, step: int) -> bool:
         """Whether this is a run of the loop's model that could have saved a checkpoint at `step`."""
-        checksum, stopped_at = model_checksum(self._loop.module), fields.integer(stored.description.get("stopped_at"))
         return (
-            stored.has_trained
-            and self._is_same_class(stored)
-            and stored.description.get("model_checksum", checksum) == checksum
-            and (stopped_at is None or stopped_at >= step)
+            run.has_trained
+            and run.model == type(self._loop.module).__name__
+            and run.model_checksum in (None, model_checksum(self._loop.module))
+            and (run.stopped_at is None or run.stopped_at >= step)
         )
 
-    def _is_same_class(self, stored: _Stored) -> bool:
-        return stored.description.get("model") == type(self._loop.module).__name__
-
     def _is_own_folder(self, stored: _Stored) -> bool:
-        """Whether we made the folder here for the same run of the logger, so that the files can go on in it."""
+        """Whether we made this folder under the base, for the same run of the logger, so that its files can go on."""
         name = posixpath.basename(stored.folder.path)
-        stored_ids = [fields.mapping(entry).get("id") for entry in fields.sequence(stored.description.get("loggers"))]
         return (
             stored.folder.path == self._base.inner(name).path
             and not runfiles.SET_ASIDE_FOLDER.fullmatch(name)
-            and stored_ids[:1] == [logger["id"] for logger in self.loggers[:1]]
+            and [logger.id for logger in stored.run.loggers[:1]] == [logger.id for logger in self._loggers[:1]]
         )
 
     def _claim(self, folder: RunFolder) -> bool:
         """Each job leaves its claim and only then looks for others, so of two at least one sees the other and yields.
 
-        That needs no lock, which stores and some cluster file systems lack.
+        That needs no lock, which object stores and some cluster file systems lack.
         """
-        folder.write_json(self._claim_file, self._sign_of_life(folder, _CLAIM_LASTS_S))
+        _write_sign_of_life(folder, self._claim_file, Claim(every_s=_CLAIM_LASTS_S))
         others = [name for name in folder.names(runfiles.CLAIM_FILE) if name != self._claim_file]
-        records = (folder.read_json(name) or {} for name in others)
-        claims = (
-            Liveness(codec.convert(record, schema.Claim), time.time(), folder.inode)
-            for record in records
-            if not record.get("has_failed")
-        )
-        if not all(claim.has_stopped for claim in claims) or _Stored.read(folder).may_be_running:
+        claims = (claim for name in others if (claim := folder.read_json(name, Claim)) and not claim.has_failed)
+        jobs = (Liveness(claim, time.time(), folder.inode) for claim in claims)
+        if not all(job.has_stopped for job in jobs) or _Stored.read(folder).may_be_running:
             folder.remove(self._claim_file)
             return False
         for name in others:
             folder.remove(name)
         return True
 
-    @staticmethod
-    def _sign_of_life(folder: RunFolder, every_s: float) -> dict[str, Any]:
-        return {"time": time.time(), "every_s": every_s, "process": identify_this_process(), "inode": folder.inode}
+    def take_over(self, *, has_failed: bool) -> RunFile:
+        """The run.json that this call starts from: that of the run in the folder, or else a new one.
 
-    def take_over(self, *, has_failed: bool) -> dict[str, Any]:
-        """The description of the run whose files this call continues. Files of any other run are set aside."""
-        if not self.earlier_files:
-            return {}
-        stored = _Stored.read(self.folder)
-        if stored.description and self._continues(stored, has_failed):
-            if (beat := stored.heartbeat) is not None and beat.is_copy:  # The job may have ended well, for all we know.
-                calls = fields.mapping(stored.description.get("calls"))
-                stored.description["calls"] = {
-                    name: "unknown" if was == "running" else was for name, was in calls.items()
-                }
-            return stored.description
-        self.folder.set_aside(self.earlier_files)
-        return {}
-
-    def _continues(self, stored: _Stored, has_failed: bool) -> bool:
-        """A call that `has_failed` before it could restore a checkpoint might have been a resume."""
+        The files of any other run are set aside, and the loop gets the run's mark. A call that `has_failed` before it
+        could restore a checkpoint might have been a resume.
+        """
         loop = self._loop
-        trains_again = loop.function == "fit" and stored.has_trained
-        if trains_again and not (loop.is_resuming or has_failed):
+        stored = _Stored.read(self.folder) if self._earlier_files else None
+        if stored is not None and self._continues(stored.run, has_failed):
+            run = self._reopen(stored)
+        else:
+            if self._earlier_files:
+                self.folder.set_aside(self._earlier_files)
+            run = RunFile(totals=Totals())
+        if loop.function == "fit" and not (loop.is_resuming or has_failed):
+            run.time_budget = None
+        elif loop.function == "fit" and self._resumed is not None:
+            run.time_budget = run.time_budget or self._resumed.time_budget
+            if not run.run:
+                run.resumed_from = self._resumed.run
+        run.run = run.run or uuid.uuid4().hex[:8]
+        run.started = run.started or time.time()
+        run.call_started = self._claimed_at
+        run.loggers = self._loggers or run.loggers
+        loop.run_mark = f"{run.run}:{self.folder.path}"
+        return run
+
+    def _continues(self, run: RunFile, has_failed: bool) -> bool:
+        loop = self._loop
+        trains_again = loop.function == "fit" and run.has_trained
+        if run == RunFile() or (trains_again and not (loop.is_resuming or has_failed)):
             return False
         if self._marked_run:
-            return self._marked_run in (stored.description.get("run"), stored.description.get("resumed_from"))
+            return self._marked_run in (run.run, run.resumed_from)
         if not trains_again:
             return True
         if has_failed:
-            return self._is_same_class(stored)
-        return self._fits(stored, loop.optimizer_steps) and self.resumed.get("run") in (
-            None,
-            stored.description.get("run"),
-        )
+            return run.model == type(loop.module).__name__
+        return self._fits(run, loop.optimizer_steps) and (self._resumed is None or self._resumed.run == run.run)
 
-    @property
-    def resumed(self) -> dict[str, Any]:
-        """The description of the run that a resume goes on from, whichever folder it is in. Empty for a fork."""
-        return {} if self._resumed is None else self._resumed.description
+    def _reopen(self, stored: _Stored) -> RunFile:
+        """Drop the status, failures and stalls of each earlier call that this call makes good.
 
-    def mark(self, run: str) -> str:
-        """What a checkpoint must hold to lead back here."""
-        return f"{run}:{self.folder.path}"
+        A `fit` starts the account anew. Any other call replaces only its own kind, so a `test` cannot mend a `fit`.
+        """
+        folder, run = stored
+        # If the files are a copy from before the job's end, the job may have ended well.
+        unended: Status = "unknown" if (job := stored.job) is not None and job.is_copy else "killed"
+        run.calls = {
+            function: unended if status == "running" else status
+            for function, status in run.calls.items()
+            if self._loop.function not in ("fit", function)
+        }
+        for name in filter(_ENDING_FILE.fullmatch, self._earlier_files):
+            if (folder.read_json(name, RankEvent) or RankEvent()).function not in run.calls:
+                folder.remove(name)
+        if run.status == "running" and (totals := run.totals) is not None:
+            # The job may have been killed after it appended rows, and before it stored the totals that include them.
+            rows = codec.decode_lines(folder.last_rows(), Row)
+            with contextlib.suppress(codec.NewerFormatError):
+                for row in [row for row in rows if (row.time or 0.0) > totals.until]:
+                    totals.add(row, run.loop)
+        return run
 
-    def start_heartbeat(self) -> None:
-        """Call before run.json says that the run is going, and `release` after: the heartbeat then holds the folder."""
-        self.folder.write_json(runfiles.HEARTBEAT, self._sign_of_life(self.folder, 0.0))
+    def write_heartbeat(self, beat: Heartbeat) -> None:
+        _write_sign_of_life(self.folder, runfiles.HEARTBEAT, beat)
 
     def release(self) -> None:
         """Give up the claim. A run that never began, such as the Tuner's, leaves nothing."""
         self.folder.remove(self._claim_file)
         self.folder.remove_if_empty(self._base)
+
+
+def _write_sign_of_life(folder: RunFolder, name: str, sign: SignOfLife) -> None:
+    sign.time, sign.process, sign.inode = time.time(), identify_this_process(), folder.inode
+    folder.write_json(name, sign)
+
+
+def _folder_name(logger: LoggerIdentity) -> str:
+    """Safe on any file system and in a shell. Different ids give different names."""
+    words = [logger.name and name_for_key(logger.name)[:_LONGEST_NAME], logger.id and name_for_key(logger.id)]
+    joined = "-".join(filter(None, words))
+    return f"run-{joined}" if joined.startswith("-") or runfiles.SET_ASIDE_FOLDER.fullmatch(joined) else joined

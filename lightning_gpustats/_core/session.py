@@ -11,14 +11,16 @@ import torch
 from lightning_gpustats import _log as log
 from lightning_gpustats._core.backlog import Backlog
 from lightning_gpustats._core.budget import Activity, TimeBudget
+from lightning_gpustats._core.ending import Ending, point_to_report
 from lightning_gpustats._core.loop import Loop
 from lightning_gpustats._core.probe import Probe, Schedule, Stage, Step, Window
 from lightning_gpustats._core.probe_set import ProbeSet
 from lightning_gpustats._core.stopwatch import FORWARD, OPTIMIZER, PLAIN, Stopwatch
 from lightning_gpustats._core.timeline import lasting_error
 from lightning_gpustats._core.watchdog import Position, Watchdog
-from lightning_gpustats._core.writer import Ending, Output, describe_loader
+from lightning_gpustats._core.writer import Writer, describe_loader
 from lightning_gpustats._format.keys import Bucket
+from lightning_gpustats._format.schema import Status
 from lightning_gpustats._torch import private
 
 #: A callback's name, and a function that makes its probe, or None if it has nothing to do on this rank.
@@ -55,11 +57,11 @@ class Session:
         self.budget = TimeBudget()
         self.stopwatch = Stopwatch(self.budget)
         self.schedule = Schedule()
-        self.output = Output(loop, self.budget)
+        self.writer = Writer(loop, self.budget)
         #: None until a stage starts, since asking a device for its state would make a CUDA context on it.
         self._device: torch.device | None = None
         self._probes = ProbeSet(self._device_error)
-        self.backlog = Backlog(loop, self._probes, self.stopwatch, self.output)
+        self.backlog = Backlog(loop, self._probes, self.stopwatch, self.writer)
         self.is_closed = False
         #: Whether the run failed before any stage began. Probes are then made only to explain that.
         self.has_failed_early = False
@@ -74,8 +76,8 @@ class Session:
         self._latest_steps: dict[Stage, Step] = {}
         self._windows: dict[Stage, Window] = {}
         self._starts_group = True
-        self.watchdog = Watchdog(loop, self.output, self._position)
-        self._ending = Ending(on_exit=self.failed)
+        self.watchdog = Watchdog(loop, self.writer, self._position)
+        self._ending = Ending(loop, on_exit=self.failed)
 
     def _device_error(self) -> RuntimeError | None:
         return lasting_error(self._device)
@@ -98,7 +100,7 @@ class Session:
         if not self._has_probes:
             self._start_probes()
         if stage == "train":
-            self.output.describe(train_loaders=[describe_loader(loader) for loader in loaders])
+            self.writer.run.train_loaders = [describe_loader(loader) for loader in loaders]
         self._stages.append(stage)
         self._windows[stage] = Window(stage)
         self.schedule.stage_started()
@@ -114,6 +116,7 @@ class Session:
         self._open_output()
         self._add_probes()
         self.watchdog.start()
+        self.writer.start(self.watchdog.progress)
 
     def _add_probes(self) -> None:
         for name, factory in self._factories:
@@ -122,7 +125,7 @@ class Session:
     def _open_output(self, *, has_failed: bool = False) -> None:
         if not self._has_opened_output:
             self._has_opened_output = True
-            self.output.open([name for name, _ in self._factories], has_failed=has_failed)
+            self.writer.open([name for name, _ in self._factories], has_failed=has_failed)
 
     def _between_batches(self, *, is_logging_step: bool = False) -> Activity:
         if self._stages[-1:] == ["train"]:
@@ -188,7 +191,7 @@ class Session:
             self._probes.tell("batch_ended", step)
             step.end()
             if step.slowed_by == "recompilation":
-                self.output.describe(recompilations=self.schedule.recompilations.describe())
+                self.writer.run.recompilations = self.schedule.recompilations.describe()
             window.batches += 1
             window.steady_batches += step.steady
         if is_due:
@@ -281,10 +284,7 @@ class Session:
     @_event
     def exception_rising(self, exception: BaseException) -> None:
         """The exception may yet be caught. It counts as the run's end if the process exits with no other event."""
-        circumstances = {"function": self.loop.function, **self._position()._asdict()}
-        if (error := self._device_error()) is not None:  # The exception may not name it, as those of cuBLAS do not.
-            circumstances["device_error"] = str(error).partition("\n")[0]
-        self._ending.note(exception, circumstances)
+        self._ending.record(exception, self._position(), self._device_error())
 
     @_event
     def failed(self, exception: BaseException | None) -> None:
@@ -299,7 +299,7 @@ class Session:
             self.has_failed_early = True
             self._add_probes()
         self._probes.tell("run_failed", exception)
-        self._ending.write(self.output.folder, self.loop.rank)
+        self._ending.write(self.writer.folder)
         try:
             self.abandon_batch()
             for stage in self._stages:
@@ -339,7 +339,7 @@ class Session:
         with contextlib.suppress(Exception):
             self._close(self._ending.status)
 
-    def _close(self, status: str) -> None:
+    def _close(self, status: Status) -> None:
         if self.is_closed:
             return
         self.is_closed = True
@@ -349,7 +349,9 @@ class Session:
         self._probes.close()
         self.stopwatch.use_host()
         self.budget.close()
-        self.output.close(status)
+        self.writer.close(status)
+        if status == "finished":
+            point_to_report(self.loop, self.writer.folder)
 
 
 class Section:

@@ -31,7 +31,7 @@ def expected_arithmetic(loop: Loop) -> str:
 
 class Peak:
     def __init__(self, loop: Loop, setting: float | str | None) -> None:
-        self._device_name = describe_device(loop.device)["name"]
+        self._device_name = describe_device(loop.device).name
         rating = rating_of(loop.device)
         self._rated = {} if rating is None else rating.tflops
         self._given: float | None = None

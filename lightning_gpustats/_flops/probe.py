@@ -8,6 +8,7 @@ from lightning_gpustats._flops.rates import BatchTotals, RatePeriod
 from lightning_gpustats._flops.tally import Tally
 from lightning_gpustats._flops.work import Work
 from lightning_gpustats._format import keys
+from lightning_gpustats._format.schema import Flops
 from lightning_gpustats._log import warn_once
 
 
@@ -27,7 +28,7 @@ def _seconds_per_batch(window: Window) -> float | None:
 
 class FitProbe(EvaluationProbe):
     def __init__(self, session: Session, tally: Tally, peak: Peak, interval: LoggingInterval) -> None:
-        self._output = session.output
+        self._writer = session.writer
         self._backlog = session.backlog
         self._tally = tally
         self._peak = peak
@@ -115,16 +116,14 @@ class FitProbe(EvaluationProbe):
         state = (counting.counted_steps, counting.absent_because, bool(work.by_dtype), self._accuracy.describe())
         if state != self._described:
             self._described = state
-            self._output.describe(
-                flops={
-                    **self._peak.describe(work.by_dtype),
-                    "share_by_dtype": {dtype: flops / work.model for dtype, flops in work.by_dtype.items()},
-                    "uncounted_operators": sorted(counting.uncounted),
-                    "counted_steps": counting.counted_steps,
-                    "absent_because": counting.absent_because,
-                    **self._accuracy.describe(),
-                    "source": "given" if self._tally.flops_are_given else "counted",
-                }
+            self._writer.run.flops = Flops(
+                **self._peak.describe(work.by_dtype),
+                share_by_dtype={dtype: flops / work.model for dtype, flops in work.by_dtype.items()},
+                uncounted_operators=sorted(counting.uncounted),
+                counted_steps=counting.counted_steps,
+                absent_because=counting.absent_because,
+                **self._accuracy.describe(),
+                source="given" if self._tally.flops_are_given else "counted",
             )
 
     def close(self) -> None:

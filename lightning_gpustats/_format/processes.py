@@ -1,24 +1,24 @@
 """Tells whether the process that wrote a run file still exists. That can be known only on its own Linux machine."""
 
 import os
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+
+from lightning_gpustats._format.schema import ProcessIdentity
 
 
-def identify_this_process() -> dict[str, Any]:
+def identify_this_process() -> ProcessIdentity:
     """Empty where there is no /proc."""
     try:
-        return {"machine": _machine(), "pid": os.getpid(), "started": _status(os.getpid())[1]}
+        return ProcessIdentity(machine=_machine(), pid=os.getpid(), started=_status(os.getpid())[1])
     except (OSError, IndexError):
-        return {}
+        return ProcessIdentity()
 
 
-def is_alive(identity: Mapping[str, Any]) -> bool | None:
+def is_alive(identity: ProcessIdentity) -> bool | None:
     """None where this machine cannot tell."""
-    pid = identity.get("pid")
+    pid = identity.pid
     try:
-        if type(pid) is not int or not 0 < pid < 2**31 or identity.get("machine") != _machine():
+        if pid is None or identity.machine != _machine():
             return None
         os.kill(pid, 0)  # It sends nothing. Unlike /proc, it does not hide the processes of other users.
         state, started = _status(pid)
@@ -26,7 +26,7 @@ def is_alive(identity: Mapping[str, Any]) -> bool | None:
         return False
     except (OSError, IndexError):
         return None
-    return state not in ("Z", "X") and started == identity.get("started")  # A pid can be used again.
+    return state not in ("Z", "X") and started == identity.started  # A pid can be used again.
 
 
 def _machine() -> str:

@@ -11,9 +11,13 @@ import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, cast
 
+from msgspec import Struct
+
+from lightning_gpustats._format import codec
+from lightning_gpustats._format.codec import FORMAT_VERSION, NewerFormatError, RecordT
+from lightning_gpustats._format.schema import Heartbeat
 from lightning_gpustats._log import warn_once
 
-FORMAT_VERSION = 1
 FOLDER = "gpustats"
 RUN = "run.json"
 METRICS = "metrics.jsonl"
@@ -42,11 +46,6 @@ SET_ASIDE_FOLDER = re.compile(r"previous-\d+")
 # Each write to a store sends a whole file, so a file of rows is left alone once it has this size.
 _PART_BYTES = 2**20
 _MOST_UNSENT_BYTES = 16 * 2**20
-_encode_compactly = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
-
-
-class NewerFormatError(ValueError):
-    """A run file was written by a later release."""
 
 
 def parse_record(content: bytes, path: object) -> dict[str, Any] | None:
@@ -123,9 +122,8 @@ class RunFolder:
         """The path or URL of a file, for messages."""
         return os.path.join(self.log_dir, FOLDER, name)
 
-    def write_json(self, name: str, record: Mapping[str, Any]) -> bool:
-        text = json.dumps({"format_version": FORMAT_VERSION, **record}, indent=2, allow_nan=False)
-        return self.write_bytes(name, f"{text}\n".encode())
+    def write_json(self, name: str, record: Struct | Mapping[str, Any]) -> bool:
+        return self.write_bytes(name, codec.encode_document(cast(Struct, record)))
 
     def write_bytes(self, name: str, content: bytes) -> bool:
         """Replace a file so that a reader, or a killed run, sees the old content or the new. True if written."""
@@ -145,11 +143,11 @@ class RunFolder:
             return True
         return False
 
-    def append_lines(self, name: str, records: Iterable[Mapping[str, Any]]) -> bool:
+    def append_lines(self, name: str, records: Iterable[Struct | Mapping[str, Any]]) -> bool:
         """Append records as JSON Lines. True if written."""
-        text = "".join(f"{_encode_compactly({'format_version': FORMAT_VERSION, **record})}\n" for record in records)
+        lines = b"".join(codec.encode_line(cast(Struct, record)) for record in records)
         with self._failure_as_warning():
-            (self._append if self.is_local else self._rewrite)(name, text.encode())
+            (self._append if self.is_local else self._rewrite)(name, lines)
             return True
         return False
 
@@ -196,17 +194,21 @@ class RunFolder:
             self._metrics_part = next(part for part in itertools.count() if metrics_file(part + 1) not in names)
         return metrics_file(self._metrics_part)
 
-    def read_bytes(self, name: str) -> bytes | None:
+    def read_bytes(self, name: str, start: int | None = None) -> bytes | None:
         with contextlib.suppress(Exception):  # Each fsspec back end has its own errors.
-            return bytes(self._fs.cat_file(self._path(name)))
+            return bytes(self._fs.cat_file(self._path(name), start=start))
         return None
 
-    def read_json(self, name: str) -> dict[str, Any] | None:
-        try:
-            record = json.loads(self.read_bytes(name) or b"")
-        except ValueError:
-            return None
-        return record if isinstance(record, dict) else None
+    def read_json(self, name: str, schema: type[RecordT], damaged: list[str] | None = None) -> RecordT | None:
+        """None if the file is absent, unreadable or of a later release. `damaged` is as in `codec.decode`."""
+        with contextlib.suppress(codec.NewerFormatError):
+            return codec.decode(self.read_bytes(name) or b"", schema, damaged=damaged)
+        return None
+
+    def last_rows(self) -> list[bytes]:
+        """The lines at the end of the metrics. They hold far more rows than one flush writes."""
+        name = self._last_part(METRICS)
+        return (self.read_bytes(name, start=max(0, self.size(name) - 2 * _PART_BYTES)) or b"").splitlines()
 
     def size(self, name: str) -> int:
         """Bytes in a file; zero if there is none."""
@@ -244,8 +246,9 @@ class RunFolder:
                     # fsspec's `mv` reads brackets in a path as a pattern.
                     self._fs.cp_file(self._path(name), archive._path(name))
                     self._fs.rm_file(self._path(name))
-            if (beat := archive.read_json(HEARTBEAT)) and beat.get("inode") == self.inode:
-                archive.write_json(HEARTBEAT, {**beat, "inode": archive.inode})  # These files are not a copy.
+            if (beat := archive.read_json(HEARTBEAT, Heartbeat)) and beat.inode == self.inode:
+                beat.inode = archive.inode  # Otherwise the report would take these files for a copy.
+                archive.write_json(HEARTBEAT, beat)
 
     def _path(self, name: str) -> str:
         return posixpath.join(self._root, name)

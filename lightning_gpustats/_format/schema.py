@@ -360,6 +360,10 @@ class RunFile(Struct, omit_defaults=True):
     flops: Flops = Flops()
     totals: Totals | None = None
 
+    @property
+    def has_trained(self) -> bool:
+        return "fit" in self.functions
+
 
 # heartbeat.json and starting-*.json
 

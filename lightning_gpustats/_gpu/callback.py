@@ -10,6 +10,7 @@ import time
 from collections import defaultdict
 from collections.abc import Collection
 from functools import partial
+from typing import cast
 
 import torch
 
@@ -23,6 +24,7 @@ from lightning_gpustats._core.session import Session
 from lightning_gpustats._format import keys, runfiles
 from lightning_gpustats._format.card_errors import CardError
 from lightning_gpustats._format.runfiles import RunFolder
+from lightning_gpustats._format.schema import CardErrorKind, CardErrorRow
 from lightning_gpustats._gpu.gauges import WindowMeans
 from lightning_gpustats._gpu.host import HostMemorySampler, HostUsage, describe_host
 from lightning_gpustats._gpu.ranks import AllRanks, OwnBackward, can_time_own_backward
@@ -65,7 +67,14 @@ def _record_error(loop: Loop, folder: RunFolder | None, uuids: dict[int, str], e
     if error.blame != "nobody":
         warn_once(str(error), f"At step {step}, gpu{error.card} {error.what_happened}.", this_rank=True)
     if folder is not None:
-        record = {"time": time.time(), "step": step, "uuid": uuids[error.card], **error._asdict()}
+        record = CardErrorRow(
+            time=time.time(),
+            step=step,
+            uuid=uuids[error.card],
+            card=error.card,
+            kind=cast(CardErrorKind, error.kind),
+            xid=error.xid,
+        )
         folder.append_lines(runfiles.ERRORS.format(rank=loop.rank), [record])
 
 
@@ -80,7 +89,7 @@ class GPUStatsProbe(Probe):
         legacy_names: bool,
     ) -> None:
         loop = self._loop = session.loop
-        self._output = session.output
+        self._writer = session.writer
         self._budget = session.budget if keys.GOODPUT in wanted else None
         self._is_fitting = loop.function == "fit"
         self._wanted = wanted
@@ -99,11 +108,11 @@ class GPUStatsProbe(Probe):
     def stage_started(self, stage: Stage) -> None:
         if not self._means:  # Not in the constructor: if that fails, nothing closes the probe.
             self._sampler = start_sampler(
-                self._loop, self._output.folder, self._devices, self._wanted, self._sample_interval_s
+                self._loop, self._writer.folder, self._devices, self._wanted, self._sample_interval_s
             )
             if self._host is not None and self._loop.rank == 0:
                 self._host_memory = HostMemorySampler()
-                self._output.describe(host=describe_host())
+                self._writer.run.host = describe_host()
             gauges = {} if self._sampler is None else self._sampler.gauges
             self._means = {name: WindowMeans(gauges) for name in ("train", "sanity", "val", "test", "predict")}
         self._charge_time_to(stage)
@@ -186,7 +195,7 @@ class GPUStatsProbe(Probe):
     def _describe(self) -> None:
         self._has_described = True
         if self._sampler is not None:
-            self._output.describe(nvml=self._sampler.description())
+            self._writer.run.nvml = self._sampler.description()
 
 
 def _budget_metrics(budget: TimeBudget) -> dict[str, float]:
@@ -302,9 +311,9 @@ class GPUStatsMonitor(Monitor):
     def _make_probe(self, session: Session) -> Probe | None:
         loop = session.loop
         session.watchdog.stall_after_s = self.stall_after_s
-        session.output.describe(
-            switched_off={name: group for name, group in _KEYS_BY_ARGUMENT.items() if not getattr(self, name)}
-        )
+        session.writer.run.switched_off = {
+            name: list(group) for name, group in _KEYS_BY_ARGUMENT.items() if not getattr(self, name)
+        }
         all_ranks = self.all_ranks and loop.function == "fit"
         if loop.rank != 0 and not all_ranks:
             return None

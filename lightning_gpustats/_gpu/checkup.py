@@ -11,6 +11,7 @@ import torch
 
 from lightning_gpustats._core.devices import describe_device
 from lightning_gpustats._core.peaks import rated_peaks
+from lightning_gpustats._format.codec import to_dict
 from lightning_gpustats._format.keys import short_name
 from lightning_gpustats._gpu.sampler import Sampler
 from lightning_gpustats._gpu.vendor import SENSORS
@@ -31,7 +32,7 @@ def main() -> None:
 def _stages() -> Iterator[dict[str, Any]]:
     yield {"cuda": torch.version.cuda, "next": "CUDA"}
     devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
-    cards = [{**describe_device(device), "peak_tflops": dict(rated_peaks(device))} for device in devices]
+    cards = [{**to_dict(describe_device(device)), "peak_tflops": dict(rated_peaks(device))} for device in devices]
     yield {"cards": cards, "next": "NVML"}
     yield {**(_read_nvml(cards) if cards and not torch.version.hip else {}), "next": None}
 
@@ -46,20 +47,18 @@ def _read_nvml(cards: list[dict[str, Any]]) -> dict[str, Any]:
     deadline = time.monotonic() + _LONGEST_WAIT_S
     while time.monotonic() < deadline:
         sampler.check_for_hang()
-        if expected <= set(sampler.gauges.copy()).union(
-            *(c["missing"] for c in sampler.description()["cards"].values())
-        ):
+        if expected <= set(sampler.gauges.copy()).union(*(c.missing for c in sampler.description().cards.values())):
             break
         time.sleep(_SAMPLE_INTERVAL_S)
     sampler.stop()
     description, gauges = sampler.description(), sampler.gauges.copy()
     for card in cards:
-        known = description["cards"][str(card["index"])]
+        known = description.cards[str(card["index"])]
         keys = [key.format(i=card["index"]) for key in wanted]
-        missing = {key: known["missing"].get(key) or "NVML gave no answer" for key in keys if key not in gauges}
+        missing = {key: known.missing.get(key) or "NVML gave no answer" for key in keys if key not in gauges}
         card.update(
-            known,
+            to_dict(known),
             readings={short_name(key): gauges[key].latest for key in keys if key in gauges},
             missing={short_name(key): reason for key, reason in missing.items()},
         )
-    return {"driver": description["driver"], "cards": cards}
+    return {"driver": description.driver, "cards": cards}

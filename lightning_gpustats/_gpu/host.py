@@ -16,6 +16,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from lightning_gpustats._format import keys
+from lightning_gpustats._format.schema import Host
 from lightning_gpustats._format.units import MIB
 from lightning_gpustats._log import inform_once, warn_of_failure, warn_once
 
@@ -167,11 +168,11 @@ def read_host_memory(limits: HostLimits) -> dict[str, float]:
     return {key: nbytes / MIB for key, nbytes in sizes.items()}
 
 
-def describe_host() -> dict[str, Any]:
+def describe_host() -> Host:
     """The `host` section of run.json."""
     with contextlib.suppress(OSError):
-        return {"shm_limit_mib": shutil.disk_usage(_SHARED_MEMORY).total / MIB}
-    return {}
+        return Host(shm_limit_mib=shutil.disk_usage(_SHARED_MEMORY).total / MIB)
+    return Host()
 
 
 def _read_workers() -> tuple[int, int]:

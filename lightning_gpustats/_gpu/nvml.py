@@ -7,7 +7,7 @@ from typing import Any
 
 import pynvml
 
-from lightning_gpustats._format import keys
+from lightning_gpustats._format import keys, schema
 from lightning_gpustats._format.units import MIB
 from lightning_gpustats._gpu.vendor import Failure
 
@@ -94,15 +94,15 @@ class NvmlCard:
         self._gpm_request: tuple[Any, list[Any]] | None = None
         self._events: Any = None
 
-    def describe(self) -> dict[str, Any]:
-        description: dict[str, Any] = {"mig": self.is_slice, "nvml_index": None, "max_sm_clock_mhz": None}
+    def describe(self) -> schema.NvmlCard:
+        description = schema.NvmlCard(mig=self.is_slice)
         with contextlib.suppress(pynvml.NVMLError):
-            description["nvml_index"] = pynvml.nvmlDeviceGetIndex(self._board)
+            description.nvml_index = pynvml.nvmlDeviceGetIndex(self._board)
         with contextlib.suppress(pynvml.NVMLError):
-            description["max_sm_clock_mhz"] = pynvml.nvmlDeviceGetMaxClockInfo(self._board, _SM_CLOCK)
+            description.max_sm_clock_mhz = pynvml.nvmlDeviceGetMaxClockInfo(self._board, _SM_CLOCK)
         with contextlib.suppress(pynvml.NVMLError):
             _, milliwatts = pynvml.nvmlDeviceGetPowerManagementLimitConstraints(self._board)
-            description["max_power_limit_w"] = milliwatts / 1e3
+            description.max_power_limit_w = milliwatts / 1e3
         return description
 
     def close(self) -> None:

@@ -1,13 +1,14 @@
 """The background thread that samples the cards, and what replaces it when a call hangs."""
 
 import contextlib
+import copy
 import math
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
 
 from lightning_gpustats._format.card_errors import CardError
+from lightning_gpustats._format.schema import Nvml, NvmlCard
 from lightning_gpustats._gpu.samples import Query, Samples
 from lightning_gpustats._gpu.vendor import Card, Values, Vendor
 from lightning_gpustats._log import inform_once, warn_of_failure, warn_once
@@ -38,7 +39,7 @@ class Sampler:
         self._samples = Samples(cards, wanted, interval_s, on_error)
         self.gauges = self._samples.gauges
         self._version: str | None = None
-        self._cards: dict[int, dict[str, Any]] = {}
+        self._cards: dict[int, NvmlCard] = {}
         self._has_sampled = False
         self._stopping = threading.Event()
         self._in_flight: tuple[Query, float] | None = None
@@ -46,17 +47,13 @@ class Sampler:
         self._stuck: dict[threading.Thread, Query] = {}
         self._start_thread()
 
-    def description(self) -> dict[str, Any]:
+    def description(self) -> Nvml:
         """The `nvml` section of run.json, as far as it is known."""
         missing = self._samples.missing.copy()
-        cards = {
-            str(index): {
-                **self._cards.get(index, {}),
-                "missing": {key: reason for key, reason in missing.items() if key.startswith(f"gpu{index}/")},
-            }
-            for index in self._uuids
-        }
-        return {"driver": self._version, "cards": cards}
+        cards = {str(index): copy.copy(self._cards.get(index, NvmlCard())) for index in self._uuids}
+        for index, card in cards.items():
+            card.missing = {key: reason for key, reason in missing.items() if key.startswith(f"gpu{index}/")}
+        return Nvml(driver=self._version, cards=cards)
 
     def check_for_hang(self) -> None:
         """Cheap enough for every batch. A call cannot be interrupted, so its thread is left behind and replaced."""

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from operator import methodcaller
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from lightning_gpustats._format import keys
+from lightning_gpustats._format.schema import NvmlCard
 
 Values = tuple[float, ...]
 
@@ -14,7 +15,7 @@ Values = tuple[float, ...]
 class Card(Protocol):
     """Any call may raise or hang. `SENSORS` gives the keys, and so the units, of what each method returns."""
 
-    def describe(self) -> dict[str, Any]: ...
+    def describe(self) -> NvmlCard: ...
     def close(self) -> None: ...
     def utilization(self) -> Values: ...
     def memory(self) -> Values: ...

@@ -126,7 +126,7 @@ class Driver:
         self._updates.forget()
         if self._progress.usual_batches != self._described_accumulation:
             self._described_accumulation = self._progress.usual_batches
-            self.session.output.describe(accumulate_grad_batches=self._described_accumulation)
+            self.session.writer.run.accumulate_grad_batches = self._described_accumulation
 
     def _count_missed_step(self) -> None:
         """Notice a step that was taken, or skipped, after its last batch had ended."""
@@ -155,7 +155,7 @@ class Driver:
         if not self._has_seen_backward:
             self._has_seen_backward = True
             self._loop.first_backward_started(outputs)
-            self.session.output.describe(precision=self._loop.precision)
+            self.session.writer.run.precision = self._loop.precision
         self.session.backward_started()
 
     @_never_raises

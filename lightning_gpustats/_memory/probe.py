@@ -14,6 +14,7 @@ from lightning_gpustats._core.session import Session
 from lightning_gpustats._core.tensors import Shapes
 from lightning_gpustats._format import keys, runfiles
 from lightning_gpustats._format.memory import sample_elements
+from lightning_gpustats._format.schema import SampleElements
 from lightning_gpustats._format.units import MIB
 from lightning_gpustats._memory.census import Census
 from lightning_gpustats._memory.choose_ledger import choose_ledger
@@ -65,8 +66,8 @@ class TracerSettings(Protocol):
 
 class MemoryProbe(Probe):
     def __init__(self, tracer: TracerSettings, session: Session, *, traces: bool, reports_oom: bool) -> None:
-        loop, output = session.loop, session.output
-        self._tracer, self._loop, self._output, self._schedule = tracer, loop, output, session.schedule
+        loop, writer = session.loop, session.writer
+        self._tracer, self._loop, self._writer, self._schedule = tracer, loop, writer, session.schedule
         warmup = tracer.warmup if traces else None
         self._plan = RecordingPlan(loop, warmup=warmup, every_n_steps=tracer.every_n_steps, watches=reports_oom)
         self._recorder: Recorder | None = None
@@ -85,7 +86,7 @@ class MemoryProbe(Probe):
         self._latest_shapes: Shapes = ()
         #: The fewest and the most elements in one training sample, so far and as last written to run.json.
         self._extent = self._written_extent = (math.inf, 0.0)
-        self._oom = OomWatch(loop, output.folder, self._take_census) if reports_oom else None
+        self._oom = OomWatch(loop, writer.folder, self._take_census) if reports_oom else None
 
     def stage_started(self, stage: Stage) -> None:
         if self._oom is not None:
@@ -130,7 +131,7 @@ class MemoryProbe(Probe):
             return None
         if self._extent != self._written_extent:
             fewest, most = self._written_extent = self._extent
-            self._output.describe(sample_elements={"fewest": fewest, "most": most})
+            self._writer.run.sample_elements = SampleElements(fewest, most)
         metrics, self._metrics = self._metrics, None
         return metrics
 
@@ -223,8 +224,8 @@ class MemoryProbe(Probe):
         trace["capacity_bytes"] = capacity_bytes(self._loop.device)
         self._tracer.stats = MemStats._from_trace(trace, (member for unit in census.units for member in unit.members))
         self._metrics = self._as_metrics(trace)
-        if self._output.folder is not None:
-            append_trace(self._output.folder, runfiles.MEMORY.format(rank=rank), trace)
+        if self._writer.folder is not None:
+            append_trace(self._writer.folder, runfiles.MEMORY.format(rank=rank), trace)
         for limit in trace["limits"]:
             log.inform_once(f"memory-limit:{limit}", f"MemoryTracerCallback: {limit}")
         log.say(logging.DEBUG, f"Traced the memory of step {trace['step']}: peak {trace['peak_bytes'] / MIB:.1f} MiB.")

@@ -15,7 +15,7 @@ from lightning_gpustats._core.modules import find_modules
 from lightning_gpustats._core.peaks import arithmetic_of, rated_peaks
 from lightning_gpustats._core.probe import Metrics, Probe, Stage, Step, Window
 from lightning_gpustats._core.session import Session
-from lightning_gpustats._format import codec, keys
+from lightning_gpustats._format import keys
 from lightning_gpustats._format.schema import Float32As, Profile, TimeTracerState
 from lightning_gpustats._log import warn_once
 from lightning_gpustats._profile.worker import Settings
@@ -34,7 +34,7 @@ class TimeProbe(Probe):
     def __init__(
         self, session: Session, *, warmup: int, steps: int, every_n_steps: int | None, keep_trace: bool
     ) -> None:
-        self._loop, self._output = session.loop, session.output
+        self._loop, self._writer = session.loop, session.writer
         self._schedule, self._backlog = session.schedule, session.backlog
         self._monitoring = session.section("monitoring")
         self._steps, self._every_n_steps, self._keep_trace = steps, every_n_steps, keep_trace
@@ -136,7 +136,7 @@ class TimeProbe(Probe):
             self._plan_next(int(group))
 
     def _analyse(self, recording: Recording) -> Analysis:
-        loop, folder = self._loop, self._output.folder
+        loop, folder = self._loop, self._writer.folder
         settings = Settings(
             blocks=blocks_of(find_modules(loop.module, None)),
             is_from_gpu=loop.device.type == "cuda",
@@ -177,10 +177,9 @@ class TimeProbe(Probe):
         return _as_metrics(result)
 
     def _describe(self) -> None:
-        state = TimeTracerState(
+        self._writer.run.time_tracer = TimeTracerState(
             step_ms=self._ordinary_steps.value, wait_ms=self._ordinary_waits.value, problem=self._problem or None
         )
-        self._output.describe(time_tracer=codec.to_dict(state))
 
     def run_failed(self, exception: BaseException | None) -> None:
         self._has_failed, self._problem = True, self._problem and "the run ended before a trace was taken"

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from lightning_gpustats._format.schema import Recompilation
 from lightning_gpustats._torch import private
 from lightning_gpustats._torch.module_calls import has_compiled_call
 
@@ -77,10 +78,10 @@ class Recompilations:
                 self._latest_guards[code] = _COMPILE_ID.sub("", str(new[0])).partition("\n")[0][:_LONGEST_GUARD]
         return found
 
-    def describe(self) -> list[dict[str, Any]]:
+    def describe(self) -> list[Recompilation]:
         """The `recompilations` section of run.json: the functions that were compiled again in the most batches."""
         return [
-            {"function": _name_of(code), "count": count, "guard": self._latest_guards[code]}
+            Recompilation(function=_name_of(code), count=count, guard=self._latest_guards[code])
             for code, count in self._counts.most_common(_MOST_DESCRIBED)
         ]
 

@@ -13,7 +13,7 @@ import pytest
 from lightning_gpustats._cli.main import main
 from lightning_gpustats._core import probe_set
 from lightning_gpustats._core.stopwatch import Stopwatch
-from lightning_gpustats._core.writer import Output
+from lightning_gpustats._core.writer import Writer
 from lightning_gpustats._memory.module_tracker import CallStack
 from tests.every_callback.kit import (
     EVERY_NAME,
@@ -154,10 +154,10 @@ def test_a_bug_that_strikes_inside_a_module_does_not_reach_the_step(tmp_path, mo
 @pytest.mark.parametrize(
     ("owner", "method"),
     [
-        (Output, "__init__"),
-        (Output, "open"),
-        (Output, "write_window"),
-        (Output, "close"),
+        (Writer, "__init__"),
+        (Writer, "open"),
+        (Writer, "write_window"),
+        (Writer, "close"),
         (Stopwatch, "backward_started"),
         (Stopwatch, "enter"),
     ],

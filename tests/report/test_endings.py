@@ -20,6 +20,8 @@ from torch.utils.data import DataLoader
 
 from lightning_gpustats import GPUStatsMonitor, MFUMonitor, monitor
 from lightning_gpustats._core import watchdog
+from lightning_gpustats._format.codec import to_dict
+from lightning_gpustats._format.processes import identify_this_process
 from tests.report.support import budget, command, findings, refusal, report, unchecked, window, write_run
 from tests.report.workloads import Scripted
 from tests.support import Repeat, Task, in_new_process, loader, make_trainer, read_run_file
@@ -262,7 +264,7 @@ def test_a_run_on_another_machine_is_judged_by_its_heartbeat(tmp_path, silent_s,
 @pytest.mark.parametrize(("silent_s", "is_stalled"), [(100, False), (400, True)])
 def test_a_live_process_whose_watchdog_cannot_run_is_stalled_and_not_killed(tmp_path, silent_s, is_stalled):
     write_run(tmp_path, map(window, range(4)), status="running")
-    beat = {"process": watchdog.identify_this_process(), "every_s": 5, "stall_after_s": 180}
+    beat = {"process": to_dict(identify_this_process()), "every_s": 5, "stall_after_s": 180}
     write_file(tmp_path, "heartbeat.json", time=time.time() - silent_s, **beat)
 
     assert list(findings(tmp_path)) == ["stalled"] * is_stalled
@@ -450,7 +452,7 @@ def test_an_error_of_ours_is_not_reported_as_the_runs_failure(tmp_path, monkeypa
 def test_no_value_in_these_files_causes_a_traceback(tmp_path, name):
     write_run(tmp_path, map(window, range(4)), status="running", world_size=10**20)
     names = "time every_s process step step_time stall_after_s stage phase place exception message since collectives"
-    odd = {**watchdog.identify_this_process(), "pid": 10**20, "file": 3, "line": "x"}
+    odd = {**to_dict(identify_this_process()), "pid": 10**20, "file": 3, "line": "x"}
     for value in (None, -1, 0, 1e29, math.nan, True, "\0<b>", [1], odd):
         write_file(tmp_path, name, **dict.fromkeys(names.split(), value))
         assert not report(tmp_path)["verdict"].startswith("Nothing")

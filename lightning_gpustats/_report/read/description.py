@@ -18,10 +18,6 @@ class RunDescription(schema.RunFile):
         return self != RunDescription()
 
     @property
-    def has_trained(self) -> bool:
-        return "fit" in self.functions
-
-    @property
     def wording(self) -> Wording:
         return wording_for(self.loop)
 

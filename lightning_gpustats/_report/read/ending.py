@@ -7,7 +7,7 @@ import time
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from lightning_gpustats._format import codec, schema
+from lightning_gpustats._format import schema
 from lightning_gpustats._format.card_errors import CardError
 from lightning_gpustats._format.processes import is_alive
 
@@ -68,7 +68,7 @@ class Liveness:
         #: Whether the job writes to another folder, so that silence in this one says nothing of the job.
         self.is_copy = sign.inode not in (None, inode)
         #: None where the job is on another machine.
-        self.is_alive = is_alive(codec.to_dict(sign.process)) if sign.process else None
+        self.is_alive = is_alive(sign.process) if sign.process else None
         every_s = sign.every_s or 0.0
         self.has_stopped = self.is_alive is False or (self.is_alive is None and self.silent_s > SILENT_FOR_S + every_s)
         is_silent = self.silent_s > beat.stall_after_s + 2 * every_s if beat.stall_after_s else False
