@@ -15,7 +15,7 @@ if _typing.TYPE_CHECKING:
     from lightning_gpustats._embeddings.callback import EmbeddingStatsMonitor
     from lightning_gpustats._estimate.estimate import estimate_memory
     from lightning_gpustats._flops.callback import MFUMonitor
-    from lightning_gpustats._flops.registry import register_flop_formula
+    from lightning_gpustats._flops.formulas import register_flop_formula
     from lightning_gpustats._gpu.callback import GPUStatsMonitor
     from lightning_gpustats._loops.monitor import monitor
     from lightning_gpustats._memory.callback import MemoryTracerCallback
@@ -49,7 +49,7 @@ _HOMES = {
     "EmbeddingStatsMonitor": "_embeddings.callback",
     "GPUStatsMonitor": "_gpu.callback",
     "MFUMonitor": "_flops.callback",
-    "register_flop_formula": "_flops.registry",
+    "register_flop_formula": "_flops.formulas",
     "MemStats": "_memory.stats",
     "MemoryTracerCallback": "_memory.callback",
     "TimeTracerCallback": "_timing.callback",

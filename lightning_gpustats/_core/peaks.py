@@ -1,7 +1,4 @@
-"""The arithmetic in which a device runs products of a given dtype.
-
-Rated peaks: dense TFLOP/s of one torch device, by the arithmetic in which a product runs.
-"""
+"""Rated peaks: the dense TFLOP/s of one torch device, and the arithmetic in which it runs matmuls of each dtype."""
 
 import csv
 import functools
@@ -15,7 +12,7 @@ import torch
 from lightning_gpustats._core.devices import card_name, tf32_settings
 
 #: Which of torch's TF32 switches governs an operator.
-ProductKind = Literal["matmul", "convolution", "rnn"]
+MatmulKind = Literal["matmul", "convolution", "rnn"]
 
 _DTYPE_NAMES = {
     torch.float64: "fp64",
@@ -29,13 +26,13 @@ _DTYPE_NAMES = {
 }
 
 
-def arithmetic_of(dtype: torch.dtype, device: torch.device, kind: ProductKind = "matmul") -> str:
-    """The column of the peak table for products of this dtype, under torch's present settings."""
+def arithmetic_of(dtype: torch.dtype, device: torch.device, kind: MatmulKind = "matmul") -> str:
+    """The column of the peak table for matmuls of this dtype, under torch's present settings."""
     name = _DTYPE_NAMES.get(dtype) or str(dtype).removeprefix("torch.")
     if name.startswith(("float8", "float4")):
         return f"fp{name[5]}"
     if name == "fp32" and has_tf32(device):
-        # Without cuDNN, convolutions and RNNs become matrix products.
+        # Without cuDNN, convolutions and RNNs become matmuls.
         return "tf32" if tf32_settings()[kind if torch.backends.cudnn.enabled else "matmul"] else name
     return name
 
@@ -46,6 +43,8 @@ def has_tf32(device: torch.device) -> bool:
     properties = torch.cuda.get_device_properties(device)
     return bool(properties.gcnArchName.startswith("gfx94") if torch.version.hip else properties.major >= 8)
 
+
+# The table of rated peaks
 
 _DTYPES = ("fp64", "fp32", "tf32", "fp16", "bf16", "fp8", "int8")
 # Words that leave the rate alone: the maker, the brand, the memory, and the socket of a card's default form. VF is a
@@ -64,7 +63,7 @@ class Rating(NamedTuple):
 
 
 def _model_words(name: str) -> frozenset[str]:
-    """Whole words are compared, since a part of one would take an L40 for an L4 and a GB200 for a B200."""
+    """Whole words are compared, since matching part of a word would take an L40 for an L4 and a GB200 for a B200."""
     return frozenset(word for word in re.findall(r"[A-Z0-9]+", name.upper()) if not _IGNORED_WORD.fullmatch(word))
 
 

@@ -1,21 +1,175 @@
-"""MFUMonitor."""
+"""MFUMonitor, and its probes, which join each window's batches to its times."""
 
 from collections.abc import Callable
 from typing import Any, Literal
 
 from lightning_gpustats._core import arguments
 from lightning_gpustats._core.callback import Monitor
-from lightning_gpustats._core.probe import LoggingInterval, Probe
+from lightning_gpustats._core.probe import LoggingInterval, Metrics, Probe, Step, Window
 from lightning_gpustats._core.session import Session
+from lightning_gpustats._flops.batches import BatchTotals, RatePeriod, TrainingBatches
+from lightning_gpustats._flops.counter import Work
 from lightning_gpustats._flops.peak import Peak
-from lightning_gpustats._flops.probe import EvaluationProbe, FitProbe
-from lightning_gpustats._flops.tally import Tally
+from lightning_gpustats._format import keys
+from lightning_gpustats._format.schema import Flops
+from lightning_gpustats._log import warn_once
+
+#: A window's FLOPs are left out if their relative error may be larger than this.
+_WORTH_LOGGING = 0.25
+_REMEDY = "Pass MFUMonitor(flops_per_batch=...) for exact figures."
+
+
+class EvaluationProbe(Probe):
+    """Outside training there is only a rate of batches."""
+
+    def window_timed(self, window: Window) -> Metrics | None:
+        seconds = _seconds_per_batch(window)
+        return {keys.EVAL_BATCH_RATE: 1 / seconds} if seconds else None
+
+
+def _seconds_per_batch(window: Window) -> float | None:
+    """The time of a steady batch, with its wait for data."""
+    step_ms, wait_ms = window.times.steady.step.value, window.times.wait_ms
+    return None if step_ms is None or wait_ms is None else (step_ms + wait_ms) / 1e3
+
+
+class FitProbe(EvaluationProbe):
+    def __init__(self, session: Session, batches: TrainingBatches, peak: Peak, interval: LoggingInterval) -> None:
+        self._writer = session.writer
+        self._backlog = session.backlog
+        self._batches, self._counting = batches, batches.counting
+        self._peak = peak
+        self._interval = interval
+        self._data_parallel_size = session.loop.data_parallel_size
+        self._unlogged: RatePeriod | None = None
+        self._last_step = 0
+        self._latest_work = Work()
+        self._largest_error = 0.0
+        self._windows_left_out = 0
+        self._described: object = None
+
+    def batch_started(self, step: Step) -> None:
+        if step.stage == "train":
+            self._batches.batch_started(step)
+
+    def optimizer_started(self, step: Step) -> None:
+        self._counting.counter.mark_update(is_running=True)
+
+    def optimizer_ended(self, step: Step) -> None:
+        self._counting.counter.mark_update(is_running=False)
+
+    def batch_ended(self, step: Step) -> None:
+        if step.stage == "train":
+            self._batches.batch_ended(step)
+
+    def batch_abandoned(self, step: Step) -> None:
+        self._counting.stop()
+
+    def window_closed(self, window: Window) -> None:
+        if window.stage == "train":
+            period = window.carried[self] = self._batches.close_window()
+            window.awaited.append(period.padding.is_complete)
+            if period.every.samples is not None:
+                window.totals["samples"] = period.every.samples
+            if period.every.tokens is not None:
+                window.totals["tokens"] = period.every.tokens
+
+    def window_timed(self, window: Window) -> Metrics | None:
+        if window.stage != "train":
+            if metrics := super().window_timed(window):
+                eval_seconds = window.batches / metrics[keys.EVAL_BATCH_RATE]
+                self._keep(RatePeriod(eval_batches=window.batches, eval_seconds=eval_seconds))
+            return metrics
+        period: RatePeriod = window.carried[self]
+        if not window.times.unread:  # Otherwise the run has failed, and the device may no longer answer.
+            period.padding.is_complete()
+        if seconds := _seconds_per_batch(window):
+            period.seconds = seconds * period.timed.batches
+        else:
+            period.timed = BatchTotals()
+        self._keep(period)
+        self._last_step = window.step
+        return self._take_metrics() if self._interval.is_due(window.step) else None
+
+    def _keep(self, period: RatePeriod) -> None:
+        if self._unlogged is None:
+            self._unlogged = period
+        else:
+            self._unlogged.merge(period)
+
+    def _take_metrics(self) -> Metrics:
+        period, self._unlogged = self._unlogged, None
+        if period is None or not period.every.batches:
+            return {}
+        metrics = period.throughput(self._data_parallel_size)
+        if (padding := period.padding.share) is not None:
+            metrics[keys.PADDING] = padding
+        work = period.every.work
+        if work is not None and work.model and self._is_accurate_enough(work):
+            self._latest_work = work
+            if (peak := self._peak.tflops(work.by_dtype)) is None:
+                self._peak.explain_absence(work.by_dtype)
+            metrics.update(period.flops(work, peak, knows_recomputation=not self._batches.flops_are_given))
+            if metrics.get(keys.MFU, 0.0) > 1:
+                warn_once(
+                    "mfu:above-one",
+                    f"MFU is {metrics[keys.MFU]:.2f}, which is above 1: the peak of {peak:.4g} TFLOP/s is too "
+                    "low for this device, or the FLOPs include work that it skips, such as half of causal attention.",
+                )
+        self._describe()
+        return metrics
+
+    def _is_accurate_enough(self, work: Work) -> bool:
+        """Whether a window's FLOPs may be logged. It warns if not, and also if they may be off by more than 2%."""
+        error = work.doubt / work.model
+        is_enough = error <= _WORTH_LOGGING
+        if not is_enough:
+            self._windows_left_out += 1
+            warn_once(
+                "flops:left-out",
+                "FLOPs and MFU are left out of some rows: the counted steps do not predict the others to within "
+                f"{_WORTH_LOGGING:.0%}, as far as they have been tested. {_REMEDY}",
+            )
+        self._largest_error = max(self._largest_error, self._counting.planner.surprise, error if is_enough else 0.0)
+        if self._largest_error > keys.FLOPS_TOLERANCE:
+            warn_once(
+                "flops:inexact",
+                f"FLOPs and MFU may be off by about {self._largest_error:.0%} in some rows: that is how far steps "
+                f"that were counted have lain from their prediction so far. The report has the last figure. {_REMEDY}",
+            )
+        return is_enough
+
+    def _describe(self) -> None:
+        """Writing run.json takes a while, so its section changes after a new count and not after every window."""
+        counting, work, error = self._counting, self._latest_work, round(self._largest_error, 3)
+        state = (counting.counted_steps, counting.absent_because, bool(work.by_dtype), error, self._windows_left_out)
+        if state == self._described:
+            return
+        self._described, peak = state, self._peak.tflops(work.by_dtype)
+        self._writer.run.flops = Flops(
+            peak_tflops=peak,
+            peak_source=self._peak.source if peak else None,
+            peak_reference=self._peak.reference if peak else None,
+            rated_tflops=self._peak.rated,
+            share_by_dtype={dtype: flops / work.model for dtype, flops in work.by_dtype.items()},
+            uncounted_operators=sorted(counting.uncounted),
+            counted_steps=counting.counted_steps,
+            absent_because=counting.absent_because,
+            inference_error=error,
+            windows_left_out=self._windows_left_out,
+            source="given" if self._batches.flops_are_given else "counted",
+        )
+
+    def close(self) -> None:
+        self._counting.counter.close()
+        if metrics := self._take_metrics():  # What `every_n_steps` had held back.
+            self._backlog.add_late(self._last_step, metrics)
 
 
 class MFUMonitor(Monitor):
     """Logs throughput, FLOPs and model FLOPs utilisation (MFU), under `throughput/` and `flops/`.
 
-    MFU is the model's FLOPs a second as a fraction of the device's peak. The callback counts the matrix products,
+    MFU is the model's FLOPs a second as a fraction of the device's peak. The callback counts the matmuls,
     convolutions and attention in a few real training steps, and infers the other steps. Counted steps are slower, and
     are left out of the rates. It never waits for the device during training.
 
@@ -23,7 +177,7 @@ class MFUMonitor(Monitor):
     makes the host wait. If one raises, its metrics are left out, with one warning.
 
     Args:
-        peak_tflops: The device's peak in TFLOP/s, or "measure" to time matrix products before training. The default,
+        peak_tflops: The device's peak in TFLOP/s, or "measure" to time matmuls before training. The default,
             None, is the card's rated dense peak for the dtypes in use. A CPU or an unknown card then gets no MFU.
         flops_per_batch: Model FLOPs of forward and backward on one device, or a function of the batch that returns
             them. It turns counting off, so there is no HFU. The default, None, uses the LightningModule's attribute of
@@ -74,7 +228,7 @@ class MFUMonitor(Monitor):
             return None
         if loop.function != "fit":
             return EvaluationProbe()
-        tally = Tally(
+        batches = TrainingBatches(
             loop,
             session.schedule,
             flops_per_batch=self.flops_per_batch,
@@ -83,4 +237,4 @@ class MFUMonitor(Monitor):
             halves_causal=self.causal_attention == "half",
         )
         interval = LoggingInterval("MFUMonitor", self.every_n_steps, loop)
-        return FitProbe(session, tally, Peak(loop, self.peak_tflops), interval)
+        return FitProbe(session, batches, Peak(loop, self.peak_tflops), interval)

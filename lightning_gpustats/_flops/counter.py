@@ -1,33 +1,61 @@
-"""Counts the FLOPs of the steps that it is asked to watch."""
+"""Counts the FLOPs of one step, and names the work in it that may be heavy and cannot be counted."""
 
 import contextlib
+import functools
+import importlib.machinery
+import sys
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import torch
 
+from lightning_gpustats._core.guard import never_raises
 from lightning_gpustats._core.peaks import arithmetic_of
-from lightning_gpustats._flops import uncounted
-from lightning_gpustats._flops.arguments import rebuilt, tensor_notes, unnested
-from lightning_gpustats._flops.compiled_recomputation import CompiledRecomputation, telltale_layout
-from lightning_gpustats._flops.origin import Origin
-from lightning_gpustats._flops.products import Product, ProductNotes
-from lightning_gpustats._flops.registry import FormulaError, counter_for
-from lightning_gpustats._flops.work import Work
-from lightning_gpustats._torch import autograd, patch, private
+from lightning_gpustats._core.stacks import is_users_module
+from lightning_gpustats._core.tensors import attributes_of, is_a
+from lightning_gpustats._flops.formulas import FormulaError, counted_operators, operator_flops
+from lightning_gpustats._flops.recorder import Matmul, MatmulRecorder, Origin, TensorSpec, rebuilt, specs_in, unnested
+from lightning_gpustats._torch import autograd, patch
 from lightning_gpustats._torch.compiler import generated_product_kernels
 from lightning_gpustats._torch.cuda_graphs import GraphAction, GraphWatch
-from lightning_gpustats._torch.dispatcher import TAP
+from lightning_gpustats._torch.dispatcher import TAP, Call
 from lightning_gpustats._torch.threads import lend_stack_room
 from lightning_gpustats._torch.unseen import own_operators
 
-#: As a run ends, threads get this long to come to rest, in seconds for each try.
+#: A busy thread can keep our kernels registered. As a run ends, we wait this many seconds before each new try.
 _LAST_TRIES = (0.001, 0.01, 0.1)
+
+
+@dataclass(slots=True)
+class Work:
+    """The FLOPs of one or more steps."""
+
+    #: Model FLOPs: forward and backward, with nothing counted twice.
+    by_dtype: dict[str, float] = field(default_factory=dict)
+    recomputed: float = 0.0
+    #: By how many FLOPs the model FLOPs may be off. Zero for a step that was counted.
+    doubt: float = 0.0
+
+    @property
+    def model(self) -> float:
+        return sum(self.by_dtype.values())
+
+    def add(self, other: "Work", times: float = 1.0) -> None:
+        by_dtype = self.by_dtype
+        for dtype, flops in other.by_dtype.items():
+            by_dtype[dtype] = by_dtype.get(dtype, 0.0) + flops * times
+        self.recomputed += other.recomputed * times
+        self.doubt += other.doubt * times
+
+    def scaled(self, factor: float) -> "Work":
+        by_dtype = {dtype: flops * factor for dtype, flops in self.by_dtype.items()}
+        return Work(by_dtype, self.recomputed * factor, self.doubt * factor)
 
 
 class Obstacle(Enum):
@@ -53,13 +81,13 @@ class FlopCounter:
         self._device = device
         self._halves_causal = halves_causal
         self._watching = contextlib.ExitStack()
-        self._graph_watch = GraphWatch(device, self._guarded(self._graph_acts))
-        self._captured: weakref.WeakKeyDictionary[torch.cuda.CUDAGraph, Counter[Product]] = weakref.WeakKeyDictionary()
+        self._graph_watch = GraphWatch(device, self._graph_acts)
+        self._captured: weakref.WeakKeyDictionary[torch.cuda.CUDAGraph, Counter[Matmul]] = weakref.WeakKeyDictionary()
         self._reset()
 
     def _reset(self) -> None:
-        self._notes = ProductNotes(self._device, halves_causal=self._halves_causal)
-        self._before_capture: Counter[Product] = Counter()
+        self._recorder = MatmulRecorder(self._device, halves_causal=self._halves_causal)
+        self._before_capture: Counter[Matmul] = Counter()
         self._unseen: set[str] = set()
         self._failure: Exception | None = None
         #: Why the latest batch could not be counted.
@@ -71,69 +99,73 @@ class FlopCounter:
         watching = self._watching
         watching.callback(TAP.withdraw)
         watching.callback(lend_stack_room())
-        watching.callback(self._notes.origins.close)
+        watching.callback(self._recorder.origins.close)
         # Tracing and tuning run a great many operators that are not the step's.
         watching.callback(patch.before_compiling(self._compiler_starts))
-        watching.callback(patch.before_call("user_runs_backward", self._guarded(self._backward_starts)))
-        watching.callback(uncounted.watch_triton(self._guarded(self._triton_launches)))
+        watching.callback(patch.before_call("user_runs_backward", self._backward_starts))
+        if "triton.runtime.jit" in sys.modules:  # Otherwise nothing uses Triton, and importing it is slow.
+            watching.callback(patch.before_call("launch_triton", self._triton_launches))
         watching.callback(self._graph_watch.stop)
         self._graph_watch.start()
-        take = self._guarded(self._notes.take)
-        watching.callback(TAP.stop_listening, take)
-        TAP.listen(take, self._notes.wants)
-        watching.callback(self._guarded(self._look_for_new_operators))
+        watching.callback(TAP.stop_listening, self._operator_ran)
+        TAP.listen(self._operator_ran, self._recorder.wants)
+        watching.callback(self._look_for_new_operators)
 
-    def _guarded(self, action: Callable[..., None]) -> Callable[..., None]:
-        """These run inside the user's calls, so an error of ours waits for `count`."""
+    @property
+    def is_off(self) -> bool:
+        return self.obstacle is not None or self._failure is not None
 
-        def guarded(*arguments: Any) -> None:
-            try:
-                if self.obstacle is None and self._failure is None:
-                    action(*arguments)
-            except Exception as error:
-                self._failure = error.with_traceback(None)  # Its frames lead to the user's, which hold activations.
+    def give_up(self, error: Exception) -> None:
+        """The hooks run inside the user's calls, so an error in one is kept for `count` to raise."""
+        self._failure = error.with_traceback(None)
 
-        return guarded
+    @never_raises
+    def _operator_ran(self, call: Call) -> None:
+        self._recorder.operator_ran(call)
 
     def _compiler_starts(self) -> None:
-        if self._notes.origins.source() is None:
+        if self._recorder.origins.source() is None:
             self.obstacle = Obstacle.COMPILATION
 
+    @never_raises
     def _look_for_new_operators(self) -> None:
-        """A library that is imported in mid-step has run its operators unheard."""
-        if TAP.add_operators(self._notes.wants):
+        """A library that was imported during the step has run its operators unobserved."""
+        if TAP.add_operators(self._recorder.wants):
             self.obstacle = Obstacle.COMPILATION
 
+    @never_raises
     def _backward_starts(
         self, outputs: Sequence[Any], _: object, __: object, creates_graph: bool, *___: object
     ) -> None:
-        if self._notes.origins.source() is None:
+        if self._recorder.origins.source() is None:
             roots = autograd.roots_of(outputs)
-            self._notes.origins.backward_starts(roots, creates_graph=creates_graph)
-            self._unseen |= uncounted.direct_kernels(roots)
+            self._recorder.origins.backward_starts(roots, creates_graph=creates_graph)
+            self._unseen |= _direct_kernels(roots)
 
-    def _triton_launches(self, name: str) -> None:
-        """An operator that launches one is counted, or named, in its place."""
-        origins = self._notes.origins
-        if origins.source() is None and not origins.is_updating and not TAP.is_in_call():
-            self._unseen.add(name)
+    @never_raises
+    def _triton_launches(self, kernel: Any, *_: object) -> None:
+        """Names a kernel that multiplies matrices, unless an operator launched it, which is counted or named itself."""
+        origins = self._recorder.origins
+        if origins.source() is None and not origins.is_updating and not TAP.is_in_call() and _multiplies(kernel.fn):
+            self._unseen.add(kernel.fn.__name__)
 
+    @never_raises
     def _graph_acts(self, action: GraphAction, graph: torch.cuda.CUDAGraph) -> None:
-        """Products that are captured in a CUDA graph run only when it is replayed."""
-        if self._notes.origins.source() is not None:
+        """Matmuls that are captured in a CUDA graph run only when it is replayed."""
+        if self._recorder.origins.source() is not None:
             return
         if action == "capture_begin":
-            self._before_capture = self._notes.swap_own(Counter())
+            self._before_capture = self._recorder.swap_own(Counter())
         elif action == "capture_end":
-            self._captured[graph] = self._notes.swap_own(self._before_capture)
+            self._captured[graph] = self._recorder.swap_own(self._before_capture)
         elif graph in self._captured:
-            self._notes.add_own(self._captured[graph])
+            self._recorder.add_own(self._captured[graph])
         else:
             self.obstacle = Obstacle.UNSEEN_REPLAY
 
-    def note_update(self, *, is_running: bool) -> None:
+    def mark_update(self, *, is_running: bool) -> None:
         """Call as an optimizer begins and ends its own work."""
-        self._notes.origins.is_updating = is_running
+        self._recorder.origins.is_updating = is_running
 
     def stop(self) -> None:
         """Safe to repeat."""
@@ -156,24 +188,26 @@ class FlopCounter:
             raise self._failure
         if self.obstacle is not None:
             return None
-        count, in_graphs = Count(uncounted=self._unseen | generated_product_kernels()), CompiledRecomputation()
+        count, in_graphs = Count(uncounted=self._unseen | generated_product_kernels()), _CompiledRecomputation()
+        with_formula = counted_operators()
         with own_operators():
-            for product, times in self._notes.of_the_step().items():
-                self._add(product, times, count, in_graphs)
+            for matmul, times in self._recorder.of_the_step().items():
+                if matmul[0].name in with_formula:
+                    self._add(matmul, times, count, in_graphs)
+                else:
+                    count.uncounted.add(matmul[0].name)
         in_graphs.move_out_of_model(count.work)
         self._reset()
         return count
 
-    def _add(self, product: Product, times: int, count: Count, in_graphs: CompiledRecomputation) -> None:
-        (call, origin, is_causal), work = product, count.work
+    def _add(self, matmul: Matmul, times: int, count: Count, in_graphs: "_CompiledRecomputation") -> None:
+        (call, origin, is_causal), work = matmul, count.work
         name = call.name
-        if (counter := counter_for(name)) is None:
-            count.uncounted.add(name)
-            return
-        parameters = private.parse_schema(call.schema).arguments
         for args, kwargs, result in unnested((call.args, call.kwargs, call.result)):
+            returned = rebuilt(result)
+            returned = tuple(returned) if isinstance(returned, list) else returned  # As the operator returned it.
             try:
-                amount = counter(parameters, rebuilt(args), dict(rebuilt(kwargs)), _as_returned(rebuilt(result)))
+                amount = operator_flops(name, call.schema, rebuilt(args), dict(rebuilt(kwargs)), returned)
             except FormulaError as error:
                 count.uncounted.add(name)
                 count.faulty_formulas[name] = str(error)
@@ -187,12 +221,136 @@ class FlopCounter:
                 work.recomputed += flops * times
             elif flops:
                 work.by_dtype[arithmetic] = work.by_dtype.get(arithmetic, 0.0) + flops * times
-                layout = telltale_layout(name, tensor_notes(args))
+                layout = _telltale_layout(name, specs_in(args))
                 if origin is Origin.FORWARD:
                     in_graphs.forward_ran(name, layout, arithmetic, flops, times)
                 elif origin is Origin.GRADIENT_IN_GRAPH:
                     in_graphs.backward_ran(name, layout, arithmetic, flops, times)
 
 
-def _as_returned(result: Any) -> Any:
-    return tuple(result) if isinstance(result, list) else result
+# Recomputation inside compiled backward graphs, where nothing marks it
+
+#: A matmul's arithmetic and FLOPs.
+_Size = tuple[str, float]
+
+
+class _CompiledRecomputation:
+    """Compares the matmuls of compiled backward graphs with those of the forward pass.
+
+    A matmul has one gradient of its own size for each factor, so any more of that size are recomputation. So is a
+    forward attention or convolution kernel. Once either shows that the graph recomputes, a matmul laid out exactly as
+    a forward linear layer is too: that finds the layers with fewer gradients, such as frozen ones.
+    """
+
+    def __init__(self) -> None:
+        self._gradients: Counter[_Size] = Counter()
+        self._backward: Counter[_Size] = Counter()
+        self._forward_layouts: Counter[Hashable] = Counter()
+        self._repeated: Counter[_Size] = Counter()
+        self._repeats_a_fused_kernel = False
+
+    def forward_ran(self, name: str, layout: Hashable, dtype: str, flops: float, times: int) -> None:
+        self._gradients[dtype, flops] += times * (3 if name == "aten::_trilinear" else 2)
+        if layout:
+            self._forward_layouts[layout] += times
+
+    def backward_ran(self, name: str, layout: Hashable, dtype: str, flops: float, times: int) -> None:
+        if "backward" in name:
+            return
+        self._backward[dtype, flops] += times
+        if repeats := min(times, self._forward_layouts[layout]):
+            self._forward_layouts[layout] -= repeats
+            self._repeated[dtype, flops] += repeats
+            self._repeats_a_fused_kernel |= _is_fused(name)
+
+    def move_out_of_model(self, work: Work) -> None:
+        surplus = Counter(
+            {size: n - self._gradients[size] for size, n in self._backward.items() if self._gradients[size]}
+        )
+        if self._repeats_a_fused_kernel or +surplus:
+            for (dtype, flops), times in (surplus | self._repeated).items():
+                work.by_dtype[dtype] -= flops * times
+                work.recomputed += flops * times
+
+
+def _is_fused(name: str) -> bool:
+    return "attention" in name or "convolution" in name
+
+
+def _telltale_layout(name: str, operands: list[TensorSpec]) -> Hashable:
+    """A description of a forward matmul that its gradients cannot have. None if it has none."""
+    if len(operands) < 2:
+        return None
+    if _is_fused(name):
+        return name, operands[0].shape, operands[1].shape
+    if name in ("aten::mm", "aten::addmm"):
+        inputs, weight = operands[:2] if name == "aten::mm" else operands[1:3]
+        if inputs.strides and weight.strides and inputs.strides[1] == 1 == weight.strides[0] < weight.strides[1]:
+            return inputs.shape, weight.shape
+    return None
+
+
+# Kernels that bypass the dispatcher, which can be named but not counted
+
+#: The methods that hand a tensor's memory to code outside torch.
+_HANDOVERS = frozenset({"data_ptr", "numpy", "to_dlpack", "from_dlpack"})
+_KERNEL_LIBRARIES = frozenset({"triton", "cupy", "numba", "cutlass", "tilelang", "warp"})
+
+
+@functools.lru_cache(maxsize=1024)
+def _multiplies(kernel: FunctionType) -> bool:
+    return any(names & {"dot", "dot_scaled"} for names, _ in _code_behind([kernel]))
+
+
+def _direct_kernels(roots: Sequence[Any]) -> set[str]:
+    """Each `autograd.Function` in a graph whose code leads out of torch, as to Triton or a C++ extension."""
+    return {function.__name__ for function in autograd.functions_in(roots) if _leaves_torch(function)}
+
+
+@functools.lru_cache(maxsize=1024)
+def _leaves_torch(function: Any) -> bool:
+    code = _code_behind([function.forward, function.backward])
+    return any(names & _HANDOVERS or any(map(_is_foreign_kernel, values)) for names, values in code)
+
+
+def _code_behind(functions: list[Any]) -> Iterator[tuple[set[str], list[Any]]]:
+    """The names that each function uses, with the globals that they stand for. It follows the functions among those."""
+    seen = set()
+    while functions:
+        function = functions.pop()
+        if _package_of(type(function)) == "triton":  # A kernel, or a tuner around one.
+            functions.append(attributes_of(function).get("fn"))
+        if type(function) is not FunctionType or function in seen:
+            continue
+        seen.add(function)
+        functions.append(vars(function).get("__wrapped__"))  # Torch's decorators for autocast wrap the user's code.
+        if is_users_module(package := _package_of(function)) and package not in _KERNEL_LIBRARIES:
+            names = _names_in(function.__code__)
+            values = [function.__globals__.get(name, sys.modules.get(name)) for name in names]
+            for module in [value for value in values if is_a(value, ModuleType)]:
+                values += [vars(module).get(name) for name in names]
+            functions += values
+            yield names, values
+
+
+def _names_in(code: CodeType) -> set[str]:
+    return set(code.co_names).union(*(_names_in(inner) for inner in code.co_consts if type(inner) is CodeType))
+
+
+def _package_of(thing: Any) -> str:
+    return str(thing.__module__).partition(".")[0]
+
+
+def _is_foreign_kernel(value: Any) -> bool:
+    if is_a(value, ModuleType):
+        module = vars(value)
+        is_native = str(module.get("__file__")).endswith(tuple(importlib.machinery.EXTENSION_SUFFIXES))
+        return is_native and _may_hold_kernels(str(module.get("__name__")))
+    if type(value) is BuiltinFunctionType:
+        return value.__module__ is not None and _may_hold_kernels(value.__module__)
+    return _package_of(type(value)) in _KERNEL_LIBRARIES
+
+
+def _may_hold_kernels(module: str) -> bool:
+    """NumPy reaches a tensor only through a handover."""
+    return is_users_module(module) and module.partition(".")[0] != "numpy"

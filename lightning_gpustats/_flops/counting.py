@@ -1,16 +1,150 @@
-"""Counts the training steps that the planner picks, and says what the counts leave out."""
+"""Chooses the training steps to count, within a budget, counts them, and says what the counts leave out."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable
+from operator import attrgetter
 
+import torch
+
+from lightning_gpustats._core.guard import never_raises
 from lightning_gpustats._core.loop import Loop
 from lightning_gpustats._core.probe import Schedule, Step
 from lightning_gpustats._core.tensors import Shapes
-from lightning_gpustats._flops.counter import Count, FlopCounter, Obstacle
-from lightning_gpustats._flops.planner import Planner
-from lightning_gpustats._flops.trainable import TrainableWatch
-from lightning_gpustats._flops.work import Work
+from lightning_gpustats._flops.counter import Count, FlopCounter, Obstacle, Work
+from lightning_gpustats._flops.prediction import UNTESTED, FlopPredictor
 from lightning_gpustats._log import warn_of_failure, warn_once
+
+_CHECKED_EACH_STEP = 8
+_requires_grad = attrgetter("requires_grad")
+
+
+class TrainableWatch:
+    """Notices when parameters are frozen or unfrozen, at a cost that does not grow with the model.
+
+    Each step checks a few parameters, spread across the model, so that a large change shows at once.
+    """
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        parameters = list(module.parameters())
+        turns = -(-len(parameters) // _CHECKED_EACH_STEP) or 1
+        samples = (parameters[turn::turns] for turn in range(turns))
+        self._samples = [(sample, list(map(_requires_grad, sample))) for sample in samples]
+        self._turns = itertools.cycle(self._samples)
+        self._has_changed = False
+
+    def sample_has_changed(self) -> bool:
+        """Once true, it stays true."""
+        sample, flags = next(self._turns)
+        if list(map(_requires_grad, sample)) != flags:
+            self._has_changed = True
+        return self._has_changed
+
+    def has_changed(self) -> bool:
+        return any(self.sample_has_changed() for _ in self._samples)
+
+
+# The budget: a burst of counts, then one more for each so many steps. The gaps are primes or made from them, so that
+# counts do not lock on to work that is done every 2, 5 or 10 steps.
+_BURST = 14
+_STEPS_PER_COUNT = 67
+_SHORTEST_GAP = 3
+_GAP_GROWTH = 13
+_LONGEST_GAP = 20_011
+#: How many counts may be spent on steps in which a kind of step that has not been counted is expected to return.
+_MOST_ATTEMPTS = 8
+
+
+class Planner:
+    """Steps are told apart by their batch's shapes and by their backward passes.
+
+    The passes are known only afterwards. They differ where a step is skipped, or where a second network is trained on
+    every few steps. A kind of step that has not been counted is expected to return after the same gap as last time.
+    """
+
+    def __init__(self) -> None:
+        self._by_passes: dict[int, FlopPredictor] = {}
+        self.counted_passes = self._by_passes.keys()
+        self._latest: FlopPredictor | None = None
+        self._is_stale = False
+        self._step = -1
+        self._budget_step = -_BURST * _STEPS_PER_COUNT
+        self._gap = _SHORTEST_GAP
+        self._recheck_step = 0
+        self._last_seen: dict[int, int] = {}
+        self._expected_step = -1
+        self._attempts = 0
+        self._last_sure: Shapes | None = None
+
+    def wants_count(self, step: int, shapes: Shapes | None, *, may_recheck: bool) -> bool:
+        """Call as a step starts. A step that is counted must end in `record` or `count_failed`."""
+        self._step = step
+        is_wanted = (may_recheck and step >= self._recheck_step) or step == self._expected_step
+        if not is_wanted and (shapes is None or self._latest is None or shapes == self._last_sure):
+            return False
+        if step < self._budget_step + _STEPS_PER_COUNT:
+            return False
+        if not is_wanted and shapes is not None and self._latest is not None and self._latest.is_sure_of(shapes):
+            self._last_sure = shapes
+            return False
+        self._budget_step = max(self._budget_step, step - _BURST * _STEPS_PER_COUNT) + _STEPS_PER_COUNT
+        return True
+
+    def model_changed(self) -> None:
+        """Count again as soon as the budget allows. The old counts serve until then."""
+        self._is_stale = True
+        self._recheck_step = self._step
+
+    def record(self, shapes: Shapes, passes: int, work: Work) -> None:
+        if self._is_stale:
+            self._is_stale = False
+            self._by_passes.clear()
+            self._attempts = 0
+        predictor = self._by_passes.get(passes)
+        if predictor is None:
+            predictor = self._by_passes[passes] = FlopPredictor(shapes, work)
+            self._gap = _SHORTEST_GAP
+        elif predictor.record(shapes, work):
+            # The run's age bounds the gap, so that a burst of agreeing counts does not put the next one far off.
+            self._gap = min(self._gap, self._step) * _GAP_GROWTH + 2
+        else:
+            self._gap = (self._step // 16) | 1 if predictor.has_enough_counts else _SHORTEST_GAP
+        self._latest, self._last_sure = predictor, None
+        self._plan_recheck()
+
+    def count_failed(self) -> None:
+        """The step's operators could not be seen. Trying again is seldom worth it."""
+        self._gap = self._gap * _GAP_GROWTH + 2
+        self._plan_recheck()
+
+    def _plan_recheck(self) -> None:
+        self._gap = min(self._gap, _LONGEST_GAP)
+        self._recheck_step = self._step + self._gap
+
+    def step_was_unfamiliar(self, step: int, passes: int) -> None:
+        """Call after a step that was not counted, if its number of passes is not in `counted_passes`."""
+        if self._attempts >= _MOST_ATTEMPTS:
+            return
+        if passes in self._last_seen and self._expected_step <= step:
+            self._attempts += 1
+            self._expected_step = 2 * step - self._last_seen[passes]
+        self._last_seen[passes] = step
+
+    def estimate(self, shapes: Shapes, passes: int) -> Work | None:
+        if predictor := self._by_passes.get(passes):
+            return predictor.estimate(shapes)
+        if not self._by_passes:
+            return None
+        nearest = min(self._by_passes, key=lambda counted: (not counted, abs(counted - passes)))
+        # Forward alone is about a third of forward and backward.
+        guess = self._by_passes[nearest].estimate(shapes).scaled((passes or 1 / 3) / (nearest or 1 / 3))
+        guess.doubt = UNTESTED * guess.model
+        return guess
+
+    @property
+    def surprise(self) -> float:
+        """The largest relative error that a count has found in estimates that had been relied on."""
+        return max((predictor.surprise for predictor in self._by_passes.values()), default=0.0)
+
 
 _REMEDY = "Pass MFUMonitor(flops_per_batch=...) to log FLOPs and MFU."
 #: Compilation is mentioned once it has stopped this many counts, if none has succeeded.
@@ -25,26 +159,26 @@ class StepCounting:
         self._loop = loop
         self._schedule = schedule
         self._before_change = before_change
-        self._counter = FlopCounter(loop.device, halves_causal=halves_causal)
+        self.counter = FlopCounter(loop.device, halves_causal=halves_causal)
         self._trainable = TrainableWatch(loop.module)
-        self._is_off = False
+        self.is_off = False
         self.planner = Planner()
         self.is_counting = False
         self.counted_steps = 0
         self.uncounted: set[str] = set()
         self._obstacles = 0
-        #: Why there are no FLOPs, once that has been said.
+        #: Why there are no FLOPs. It is set with the warning that says so.
         self.absent_because: str | None = None
 
     def batch_started(self, step: Step, shapes: Shapes | None) -> None:
         if self._trainable.sample_has_changed():
             self._model_changed()
-        is_allowed = not self._is_off and self._schedule.allows(step, "count FLOPs")
-        # The batch that starts a group is the one least missed from the rates: it holds no optimizer step.
+        is_allowed = not self.is_off and self._schedule.allows(step, "count FLOPs")
+        # Under accumulation, a group's first batch holds no optimizer step, so the rates can best do without it.
         if is_allowed and self.planner.wants_count(step.number, shapes, may_recheck=step.starts_group):
             self._start_count(step)
         else:
-            self._counter.tidy()
+            self.counter.tidy()
 
     def _model_changed(self) -> None:
         self._before_change()
@@ -56,27 +190,30 @@ class StepCounting:
             self._model_changed()
         else:  # Takes in any parameters added since.
             self._trainable = TrainableWatch(self._loop.module)
-        with self._failure_as_warning():
-            self._counter.start()
-            self.is_counting = True
-            self._schedule.claim(step)
+        self._start_counter(step)
 
+    @never_raises
+    def _start_counter(self, step: Step) -> None:
+        self.counter.start()
+        self.is_counting = True
+        self._schedule.claim(step)
+
+    @never_raises
     def finish_count(self, shapes: Shapes, passes: int) -> Work | None:
         """The counted step's own work. None if it could not be seen."""
         self.stop()
-        with self._failure_as_warning():
-            if (count := self._counter.count()) is not None:
-                self.counted_steps += 1
-                self.absent_because = None
-                self.planner.record(shapes, passes, count.work)
-                self._report_gaps(count, passes)
-                return count.work
+        if (count := self.counter.count()) is None:
             self._count_was_prevented()
-        return None
+            return None
+        self.counted_steps += 1
+        self.absent_because = None
+        self.planner.record(shapes, passes, count.work)
+        self._report_gaps(count, passes)
+        return count.work
 
     def _count_was_prevented(self) -> None:
         """The planner asks again at the next step, within its budget."""
-        obstacle = self._counter.obstacle
+        obstacle = self.counter.obstacle
         assert obstacle is not None
         self._obstacles += 1
         if obstacle is Obstacle.UNSEEN_REPLAY:
@@ -98,34 +235,14 @@ class StepCounting:
             )
         self.uncounted |= count.uncounted
         if passes and not count.work.model:
-            warn_once("flops:none", f"A training step ran no matrix product, convolution or attention. {_REMEDY}")
+            warn_once("flops:none", f"A training step ran no matmul, convolution or attention. {_REMEDY}")
 
-    @contextlib.contextmanager
-    def _failure_as_warning(self) -> Iterator[None]:
+    def give_up(self, error: Exception) -> None:
         """Throughput does not depend on the counts, so it goes on."""
-        try:
-            yield
-        except Exception as error:
-            warn_of_failure("FLOP counting", error)
-            self._turn_off()
-
-    def _turn_off(self) -> None:
-        self._is_off = True
-        self.planner = Planner()
-        self.close()
-
-    def note_update(self, *, is_running: bool) -> None:
-        if self.is_counting:
-            self._counter.note_update(is_running=is_running)
-
-    def pause(self) -> None:
-        """Stop watching, but keep the notes for `finish_count`."""
-        self._counter.stop()
+        warn_of_failure("FLOP counting", error)
+        self.is_off, self.is_counting, self.planner = True, False, Planner()
+        self.counter.close()
 
     def stop(self) -> None:
         self.is_counting = False
-        self._counter.stop()
-
-    def close(self) -> None:
-        self.is_counting = False
-        self._counter.close()
+        self.counter.stop()

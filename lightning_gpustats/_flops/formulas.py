@@ -1,16 +1,37 @@
-"""FLOP formulas for torch's own operators. They are given meta tensors.
+"""The FLOP formulas of torch's own operators, and the way to add one for any other operator.
 
-A formula takes the call's arguments by their names in the operator's schema, and its result.
+A formula of ours takes a call's arguments, by their names in the operator's schema, and its result. The tensors among
+them are meta tensors.
 """
 
+import functools
 import math
+import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from lightning_gpustats._flops.work import OperatorFlops
+from lightning_gpustats._core.peaks import MatmulKind
+from lightning_gpustats._core.tensors import tensors_in
+from lightning_gpustats._profile.formulas import attention_flops, convolution_flops, matmul_flops
 from lightning_gpustats._torch import private
+from lightning_gpustats._torch.operators import name_of
+
+
+class OperatorFlops(NamedTuple):
+    """What one operator did. A multiply-add is two FLOPs."""
+
+    flops: float
+    dtype: torch.dtype
+    kind: MatmulKind = "matmul"
+    #: Forward work that a backward kernel repeats inside itself.
+    recomputed: float = 0.0
+    is_causal: bool = False
+    #: Whether the true figure is higher, by an amount that depends on values on the device.
+    is_lower_bound: bool = False
+
 
 Arguments = dict[str, Any]
 Formula = Callable[[Arguments, Any], OperatorFlops]
@@ -27,75 +48,74 @@ def _formula(*names: str) -> Callable[[Formula], Formula]:
     return register
 
 
-# Matrix products
+# Matmuls
 
 
 def _density(matrix: Tensor) -> float:
     return private.sparse_values(matrix).numel() / max(matrix.numel(), 1) if matrix.is_sparse else 1.0
 
 
-def _product(left: Tensor, right: Tensor) -> OperatorFlops:
-    """Every element of `left` meets one row of `right`."""
-    columns = right.shape[-1] if right.ndim > 1 else 1
+def _matmul(left: Tensor, right: Tensor) -> OperatorFlops:
     values_per_element = 2 if "float4" in str(left.dtype) else 1
-    return OperatorFlops(2 * left.numel() * values_per_element * columns * _density(left) * _density(right), left.dtype)
+    dense = matmul_flops(left.shape, right.shape) * values_per_element
+    return OperatorFlops(dense * _density(left) * _density(right), left.dtype)
 
 
-def _product_of(left: str, right: str) -> Formula:
-    return lambda call, result: _product(call[left], call[right])
+def _matmul_of(left: str, right: str) -> Formula:
+    return lambda call, result: _matmul(call[left], call[right])
 
 
-_formula("mm", "bmm", "_int_mm", "_scaled_mm", "_scaled_mm_v2")(_product_of("self", "mat2"))
-_formula("addmm", "addmm_", "_addmm_activation", "_sparse_addmm", "hspmm")(_product_of("mat1", "mat2"))
-_formula("baddbmm", "baddbmm_", "addbmm", "addbmm_")(_product_of("batch1", "batch2"))
-_formula("_sparse_mm")(_product_of("sparse", "dense"))
-_formula("mv")(_product_of("self", "vec"))
-_formula("addmv", "addmv_")(_product_of("mat", "vec"))
-_formula("dot")(_product_of("self", "tensor"))
-_formula("vdot", "_sparse_sparse_matmul", "_sparse_mm_reduce_impl")(_product_of("self", "other"))
-_formula("transformers::grouped_mm_fallback")(_product_of("input", "weight"))
+_formula("mm", "bmm", "_int_mm", "_scaled_mm", "_scaled_mm_v2")(_matmul_of("self", "mat2"))
+_formula("addmm", "addmm_", "_addmm_activation", "_sparse_addmm", "hspmm")(_matmul_of("mat1", "mat2"))
+_formula("baddbmm", "baddbmm_", "addbmm", "addbmm_")(_matmul_of("batch1", "batch2"))
+_formula("_sparse_mm")(_matmul_of("sparse", "dense"))
+_formula("mv")(_matmul_of("self", "vec"))
+_formula("addmv", "addmv_")(_matmul_of("mat", "vec"))
+_formula("dot")(_matmul_of("self", "tensor"))
+_formula("vdot", "_sparse_sparse_matmul", "_sparse_mm_reduce_impl")(_matmul_of("self", "other"))
+_formula("transformers::grouped_mm_fallback")(_matmul_of("input", "weight"))
 
 
 @_formula("sparse_sampled_addmm")
-def _sampled_product(call: Arguments, result: Any) -> OperatorFlops:
+def _sampled_matmul(call: Arguments, result: Any) -> OperatorFlops:
     """Only the elements that `self` stores are worked out."""
-    dense = _product(call["mat1"], call["mat2"])
+    dense = _matmul(call["mat1"], call["mat2"])
     return dense._replace(flops=dense.flops * _density(call["self"]))
 
 
 @_formula("_sparse_mm_reduce_impl_backward")
-def _reducing_product_backward(call: Arguments, result: Any) -> OperatorFlops:
-    forward = _product(call["self"], call["weight"])
+def _reducing_matmul_backward(call: Arguments, result: Any) -> OperatorFlops:
+    forward = _matmul(call["self"], call["weight"])
     return forward._replace(flops=sum(call["output_mask"]) * forward.flops)
 
 
 @_formula("transformers::grouped_mm_fallback_backward")
 def _grouped_fallback_backward(call: Arguments, result: Any) -> OperatorFlops:
-    forward = _product(call["input"], call["weight"])
+    forward = _matmul(call["input"], call["weight"])
     return forward._replace(flops=2 * forward.flops)
 
 
 @_formula("_grouped_mm", "_scaled_grouped_mm", "_scaled_grouped_mm_v2")
-def _grouped_product(call: Arguments, result: Any) -> OperatorFlops:
+def _grouped_matmul(call: Arguments, result: Any) -> OperatorFlops:
     left, right = call["self"], call["mat2"]
     # Against a plain matrix, each of a stack's matrices meets only its own group of columns.
-    return _product(left[0] if left.ndim > right.ndim else left, right)
+    return _matmul(left[0] if left.ndim > right.ndim else left, right)
 
 
 @_formula("matmul")  # It has a kernel of its own only for sparse tensors, and otherwise calls `mm` or `bmm`.
-def _broadcast_product(call: Arguments, result: Any) -> OperatorFlops:
+def _broadcast_matmul(call: Arguments, result: Any) -> OperatorFlops:
     left, right = call["self"], call["other"]
     return OperatorFlops(2 * result.numel() * left.shape[-1] * _density(left) * _density(right), left.dtype)
 
 
 @_formula("addr", "addr_")
-def _outer_product(call: Arguments, result: Any) -> OperatorFlops:
+def _outer_matmul(call: Arguments, result: Any) -> OperatorFlops:
     return OperatorFlops(2 * result.numel(), result.dtype)
 
 
 @_formula("inductor::_mm_plus_mm")
-def _two_products(call: Arguments, result: Any) -> OperatorFlops:
-    return OperatorFlops(_product(call["a"], call["b"]).flops + _product(call["c"], call["d"]).flops, call["a"].dtype)
+def _two_matmuls(call: Arguments, result: Any) -> OperatorFlops:
+    return OperatorFlops(_matmul(call["a"], call["b"]).flops + _matmul(call["c"], call["d"]).flops, call["a"].dtype)
 
 
 @_formula(
@@ -142,11 +162,6 @@ def _distances(call: Arguments, result: Any) -> OperatorFlops:
 # Convolutions
 
 
-def _convolution_flops(inputs: Tensor, weight: Tensor, outputs: Tensor, *, transposed: bool) -> int:
-    """Each element on the side that `weight`'s first axis describes meets one slice of it, whatever the groups."""
-    return 2 * (inputs if transposed else outputs).numel() * math.prod(weight.shape[1:])
-
-
 @_formula(
     "convolution",
     "_convolution",
@@ -160,14 +175,15 @@ def _convolution_flops(inputs: Tensor, weight: Tensor, outputs: Tensor, *, trans
 )
 def _convolution(call: Arguments, result: Any) -> OperatorFlops:
     inputs, weight = next(iter(call.values())), call["weight"]
-    flops = _convolution_flops(inputs, weight, result, transposed=bool(call.get("transposed")))
+    flops = convolution_flops(inputs.shape, weight.shape, result.shape, transposed=bool(call.get("transposed")))
     return OperatorFlops(flops, weight.dtype, "convolution")
 
 
 @_formula("convolution_backward", "convolution_backward_overrideable")
 def _convolution_backward(call: Arguments, result: Any) -> OperatorFlops:
-    each = _convolution_flops(call["input"], call["weight"], call["grad_output"], transposed=call["transposed"])
-    return OperatorFlops(each * sum(call["output_mask"][:2]), call["weight"].dtype, "convolution")
+    inputs, weight, outputs = call["input"], call["weight"], call["grad_output"]
+    each = convolution_flops(inputs.shape, weight.shape, outputs.shape, transposed=call["transposed"])
+    return OperatorFlops(each * sum(call["output_mask"][:2]), weight.dtype, "convolution")
 
 
 # Attention
@@ -179,6 +195,8 @@ _HEADS_FIRST = [
     "_scaled_dot_product_cudnn_attention",
     "_scaled_dot_product_fused_attention_overrideable",
 ]
+#: The names that operators have for the offsets at which packed sequences start.
+_OFFSETS = ("cum_seq_q", "cu_seqlens_q", "cu_seq_q")
 
 
 def _attention(*, key_axis: int, is_backward: bool) -> Formula:
@@ -191,18 +209,18 @@ def _attention(*, key_axis: int, is_backward: bool) -> Formula:
             is_uneven = (call.get("max_k") or call.get("max_seqlen_k") or 0) > keys
         else:
             keys, is_uneven = key.shape[key_axis], False
-        # Counted by the query's heads, which is right for grouped-query attention too.
-        pairs = math.prod(query.shape[:-1]) * keys
-        scores, mixing = 2 * pairs * query.shape[-1], 2 * pairs * value.shape[-1]
-        is_causal = bool(call.get("is_causal") or call.get("custom_mask_type"))
-        if is_backward:  # Two gradients for each product. Fused kernels keep no scores, and work them out again.
-            return OperatorFlops(2 * (scores + mixing), query.dtype, recomputed=scores, is_causal=is_causal)
-        return OperatorFlops(scores + mixing, query.dtype, is_causal=is_causal, is_lower_bound=is_uneven)
+        flops, recomputed = attention_flops(query.shape, keys, value.shape, is_backward=is_backward)
+        return OperatorFlops(
+            flops,
+            query.dtype,
+            recomputed=recomputed,
+            is_causal=bool(call.get("is_causal") or call.get("custom_mask_type")),
+            is_lower_bound=is_uneven and not is_backward,  # Forward has been named for it already.
+        )
 
     return formula
 
 
-_OFFSETS = ("cum_seq_q", "cu_seqlens_q", "cu_seq_q")
 _formula(*_HEADS_FIRST, "_cudnn_attention_forward", "_scaled_dot_product_attention_math_for_mps")(
     _attention(key_axis=-2, is_backward=False)
 )
@@ -217,22 +235,20 @@ _formula("_flash_attention_backward", "_efficient_attention_backward", "torch_at
 )
 
 
-def _lengths(sequences: Tensor) -> list[int]:
-    return [sequences.shape[-2]] * math.prod(sequences.shape[:-2])
-
-
 @_formula("_native_multi_head_attention")
 def _fused_attention_layer(call: Arguments, result: Any) -> OperatorFlops:
-    width, pairs = call["embed_dim"], zip(_lengths(call["query"]), _lengths(call["key"]), strict=True)
-    flops = sum(4 * (queries + keys) * width**2 + 4 * queries * keys * width for queries, keys in pairs)
-    return OperatorFlops(flops, call["query"].dtype)
+    query, keys, width = call["query"], call["key"].shape[-2], call["embed_dim"]
+    projections = 4 * (query.numel() + call["key"].numel()) * width
+    attention, _ = attention_flops(query.shape, keys, call["value"].shape, is_backward=False)
+    return OperatorFlops(projections + attention, query.dtype)
 
 
 @_formula("_transformer_encoder_layer_fwd")
 def _fused_encoder_layer(call: Arguments, result: Any) -> OperatorFlops:
+    tokens = call["src"]
     weights = sum(call[name].numel() for name in ("qkv_weight", "proj_weight", "ffn_weight_1", "ffn_weight_2"))
-    flops = sum(2 * length * weights + 4 * length**2 * call["embed_dim"] for length in _lengths(call["src"]))
-    return OperatorFlops(flops, call["src"].dtype)
+    attention, _ = attention_flops(tokens.shape, tokens.shape[-2], tokens.shape, is_backward=False)
+    return OperatorFlops(2 * math.prod(tokens.shape[:-1]) * weights + attention, tokens.dtype)
 
 
 # Recurrent layers: at each step of each sequence, every weight matrix meets one vector.
@@ -267,3 +283,77 @@ def _cpu_lstm_layer(call: Arguments, result: Any) -> OperatorFlops:
 def _cpu_lstm_layer_backward(call: Arguments, result: Any) -> OperatorFlops:
     # The kernel has no mask of wanted gradients: it works out those of the input, the state and both weights.
     return OperatorFlops(2 * _rnn_flops(call["input"], [call["weight1"], call["weight2"]]), call["input"].dtype, "rnn")
+
+
+# Finding an operator's formula
+
+_users_formulas: dict[str, Callable[..., float]] = {}
+# Asking an operator for its name is slow, and each count goes through torch's whole registry many times.
+_remembered_name_of = functools.cache(name_of)
+
+
+class FormulaError(Exception):
+    """A formula has no answer for a call, through no fault in the package."""
+
+
+def register_flop_formula(operator: Any, formula: Callable[..., float]) -> None:
+    """Tell `MFUMonitor` the model FLOPs of an operator, for the whole process. It replaces any earlier formula.
+
+        register_flop_formula("mylib::project", lambda x, weight: 2 * x.numel() * weight.shape[1])
+
+    A backward operator needs a formula of its own. Under spawn, call this at the top level of a module that the
+    workers import.
+
+    Args:
+        operator: One of `torch.ops`, a `torch.library.custom_op`, or its name, such as `"mylib::attention"`.
+        formula: Takes the operator's own arguments and returns its FLOPs, two for each multiply-add. It is called after
+            the step, with meta tensors that have shapes and dtypes but no values.
+    """
+    name = operator if isinstance(operator, str) else name_of(operator)
+    if name is None:
+        raise TypeError(
+            f"operator must be one of torch.ops, a torch.library.custom_op or its name, not {operator!r}. "
+            "Wrap a kernel that is called directly in torch.library.custom_op first."
+        )
+    namespace, _, short_name = name.partition("::")
+    if not (namespace.isidentifier() and short_name.isidentifier()):
+        raise ValueError(f"operator must be named like 'mylib::attention', not {name!r}")
+    if not callable(formula):
+        raise TypeError(f"formula must be a function of the operator's arguments, not {formula!r}")
+    _users_formulas[name] = formula
+
+
+def counted_operators() -> set[str]:
+    return {*_users_formulas, *FORMULAS, *_torchs_formulas()}
+
+
+def operator_flops(name: str, schema: str, args: list[Any], kwargs: dict[str, Any], result: Any) -> OperatorFlops:
+    """The FLOPs of a call of one of `counted_operators`.
+
+    The user's formula comes first, then ours, and then any that a library has given to torch's own counter.
+    """
+    if users := _users_formulas.get(name):
+        return _from_outside_formula(lambda: users(*args, **kwargs), (args, kwargs, result))
+    if ours := FORMULAS.get(name):
+        defaults = {parameter.name: parameter.default_value for parameter in private.parse_schema(schema).arguments}
+        amount = ours(defaults | dict(zip(defaults, args, strict=False)) | kwargs, result)
+        return amount._replace(flops=4 * amount.flops) if amount.dtype.is_complex else amount
+    torchs = _torchs_formulas()[name]
+    return _from_outside_formula(lambda: torchs(*args, **kwargs, out_val=result), (args, kwargs, result))
+
+
+def _torchs_formulas() -> dict[str, Callable[..., float]]:
+    # If nothing has imported torch's counter, nothing has registered with it.
+    registered = getattr(sys.modules.get("torch.utils.flop_counter"), "flop_registry", {})
+    return {name: formula for operator, formula in registered.items() if (name := _remembered_name_of(operator))}
+
+
+def _from_outside_formula(formula: Callable[[], float], operands: object) -> OperatorFlops:
+    """Such a formula names no dtype, so that of the first floating-point operand is taken."""
+    try:
+        flops = float(formula())
+    except Exception as error:
+        raise FormulaError(f"raised {type(error).__name__}: {error}") from error
+    if not 0 <= flops < math.inf:
+        raise FormulaError(f"returned {flops}")
+    return OperatorFlops(flops, next((t.dtype for t in tensors_in(operands) if t.is_floating_point()), torch.int8))

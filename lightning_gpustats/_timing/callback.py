@@ -19,8 +19,7 @@ from lightning_gpustats._format import keys
 from lightning_gpustats._format.schema import Float32As, Profile, TimeTracerState
 from lightning_gpustats._log import warn_once
 from lightning_gpustats._profile.worker import Settings
-from lightning_gpustats._timing.analysis import Analysis
-from lightning_gpustats._timing.recording import Recording, blocks_of
+from lightning_gpustats._timing.tracing import Analysis, Recording, blocks_of
 from lightning_gpustats._torch.profiler import profiler_is_free
 
 _MOST_ATTEMPTS = 3

@@ -14,8 +14,8 @@ from lightning.pytorch.plugins import Precision
 from lightning_utilities.core.imports import RequirementCache
 
 from lightning_gpustats._core import timeline as clock
-from lightning_gpustats._flops.probe import FitProbe
-from lightning_gpustats._flops.trainable import TrainableWatch
+from lightning_gpustats._flops.callback import FitProbe
+from lightning_gpustats._flops.counting import TrainableWatch
 from tests.every_callback.kit import monitors
 from tests.flops.models import mlp_flops
 from tests.support import Repeat, Task, make_trainer, read_csv, read_run_file
@@ -292,7 +292,7 @@ class CountsCalls(pl.Callback):
 
 def test_an_ordinary_step_makes_as_many_calls_whatever_the_models_size_and_the_runs_length(tmp_path, monkeypatch):
     # On a slow machine every batch would be due for a look at its padding.
-    monkeypatch.setattr("lightning_gpustats._flops.padding._SHORTEST_PAUSE_S", 3600)
+    monkeypatch.setattr("lightning_gpustats._flops.batches._SHORTEST_PAUSE_S", 3600)
 
     def calls(idle_layers):
         task, counter = Task(), CountsCalls([*early, *late])

@@ -1,13 +1,13 @@
 import pytest
 import torch
 
-from lightning_gpustats._flops import registry
+from lightning_gpustats._flops import formulas
 
 
 @pytest.fixture(autouse=True)
 def _no_compiled_code_or_formulas(monkeypatch):
     """Both are process-wide."""
-    monkeypatch.setattr(registry, "_users_formulas", {})
+    monkeypatch.setattr(formulas, "_users_formulas", {})
     torch.compiler.reset()
     yield
     torch.compiler.reset()

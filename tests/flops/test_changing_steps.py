@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from lightning_gpustats import MFUMonitor
-from lightning_gpustats._flops.planner import Planner
-from lightning_gpustats._flops.work import Work
+from lightning_gpustats._flops.counter import Work
+from lightning_gpustats._flops.counting import Planner
 from tests.flops.models import GAN, GPT, ids, mlp, mlp_flops
 from tests.flops.running import Batches, fit, read_run
 from tests.report.support import report

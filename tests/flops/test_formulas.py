@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from lightning_gpustats._flops.counter import FlopCounter
-from lightning_gpustats._flops.registry import counter_for
+from lightning_gpustats._flops.formulas import operator_flops
 
 aten = torch.ops.aten
 ones = torch.ones
@@ -32,7 +32,7 @@ def by_name(operator, /, **arguments):
     """The formula's answer for these arguments, which must be in the operator's real schema."""
     parameters = operator._schema.arguments
     assert arguments.keys() <= {parameter.name for parameter in parameters}
-    return counter_for(operator._schema.name)(parameters, [], arguments, None)
+    return operator_flops(operator._schema.name, str(operator._schema), [], arguments, None)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from lightning_gpustats._core import peaks
 from lightning_gpustats._core.devices import tf32_settings
 from lightning_gpustats._core.peaks import mixed_peak, rated_peaks, rating_by_name
 from lightning_gpustats._estimate.card_memory import cards_called
-from lightning_gpustats._flops import measured_peak
+from lightning_gpustats._flops import peak as measuring
 from tests.flops.models import mlp, mlp_flops
 from tests.flops.running import fit
 from tests.support import Repeat, Task, in_new_process, loader
@@ -214,9 +214,9 @@ def test_a_busy_cpu_is_measured_on_products_that_outlast_its_stalls(tflops, stal
         spent.append(seconds * repeats)
         return seconds
 
-    monkeypatch.setattr(measured_peak, "_product", lambda size, dtype, device: size)
-    monkeypatch.setattr(measured_peak, "_seconds_each", seconds_each)
-    assert measured_peak.measure_peaks(torch.device("cpu"), ["fp32"]) == {"fp32": pytest.approx(tflops, rel=0.15)}
+    monkeypatch.setattr(measuring, "_matmul", lambda size, dtype, device: size)
+    monkeypatch.setattr(measuring, "_seconds_each", seconds_each)
+    assert measuring.measure_peaks(torch.device("cpu"), ["fp32"]) == {"fp32": pytest.approx(tflops, rel=0.15)}
     assert sum(spent) < 2.5
 
 

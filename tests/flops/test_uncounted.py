@@ -208,7 +208,7 @@ def test_zero_is_never_logged(messages):
     run = fit(Task(nn.LayerNorm(8)), loader(10), MFUMonitor(peak_tflops=1))
     assert not [key for key in run.curves if key.startswith("flops/")]
     assert "throughput/samples_per_s" in run.curves
-    assert len(messages.warnings) == len(messages.containing("ran no matrix product")) == 1
+    assert len(messages.warnings) == len(messages.containing("ran no matmul")) == 1
 
 
 @pytest.mark.plants_failure

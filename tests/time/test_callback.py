@@ -14,7 +14,7 @@ from torch import nn
 from torch.profiler import ProfilerActivity
 
 from lightning_gpustats import TimeTracerCallback, monitor
-from lightning_gpustats._timing import analysis
+from lightning_gpustats._timing import tracing
 from tests.every_callback.kit import Model, assert_logged, assert_nothing_attached, assert_same_weights, data, monitors
 from tests.report.support import command, report
 from tests.support import Repeat, Task, loader, make_trainer, read_csv, read_run_file
@@ -155,7 +155,7 @@ def test_a_run_that_ends_in_the_warm_up_says_so(tmp_path, messages):
 def test_training_goes_on_during_the_analysis_and_later_traces_wait_their_turn(tmp_path, monkeypatch):
     gate = tmp_path / "gate"
     waiting = f"import os, time\nwhile not os.path.exists({str(gate)!r}): time.sleep(0.01)\n"
-    monkeypatch.setattr(analysis, "_WORKER", waiting + analysis._WORKER)
+    monkeypatch.setattr(tracing, "_WORKER", waiting + tracing._WORKER)
 
     class Opening(Task):
         def on_train_batch_end(self, outputs, batch, batch_idx):
@@ -178,7 +178,7 @@ def test_the_worker_ignores_the_users_environment_and_never_imports_torch(tmp_pa
         (tmp_path / f"{name}.py").write_text("raise SystemExit(3)")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(analysis, "_WORKER", f"{analysis._WORKER}; assert not {{'torch', 'site'}} & set(sys.modules)")
+    monkeypatch.setattr(tracing, "_WORKER", f"{tracing._WORKER}; assert not {{'torch', 'site'}} & set(sys.modules)")
     make_trainer(tmp_path, [TimeTracerCallback(warmup=1, steps=1)]).fit(Task(), loader(3))
     assert (traces(tmp_path), messages.warnings) == ([(1, 1)], [])
 
@@ -213,7 +213,7 @@ def test_a_failure_in_a_traced_step_leaves_nothing_behind(tmp_path, monkeypatch,
     assert "_compiled_call_impl" not in vars(task.network)
     assert not torch.autograd._profiler_enabled()
 
-    monkeypatch.setattr(analysis, "_WORKER", "raise MemoryError")
+    monkeypatch.setattr(tracing, "_WORKER", "raise MemoryError")
     make_trainer(tmp_path / "broken", [TimeTracerCallback(warmup=2)]).fit(Task(), loader())
     assert messages.warnings == ["TimeTracerCallback has no trace: the trace could not be explained (MemoryError)."]
     assert not list(tmp_path.glob("gpustats-*"))

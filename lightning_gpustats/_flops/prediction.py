@@ -1,4 +1,4 @@
-"""Infers a step's FLOPs from its batch's shapes, given the counts for a few other shapes.
+"""Estimates the FLOPs of steps that were not counted, and tests the estimates against each later count.
 
 A model's FLOPs are a short polynomial in the sizes that vary, such as `a·B·T + b·B·T²`. The fit looks for its terms,
 first among few and simple ones, since those take the fewest counts to pin down.
@@ -6,13 +6,129 @@ first among few and simple ones, since those take the fewest counts to pin down.
 
 import itertools
 import math
+from collections import deque
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lightning_gpustats._core.tensors import Shapes
-from lightning_gpustats._flops.work import Work
+from lightning_gpustats._flops.counter import Work
+
+#: The relative error assumed of an estimate that no count has tested.
+UNTESTED = 1.0
+
+_COUNTS_KEPT = 32
+_ESTIMATES_KEPT = 4096
+_TESTS_KEPT = 6
+#: A count within this fraction of its estimate confirms the estimates.
+_AGREEMENT = 0.003
+#: A count further than this from confirmed estimates means that the step has changed.
+_SURPRISE = 0.02
+#: After this many surprises, the work is taken to vary by itself, and counts are averaged instead.
+_MOST_FRESH_STARTS = 3
+
+
+class FlopPredictor:
+    """For steps of one kind, whose work depends on the batch's shapes and perhaps on chance."""
+
+    def __init__(self, shapes: Shapes, work: Work) -> None:
+        self._fresh_starts = 0
+        #: The largest relative error that a count has found in estimates that had been confirmed.
+        self.surprise = 0.0
+        self._start_afresh(shapes, work)
+
+    def _start_afresh(self, shapes: Shapes, work: Work) -> None:
+        # A first step often does more than the rest, such as drawing samples, so later counts displace it.
+        self._first: tuple[Shapes, Work] | None = (shapes, work)
+        self._counts: deque[tuple[Shapes, Work]] = deque(maxlen=_COUNTS_KEPT)
+        # How far the latest counts were from their estimates, for shapes that had been counted before and for new ones.
+        self._repeat_errors: deque[float] = deque(maxlen=_TESTS_KEPT)
+        self._fit_errors: deque[float] = deque(maxlen=_TESTS_KEPT)
+        self._last_agreed = False
+        self._refit(None)
+
+    @property
+    def has_enough_counts(self) -> bool:
+        """Whether more counts would do little even if the estimates are not exact."""
+        return len(self._counts) == _COUNTS_KEPT
+
+    @property
+    def _fit_is_confirmed(self) -> bool:
+        errors = self._fit_errors
+        return len(errors) >= 2 and max(errors[-1], errors[-2]) <= _AGREEMENT  # One agreement could be luck.
+
+    def record(self, shapes: Shapes, work: Work) -> bool:
+        """Add a count. True if it confirms the estimates."""
+        estimated, counted = self.estimate(shapes).model, work.model
+        # Dividing by the smaller of the two lets an estimate that is far too low be more than 100% off.
+        error = abs(estimated - counted) / max(min(estimated, counted), 1.0)
+        is_new = shapes not in self._means
+        was_sure = self.is_sure_of(shapes) and self._last_agreed and (not is_new or self._fit_is_confirmed)
+        if was_sure and error > _SURPRISE and self._fresh_starts < _MOST_FRESH_STARTS:
+            self._fresh_starts += 1
+            self.surprise = max(self.surprise, error)
+            self._start_afresh(shapes, work)
+            return False
+        self._last_agreed = error <= _AGREEMENT
+        if self._first is not None and shapes == self._first[0]:
+            self._first = None
+        else:
+            (self._fit_errors if is_new else self._repeat_errors).append(error)
+        self._counts.append((shapes, work))
+        self._refit(self._fit)
+        return self._last_agreed
+
+    def _refit(self, earlier: "_ShapeFit | None") -> None:
+        by_shapes: dict[Shapes, list[Work]] = {}
+        for shapes, work in self._counts:
+            by_shapes.setdefault(shapes, []).append(work)
+        self._means = {shapes: _mean(works) for shapes, works in by_shapes.items()}
+        fitted = dict(self._means)
+        if self._first is not None:
+            self._means.setdefault(*self._first)
+        self._fit: _ShapeFit = _ShapeFit(fitted if len(fitted) > 1 else self._means, earlier)
+        self._estimates: dict[Shapes, Work] = {}
+
+    def is_sure_of(self, shapes: Shapes) -> bool:
+        """Whether a count of these shapes would add little."""
+        if shapes in self._means:
+            return True
+        return (self._fit_is_confirmed or self.has_enough_counts) and self._fit.covers(shapes)
+
+    def estimate(self, shapes: Shapes) -> Work:
+        """The estimate's `doubt` follows from how far such estimates were from the latest counts."""
+        work = self._estimates.get(shapes)
+        if work is None:
+            if len(self._estimates) >= _ESTIMATES_KEPT:
+                self._estimates.clear()
+            work, error = self._infer(shapes)
+            work = self._estimates[shapes] = replace(work, doubt=error * work.model)
+        return work
+
+    def _infer(self, shapes: Shapes) -> tuple[Work, float]:
+        if (work := self._means.get(shapes)) is not None:
+            return work, _average(self._repeat_errors)
+        errors = list(self._fit_errors)
+        if (work := self._fit.estimate(shapes)) is None or len(errors) < 2:
+            return work or self._fit.in_proportion(shapes), UNTESTED
+        # The errors from before the fit found its terms say nothing of it now.
+        return work, _average(errors[-2:] if self._fit_is_confirmed else errors)
+
+
+def _average(errors: Sequence[float]) -> float:
+    return sum(errors) / max(len(errors), 1)
+
+
+def _mean(works: list[Work]) -> Work:
+    total = Work()
+    for work in works:
+        total.add(work)
+    return total.scaled(1 / len(works))
+
+
+# Fitting a polynomial to the counts
 
 #: The positions of the sizes that a term multiplies, each as often as its power.
 _Term = tuple[int, ...]
@@ -28,7 +144,7 @@ _EXACT = 1e-6
 _MUCH_BETTER = 0.8
 #: How far beyond the counted sizes the fit is relied on without another count.
 _REACH = 1.5
-#: How many of `_sizes` sum up the whole batch.
+#: How many of the values from `_sizes` are totals over the whole batch. They come first.
 _TOTALS = 4
 
 
@@ -40,23 +156,24 @@ def _sizes(shapes: Shapes, *, only_totals: bool) -> list[float]:
     return totals if only_totals else [*totals, *itertools.chain.from_iterable(shapes)]
 
 
-class ShapeFit:
-    def __init__(self, counts: Mapping[Shapes, Work], earlier: "ShapeFit | None" = None) -> None:
+class _ShapeFit:
+    def __init__(self, counts: Mapping[Shapes, Work], earlier: "_ShapeFit | None" = None) -> None:
         """The terms of an `earlier` fit are tried first: counts have tested those, while others may fit by chance."""
         self._counts = dict(counts)
-        self._ranks = {tuple(map(len, shapes)) for shapes in counts}
-        self._only_totals = len(self._ranks) > 1
+        self.ranks = {tuple(map(len, shapes)) for shapes in counts}
+        self._only_totals = len(self.ranks) > 1
         sizes = [_sizes(shapes, only_totals=self._only_totals) for shapes in counts]
         columns = list(zip(*sizes, strict=True))
         # The totals follow from the single sizes, so where those are known, they alone say what is near.
         watched = range(2) if self._only_totals else range(_TOTALS, len(columns))
         self._ranges = {axis: (min(columns[axis]), max(columns[axis])) for axis in watched}
         self._dtypes = sorted({dtype for work in counts.values() for dtype in work.by_dtype})
-        self._terms: list[tuple[_Term, list[float]]] = []
+        #: Each term with its weights: one for recomputation, and one for each dtype.
+        self.terms: list[tuple[_Term, list[float]]] = []
         if len(counts) > 1 and all(work.model for work in counts.values()):
             families = _families(columns)
-            if earlier is not None and earlier._terms and earlier._ranks == self._ranks:
-                families.insert(0, [term for term, _ in earlier._terms])
+            if earlier is not None and earlier.terms and earlier.ranks == self.ranks:
+                families.insert(0, [term for term, _ in earlier.terms])
             self._fit(np.array(sizes, dtype=np.float64), families)
 
     def _fit(self, sizes: NDArray[np.float64], families: list[list[_Term]]) -> None:
@@ -75,11 +192,11 @@ class ShapeFit:
             terms, scales = _evaluate(best, sizes, totals)
             parts = [[work.recomputed, *(work.by_dtype.get(dtype, 0.0) for dtype in self._dtypes)] for work in counts]
             weights = np.linalg.lstsq(terms, np.array(parts) / totals, rcond=None)[0] / scales[:, None]
-            self._terms = list(zip(best, weights.tolist(), strict=True))
+            self.terms = list(zip(best, weights.tolist(), strict=True))
 
     def _sizes_if_alike(self, shapes: Shapes) -> list[float] | None:
         """None if these shapes differ in a way in which the counted ones never did."""
-        if not self._only_totals and tuple(map(len, shapes)) not in self._ranks:
+        if not self._only_totals and tuple(map(len, shapes)) not in self.ranks:
             return None
         sizes = _sizes(shapes, only_totals=self._only_totals)
         return None if any(low == high != sizes[axis] for axis, (low, high) in self._ranges.items()) else sizes
@@ -92,12 +209,12 @@ class ShapeFit:
         )
 
     def estimate(self, shapes: Shapes) -> Work | None:
-        """None where the fit has nothing to say."""
+        """None if there is no fit, or these shapes are unlike the counted ones."""
         sizes = self._sizes_if_alike(shapes)
         if sizes is None:
             return None
         parts = [0.0] * (1 + len(self._dtypes))
-        for term, weights in self._terms:
+        for term, weights in self.terms:
             value = math.prod([sizes[axis] for axis in term])
             parts = [part + value * weight for part, weight in zip(parts, weights, strict=True)]
         by_dtype = {dtype: flops for dtype, flops in zip(self._dtypes, parts[1:], strict=True) if flops > 0}
@@ -118,17 +235,17 @@ def _elements(shapes: Shapes) -> float:
 def _families(columns: Sequence[tuple[float, ...]]) -> list[list[_Term]]:
     """Sets of terms to choose from, the likeliest first. A column holds one of `_sizes` for each count."""
     single, totals = _varying(columns, range(_TOTALS, len(columns))), _varying(columns, range(_TOTALS))
-    up_to_squares = [term for term in _products(single, 5) if all(term.count(axis) <= 2 for axis in term)]
+    up_to_squares = [term for term in _monomials(single, 5) if all(term.count(axis) <= 2 for axis in term)]
     families = [
-        _products(totals, 1),
-        _products(single, 1),
+        _monomials(totals, 1),
+        _monomials(single, 1),
         # Most models treat each sample alike, and the first size to vary is often the batch size.
         [term for term in up_to_squares if term and term.count(single[0]) == 1],
         # Each input may have an encoder of its own.
         [term for term in up_to_squares if len(set(term)) <= 1],
         up_to_squares,
-        _products(single, _HIGHEST_DEGREE),
-        _products(totals, 2),
+        _monomials(single, _HIGHEST_DEGREE),
+        _monomials(totals, 2),
     ]
     return [family for place, family in enumerate(families) if len(family) > 1 and family not in families[:place]]
 
@@ -143,7 +260,7 @@ def _varying(columns: Sequence[tuple[float, ...]], among: range) -> list[int]:
     return list(positions.values())
 
 
-def _products(axes: list[int], highest_degree: int) -> list[_Term]:
+def _monomials(axes: list[int], highest_degree: int) -> list[_Term]:
     """Every product of these sizes up to a degree, which is lowered until they are few enough to search."""
     degrees = [d for d in range(highest_degree + 1) if math.comb(len(axes) + d, d) <= _MOST_CANDIDATES]
     return [term for degree in degrees for term in itertools.combinations_with_replacement(axes, degree)]
@@ -152,7 +269,7 @@ def _products(axes: list[int], highest_degree: int) -> list[_Term]:
 def _evaluate(
     family: list[_Term], sizes: NDArray[np.float64], totals: NDArray[np.float64]
 ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """Each term over each count, in columns of length one, and what each column was divided by for that."""
+    """Each term's value divided by each count, with every column scaled to unit norm, and the scales."""
     terms = np.stack([sizes[:, term].prod(axis=1) for term in family], axis=1) / totals
     scales = np.maximum(np.linalg.norm(terms, axis=0), np.finfo(np.float64).tiny)
     return terms / scales, scales
