@@ -9,6 +9,7 @@ None is written as null, except in a class with `omit_defaults`, where it leaves
 """
 
 import copy
+from collections.abc import Mapping
 from typing import Annotated, Literal, TypeVar
 
 from msgspec import Meta, Struct, field
@@ -67,6 +68,11 @@ class Row(Struct, omit_defaults=True, kw_only=True):
     metrics: dict[str, float]
 
 
+def function_of(stage: str) -> str:
+    """The Trainer's function that a stage is part of. A `validate` of its own cannot be told from `fit` by this."""
+    return "fit" if stage in ("train", "val") else stage
+
+
 class CardEnergy(Struct):
     """One card's energy over all calls, from a logged figure that starts again at zero with each call."""
 
@@ -88,7 +94,7 @@ class CardEnergy(Struct):
 
     def add(self, joules: float, stage: str, loop: LoopKind) -> None:
         """A lower reading shows a new call, and so does a stage that belongs to another of a Trainer's functions."""
-        function = "fit" if stage in ("train", "val") or loop != "trainer" else stage
+        function = function_of(stage) if loop == "trainer" else "fit"  # Other loops run all stages on one figure.
         if joules < self.call_j or function != self.function:
             self.earlier_j, self.earlier_training_j, self.has_trained = self.total_j, self.training_j, False
         self.call_j, self.function = joules, function
@@ -120,27 +126,32 @@ class Totals(Struct):
     #: What rank zero trained on. None once a training window has had no count.
     samples: Amount | None = 0.0
     tokens: Amount | None = 0.0
-    stages: dict[Stage, StageTotals] = {}
+    stages: dict[str, StageTotals] = {}
     #: By the key `gpu{i}/energy_j`.
     energy: dict[str, CardEnergy] = {}
     #: The `time` of the last window that was added.
     until: Amount = 0.0
 
     def add(self, row: Row, loop: LoopKind) -> None:
-        stage = self.stages.setdefault(row.stage, StageTotals())
-        if row.batches:
-            self.until, stage.last_step = row.time or self.until, row.step
-        if row.batches and row.stage == "train":
+        self.add_readings(row.stage, row.metrics, loop)
+        if not row.batches:
+            return
+        self.until, self.stages[row.stage].last_step = row.time or self.until, row.step
+        if row.stage == "train":
             self.samples = None if self.samples is None or row.samples is None else self.samples + row.samples
             self.tokens = None if self.tokens is None or row.tokens is None else self.tokens + row.tokens
-        for logged_key in [key for key in row.metrics if key.endswith((_ENERGY, _PEAK))]:
-            key, value = logged_key.removeprefix(f"{row.stage}/"), row.metrics[logged_key]
+
+    def add_readings(self, stage: str, metrics: Mapping[str, float], loop: LoopKind) -> None:
+        """The part of `add` that a CSV file's row is enough for: energy and the allocator's peak."""
+        peaks = self.stages.setdefault(stage, StageTotals()).peaks_mib
+        for logged_key in [key for key in metrics if key.endswith((_ENERGY, _PEAK))]:
+            key, value = logged_key.removeprefix(f"{stage}/"), metrics[logged_key]
             if not 0 <= value < LARGEST:
                 continue
             if key.endswith(_ENERGY):
-                self.energy.setdefault(key, CardEnergy()).add(value, row.stage, loop)
+                self.energy.setdefault(key, CardEnergy()).add(value, stage, loop)
             else:
-                stage.peaks_mib[key] = max(value, stage.peaks_mib.get(key, 0.0))
+                peaks[key] = max(value, peaks.get(key, 0.0))
 
 
 # run.json

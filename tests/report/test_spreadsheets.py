@@ -36,6 +36,12 @@ SAVED = {
     "BOM and CRLF": lambda: table(lineterminator="\r\n").encode("utf-8-sig"),
     "CR": lambda: table(lineterminator="\r"),
     "UTF-16 with tabs": lambda: table(delimiter="\t").encode("utf-16"),
+    "UTF-16 with no BOM": lambda: table().encode("utf-16-be"),
+    "UTF-16 cut within its last line break": lambda: table().encode("utf-16")[:-2],
+    "a title in Shift JIS": lambda: ("実験の結果\n" + table()).encode("shift_jis"),
+    "zeros after a power cut": lambda: table() + "\0" * 4096,
+    "Ctrl-Z at the end": lambda: table() + "\x1a",
+    "1'234.5 in cp1252": lambda: table(number=grouped("\u2019", "."), delimiter=";").encode("cp1252"),
     "semicolons and decimal commas": lambda: table(number=comma, delimiter=";"),
     "exponents left as text": lambda: table(number=lambda cell: cell if "e" in cell else comma(cell), delimiter=";"),
     "quoted decimal commas": lambda: table(number=comma),
@@ -70,8 +76,9 @@ def test_cells_with_no_value_are_left_out_of_means():
     assert summary_of(content)["step_ms"] == 20
 
 
-def test_percent_formats():
-    summary = summary_of("flops/mfu;gpu0/utilization.gpu_pct;step\n41,5%;97 %;9\n")
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_percent_formats(encoding):
+    summary = summary_of("flops/mfu;gpu0/utilization.gpu_pct;step\xa0\n41,5%;97\xa0%;9\n".encode(encoding))
 
     assert (summary["mfu"], summary["gpu_utilization_pct"]) == pytest.approx((0.415, 97))
 

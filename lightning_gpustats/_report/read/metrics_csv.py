@@ -1,31 +1,28 @@
-"""Reads a CSVLogger's metrics.csv, also after a spreadsheet has saved it."""
+"""Reads a CSVLogger's metrics.csv, also after a spreadsheet has saved it. An ambiguous number is refused."""
 
-import codecs
 import csv
 import io
 import itertools
+import json
 import operator
+import re
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
-from lightning_gpustats._format import keys as _metrics
-from lightning_gpustats._format import schema
+from lightning_gpustats._format import keys, schema, units
 from lightning_gpustats._report.errors import NoRunYet, ReportError
-from lightning_gpustats._report.read import lightning_columns
-from lightning_gpustats._report.read.cells import decimal_mark, read_number
 from lightning_gpustats._report.read.files import Excerpt, RowLimit, blocks_of_lines, checked_size, read_excerpt
-from lightning_gpustats._report.read.last_rows import Skim, last_rows
 from lightning_gpustats._report.read.run import LoggedWindow, MetricsLog, measurement
-from lightning_gpustats._report.read.spellings import ParsedKey, recognise
+from lightning_gpustats._report.read.spellings import ParsedKey, has_only_counts, recognise, recognise_lightning_columns
 
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_ROWS = 50
 _START_BYTES = 2**16
-_FRACTIONS = (_metrics.MFU, _metrics.HFU)
+_FRACTIONS = (keys.MFU, keys.HFU)
 # These are logged without a stage's prefix in every stage.
-_UNPREFIXED = (_metrics.BATCH_RATE, _metrics.EVAL_BATCH_RATE)
+_UNPREFIXED = (keys.BATCH_RATE, keys.EVAL_BATCH_RATE)
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a workbook or a zip archive",
     b"\xd0\xcf\x11\xe0": "a workbook",
@@ -33,13 +30,33 @@ _OTHER_FORMATS = {
     b"\x80": "a pickle, which is never opened",
 }
 
+_NO_VALUE = {"", "-", "na", "n/a", "[n/a]", "#n/a", "null", "none", "#num!", "#div/0!", "#name?", "#value!", "∞", "-∞"}
+_NO_VALUE |= {sign + word for sign in ("", "-", "+") for word in ("nan", "inf", "infinity")}
+
+# What separates thousands. In a file that is not Unicode, such a sign is read as the replacement character.
+_SPACES = re.compile(r"[\s'\u2019]|(?<=[0-9])\ufffd")
+_PLAIN = r"[-+]?(?:[0-9]+|[1-9][0-9]{{0,2}}(?:{group}[0-9]{{3}})+|(?={mark}[0-9]))(?:{mark}[0-9]*)?(?:e[-+]?[0-9]+)?"
+_FORMS = {
+    ".": re.compile(_PLAIN.format(mark=r"\.", group=","), re.IGNORECASE),
+    ",": re.compile(_PLAIN.format(mark=",", group=r"\."), re.IGNORECASE),
+}
+
+# Once a call has run for this many blocks of lines, a new call cannot catch up with its energy within one block.
+_BLOCKS_TO_SETTLE = 16
+# This bounds the memory that a file whose energy goes up and down can take.
+_MOST_KEPT_BYTES = 8 * 2**20
+
+#: Gives a line's stage and one card's energy, if the line has any. None for a line that is not a row of ours.
+_Skim = Callable[[bytes], tuple[str, float | None] | None]
+
 
 class _Header(NamedTuple):
     line: int
     delimiter: str
     names: list[str]
     step: int
-    keys: dict[int, ParsedKey]
+    #: The columns that we know, by their position.
+    columns: dict[int, ParsedKey]
     #: Whether the columns are those of Lightning's own monitors.
     is_from_lightning: bool
 
@@ -51,84 +68,47 @@ class _CsvRow(NamedTuple):
 
 def read_csv(path: Path, limit: RowLimit, loop: schema.LoopKind, *, exact_totals: bool) -> MetricsLog:
     """`exact_totals` passes over the whole of a long file for the rows that hold its steps and energy."""
-    excerpt, encoding = _read_excerpt(path, limit)
-    lines = _decoded_lines(excerpt, encoding)
+    excerpt = _read_excerpt(path, limit)
+    lines = _lines_of(excerpt)
     header = _find_header(lines, path)
     if excerpt.share < 1 and exact_totals:
-        lines = _decoded_lines(excerpt.with_lines(last_rows(blocks_of_lines([path]), _skimmer(header))), encoding)
+        lines = _lines_of(excerpt.with_lines(_rows_with_totals(blocks_of_lines([path]), _skimmer(header))))
     table = _Table(path, header, lines, is_whole=excerpt.share == 1)
     windows = _merged(table.windows(), is_whole=excerpt.share == 1)
-    rows = MetricsLog(share_read=excerpt.share, notes=table.notes, is_from_lightning=header.is_from_lightning)
+    log = MetricsLog(share_read=excerpt.share, notes=table.notes, is_from_lightning=header.is_from_lightning)
     for window in windows:
-        rows.add(window)
-        rows.totals.add(
-            schema.Row(stage=cast("schema.Stage", window.stage), step=window.step, metrics=window.metrics), loop
-        )
-    _count_steps(rows.windows)
-    return rows
+        log.add(window)
+        log.totals.add_readings(window.stage, window.metrics, loop)
+    _count_steps(log.windows)
+    return log
 
 
-def _read_excerpt(path: Path, limit: RowLimit) -> tuple[Excerpt, str | None]:
-    """With the encoding, if it is a form of UTF-16."""
-    checked_size(path)
+def _as_text(content: bytes) -> str:
+    """Our keys are matched by their ASCII letters, so an encoding other than Unicode's loses nothing that we need."""
+    return content.decode(json.detect_encoding(content), errors="replace")
+
+
+def _lines_of(excerpt: Excerpt) -> list[str]:
+    # A machine that lost power can leave zeros where the last rows should be, and DOS ends a file with Ctrl-Z.
+    text = _as_text(excerpt.content).lstrip("\ufeff").replace("\0", "").rstrip("\x1a")
+    return io.StringIO(text, newline=None).readlines()
+
+
+def _read_excerpt(path: Path, limit: RowLimit) -> Excerpt:
+    size = checked_size(path)
     with path.open("rb") as file:
         start = file.read(_START_BYTES)
     for signature, kind in _OTHER_FORMATS.items():
         if start.startswith(signature):
             raise ReportError(f"{path} is {kind}. Give a run's folder, or its metrics as a plain CSV file.")
-    wide = _wide_encoding(start)
-    if not wide and b"\0" in start[:256]:
+    if "\0" in _as_text(start[:256]):
         raise ReportError(f"{path} is a binary file. Give a run's folder, or its metrics.csv.")
-    if wide or (b"\r" in start and b"\n" not in start):  # Neither can be cut into rows at line feeds.
-        if checked_size(path) > limit.bytes:
-            raise ReportError(
-                f"{path} is too long to read as it is saved. Save it as UTF-8, with LF or CRLF line ends."
-            )
-        return Excerpt({0: path.read_bytes()}, 1.0), wide
-    return read_excerpt([path], limit), None
-
-
-def _decoded_lines(excerpt: Excerpt, wide: str | None) -> list[str]:
-    # Our keys are matched by their ASCII letters, so an older encoding loses nothing but spaces between thousands.
-    try:
-        text = excerpt.content.decode(wide or "utf-8", errors="replace" if wide else "strict")
-    except UnicodeDecodeError:
-        text = excerpt.content.removeprefix(codecs.BOM_UTF8).decode("cp1252", errors="replace")
-    # A machine that lost power can leave zeros where the last rows should be.
-    return io.StringIO(text.lstrip("\ufeff").replace("\0", "").rstrip("\x1a"), newline=None).readlines()
-
-
-def _skimmer(header: _Header) -> Skim:
-    stages = {
-        column: key.stage or "train" for column, key in header.keys.items() if key.stage or key.name not in _UNPREFIXED
-    }
-    cells_of = {
-        stage: operator.itemgetter(*[column for column in stages if stages[column] == stage] * 2)  # Always a tuple.
-        for stage in sorted(set(stages.values()))
-    }
-    energy = {stages[column]: column for column, key in header.keys.items() if key.name.endswith("/energy_j")}
-
-    def skim(line: bytes) -> tuple[str, float | None] | None:
-        text = line.decode("latin-1").rstrip("\r\n")
-        cells = _split(text, header.delimiter) if '"' in text else text.split(header.delimiter)
-        if len(cells) != len(header.names) or not cells[header.step][:1].isdigit():
-            return None
-        for stage, own_cells in cells_of.items():
-            if any(own_cells(cells)):
-                try:
-                    return stage, float(cells[energy[stage]].replace(",", "."))
-                except (KeyError, ValueError):
-                    return stage, None
-        return None
-
-    return skim
-
-
-def _wide_encoding(start: bytes) -> str | None:
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    zeros = [byte == 0 for byte in start[:8]]
-    return "utf-16-le" if zeros == [False, True] * 4 else "utf-16-be" if zeros == [True, False] * 4 else None
+    # An excerpt is cut at line feeds of one byte, which neither UTF-16 nor a file of carriage returns has.
+    if b"\0" not in start[:4096] and (b"\n" in start or b"\r" not in start):
+        return read_excerpt([path], limit)
+    if size > limit.bytes:
+        raise ReportError(f"{path} is too long to read as it is saved. Save it as UTF-8, with LF or CRLF line ends.")
+    return Excerpt({0: path.read_bytes()}, 1.0)
 
 
 def _split(line: str, delimiter: str) -> list[str]:
@@ -143,24 +123,24 @@ def _find_header(lines: list[str], path: Path) -> _Header:
         raise NoRunYet(f"{path} is empty. If the run has just started, try again after its first logged step.")
     fault = "is not a Lightning metrics.csv: no row near its top names a `step` column and our metrics."
     for (number, line), delimiter in itertools.product(enumerate(lines[:_MOST_TITLE_ROWS]), _DELIMITERS):
-        names = [name.strip() for name in _split(line, delimiter)]
+        names = [name.replace("\ufffd", " ").strip() for name in _split(line, delimiter)]
         ours = {column: key for column, name in enumerate(names) if (key := recognise(name))}
-        keys = ours or lightning_columns.recognise_columns(names)
+        known = ours or recognise_lightning_columns(names)
         steps = [column for column, name in enumerate(names) if name.lower() == "step"]
-        if keys and steps:
-            used = [*keys.values(), *["step"] * len(steps)]
+        if known and steps:
+            used = [*known.values(), *["step"] * len(steps)]
             if len(set(used)) < len(used):
-                twice = next(names[column] for column in [*keys, *steps] if used.count(keys.get(column, "step")) > 1)
+                twice = next(names[column] for column in [*known, *steps] if used.count(known.get(column, "step")) > 1)
                 raise ReportError(f"{path} has the column {twice!r} more than once. Keep one of them.")
-            return _Header(number, delimiter, names, steps[0], keys, is_from_lightning=not ours)
-        if steps and lightning_columns.has_only_counts(names):
+            return _Header(number, delimiter, names, steps[0], known, is_from_lightning=not ours)
+        if steps and has_only_counts(names):
             fault = (
                 "has ThroughputMonitor's counts but no rates, which it logs only after window_size batches (100 by "
                 "default). Train for longer, or with GPUStatsMonitor()."
             )
         elif steps:
             fault = "has none of this package's metrics. Train with Trainer(callbacks=[GPUStatsMonitor()])."
-        elif len(keys) > 1:
+        elif len(known) > 1:
             fault = "has our metrics but no `step` column."
     raise ReportError(f"{path} {fault}")
 
@@ -173,8 +153,8 @@ class _Table:
         self.notes: list[str] = []
         self._rows = [row for row in self._split_rows(lines[header.line + 1 :]) if any(row.cells)]
         self._ends_mid_line = not lines[-1].endswith("\n")
-        columns = [*header.keys, header.step]
-        mark = decimal_mark(row.cells[column] for row in self._rows for column in columns if column < len(row.cells))
+        columns = [*header.columns, header.step]
+        mark = _decimal_mark(row.cells[column] for row in self._rows for column in columns if column < len(row.cells))
         # With commas between cells and none inside them, the file is as Lightning wrote it.
         as_written = header.delimiter == "," and not any("," in cell for row in self._rows for cell in row.cells)
         self._mark = mark or ("." if as_written else None)
@@ -214,12 +194,12 @@ class _Table:
                         last_steps[stage] = step
                         yield LoggedWindow(stage, step, metrics)
         if stepless:
-            self.notes.append(f"Left out {stepless:,} row{'s' * (stepless > 1)} of {self._path.name} with no step.")
+            self.notes.append(f"Left out {units.counted(stepless, 'row')} of {self._path.name} with no step.")
 
     def _step(self, row: _CsvRow) -> int | None:
         cell = row.cells[self._header.step] if self._header.step < len(row.cells) else ""
         try:
-            step = measurement(read_number(cell, self._mark))
+            step = measurement(_read_number(cell, self._mark))
         except ValueError as error:
             if any(map(str.isalpha, cell)) or not any(map(str.isdigit, cell)):  # A total or a remark.
                 return None
@@ -228,7 +208,7 @@ class _Table:
 
     def _by_stage(self, row: _CsvRow, may_be_cut: bool) -> dict[str, dict[str, float]]:
         stages: dict[str, dict[str, float]] = {}
-        for column, key in self._header.keys.items():
+        for column, key in self._header.columns.items():
             if column >= len(row.cells) or not (cell := row.cells[column]):
                 continue
             if may_be_cut and column == len(row.cells) - 1 and not _has_all_its_digits(cell):
@@ -236,7 +216,7 @@ class _Table:
             if (value := self._value(row, column, key)) is not None:
                 stages.setdefault(key.stage or "train", {})[key.name] = value
         # The evaluation rates carry no prefix, though their rows' steps count evaluation batches.
-        if stages.get("train", {}).keys() - {_metrics.BATCH_RATE} == {_metrics.EVAL_BATCH_RATE}:
+        if stages.get("train", {}).keys() - {keys.BATCH_RATE} == {keys.EVAL_BATCH_RATE}:
             rates = stages.pop("train")
             stages.setdefault(next(iter(stages), "val"), {}).update(rates)
         return stages
@@ -246,7 +226,7 @@ class _Table:
         if cell.endswith("%") and (key.name in _FRACTIONS or "_pct" in key.name):
             cell, scale = cell[:-1], 100 if key.name in _FRACTIONS else 1
         try:
-            value = measurement(read_number(cell, self._mark))
+            value = measurement(_read_number(cell, self._mark))
         except ValueError as error:
             raise self._error(
                 row, f"{row.cells[column][:40]!r} under {self._header.names[column]!r} {error}."
@@ -256,6 +236,43 @@ class _Table:
     def _error(self, row: _CsvRow, problem: str) -> ReportError:
         where = f", line {row.line}" if row.line else ""
         return ReportError(f"{self._path}{where}: {problem} Correct it, or give the file that Lightning wrote.")
+
+
+def _decimal_mark(cells: Iterable[str]) -> str | None:
+    """The mark of the first cell that can be read in only one way."""
+    for cell in cells:
+        if ("." in cell or "," in cell) and "e" not in cell.lower():
+            marks = [mark for mark, form in _FORMS.items() if form.fullmatch(_bare(cell).removesuffix("%"))]
+            if len(marks) == 1:
+                return marks[0]
+    return None
+
+
+def _read_number(cell: str, mark: str | None) -> float | None:
+    """None for a cell that says there is no value. One that is unreadable or ambiguous raises ValueError."""
+    if mark == "." and "_" not in cell:
+        try:
+            return float(cell)
+        except ValueError:
+            pass
+    cell = _bare(cell)
+    if cell.lower() in _NO_VALUE:
+        return None
+    marks = [candidate for candidate, form in _FORMS.items() if form.fullmatch(cell)]
+    if not marks:
+        raise ValueError("is not a number")
+    if "e" in cell.lower():  # A spreadsheet may leave these as text, and they have no thousands to separate.
+        mark = marks[0] if len(marks) == 1 else mark
+    if mark is None and ("." in cell or "," in cell):
+        raise ValueError("could have a decimal mark or a thousands separator, and no other cell settles which")
+    if mark is not None and mark not in marks:
+        raise ValueError(f"does not have the decimal mark '{mark}' of the other cells")
+    return float(cell.replace(".", "").replace(",", ".") if mark == "," else cell.replace(",", ""))
+
+
+def _bare(cell: str) -> str:
+    """Without spaces or apostrophes between thousands, and without the wrapping that keeps a cell as text."""
+    return _SPACES.sub("", cell).removeprefix("=").strip('"').replace("\u2212", "-")
 
 
 def _has_all_its_digits(cell: str) -> bool:
@@ -283,7 +300,7 @@ def _merged(windows: Iterator[LoggedWindow], *, is_whole: bool) -> list[LoggedWi
 
 
 def _in_step_order(windows: list[LoggedWindow]) -> list[LoggedWindow]:
-    stages = list(_metrics.STAGE_PREFIXES)
+    stages = list(keys.STAGE_PREFIXES)
     windows = sorted(windows, key=lambda window: (stages.index(window.stage), window.step))
     # Validation now follows all of training, so its share of the running total counts only where it came last.
     trained: dict[str, float] = {}
@@ -298,9 +315,90 @@ def _in_step_order(windows: list[LoggedWindow]) -> list[LoggedWindow]:
 
 
 def _count_steps(windows: list[LoggedWindow]) -> None:
+    """A CSV file has no counts of batches, so the steps between a stage's rows stand in for them."""
     for stage in {window.stage for window in windows}:
         own = [window for window in windows if window.stage == stage]
         gaps = [own[0].step + 1, *(after.step - before.step for before, after in itertools.pairwise(own))]
         usual = statistics.median_high([gap for gap in gaps if gap > 0])
         for window, gap in zip(own, gaps, strict=True):
             window.batches = gap if 0 < gap < usual else usual
+
+
+def _skimmer(header: _Header) -> _Skim:
+    stages = {
+        column: key.stage or "train"
+        for column, key in header.columns.items()
+        if key.stage or key.name not in _UNPREFIXED
+    }
+    cells_of = {
+        stage: operator.itemgetter(*[column for column in stages if stages[column] == stage] * 2)  # Always a tuple.
+        for stage in sorted(set(stages.values()))
+    }
+    energy = {stages[column]: column for column, key in header.columns.items() if key.name.endswith("/energy_j")}
+
+    def skim(line: bytes) -> tuple[str, float | None] | None:
+        text = line.decode("latin-1").rstrip("\r\n")
+        cells = _split(text, header.delimiter) if '"' in text else text.split(header.delimiter)
+        if len(cells) != len(header.names) or not cells[header.step][:1].isdigit():
+            return None
+        for stage, own_cells in cells_of.items():
+            if any(own_cells(cells)):
+                try:
+                    return stage, float(cells[energy[stage]].replace(",", "."))
+                except (KeyError, ValueError):
+                    return stage, None
+        return None
+
+    return skim
+
+
+def _rows_with_totals(blocks: Iterable[list[bytes]], skim: _Skim) -> dict[int, bytes]:
+    """The lines that hold a long run's totals, by their offsets. An evenly spread excerpt would miss them.
+
+    A stage's last row has its number of steps. Energy and the allocator's peak are running figures, so the last row of
+    each `fit`, `validate`, `test` or `predict` has theirs.
+    """
+    search, start, calm_blocks = _TotalsSearch(), 0, 0
+    for block in blocks:
+        offsets = list(itertools.accumulate(map(len, block), initial=start))
+        start = offsets.pop()
+        rows = zip(reversed(offsets), reversed(block), strict=True)
+        last = next(((row, skimmed) for row in rows if (skimmed := skim(row[1]))), None)
+        if last and calm_blocks >= _BLOCKS_TO_SETTLE and search.is_more_training(*last[1]):
+            search.add(last[0], *last[1])  # Nearly every block is like this, and its other lines need no look.
+        elif last:
+            calm_blocks += 1
+            for row in zip(offsets, block, strict=True):
+                if (skimmed := skim(row[1])) and search.add(row, *skimmed):
+                    calm_blocks = 0
+    return search.rows
+
+
+class _TotalsSearch:
+    def __init__(self) -> None:
+        self._around_new_calls: dict[int, bytes] = {}
+        self._kept_bytes = 0
+        self._last_of_stage: dict[str, tuple[int, bytes]] = {}
+        #: The latest row with an energy, its Trainer function, and that energy.
+        self._metered: tuple[int, bytes] | None = None
+        self._function, self._joules = "fit", 0.0
+
+    def is_more_training(self, stage: str, joules: float | None) -> bool:
+        goes_on = self._metered is None if joules is None else joules >= self._joules
+        return stage == "train" and self._function == "fit" and goes_on
+
+    def add(self, row: tuple[int, bytes], stage: str, joules: float | None) -> bool:
+        """True if the row begins a new call."""
+        self._last_of_stage[stage] = row
+        if joules is None:
+            return False
+        is_new_call = joules < self._joules or schema.function_of(stage) != self._function
+        if is_new_call and self._metered and self._kept_bytes < _MOST_KEPT_BYTES:
+            self._around_new_calls.update([self._metered, row])
+            self._kept_bytes += len(self._metered[1]) + len(row[1])
+        self._metered, self._function, self._joules = row, schema.function_of(stage), joules
+        return is_new_call
+
+    @property
+    def rows(self) -> dict[int, bytes]:
+        return self._around_new_calls | dict(filter(None, [self._metered, *self._last_of_stage.values()]))

@@ -1,16 +1,46 @@
-"""Recognises the package's metric keys, modern or legacy, however a spreadsheet or a logger's prefix changed them."""
+"""Recognises metric keys: ours, modern or legacy, and those of Lightning's ThroughputMonitor and DeviceStatsMonitor.
+
+A spreadsheet or a logger's prefix may have changed their spelling.
+"""
 
 import re
 from functools import lru_cache
 from typing import NamedTuple
 
-from lightning_gpustats._format import keys as _metrics
+from lightning_gpustats._format import keys
 from lightning_gpustats._format.profile import TIME_KINDS
+from lightning_gpustats._format.units import MIB
 
 _STAGE = re.compile(r"(val|test|predict)/(.*)", re.IGNORECASE)
 _LONGEST_PREFIX = 100
 _CARD = re.compile(r"(?:gpu|device_id:?\s*|gpu_id:?\s*)([0-9]{1,4})(/.*)", re.IGNORECASE)
 _MODULE = re.compile(r"memory_by_module/(.+)_mib", re.IGNORECASE)
+
+#: Only DeviceStatsMonitor gives these. They are about the whole machine, where our `host/` keys are about the process.
+MACHINE_CPU, MACHINE_MEMORY = "machine/cpu_pct", "machine/memory_pct"
+
+_LIGHTNING_STAGES = {"train": None, "validate": "val", "validation": "val", "test": "test", "predict": "predict"}
+# A logger's `prefix` is joined on with a hyphen. Fabric's columns have no stage.
+_THROUGHPUT = re.compile(r"(?:[^/|]{0,100}-)?(?:(train|validate|test|predict)[/|])?(device[/|])?(\w+)")
+# A subclass logs under its own name.
+_DEVICE_STATS = re.compile(r"[^/]{1,200}\.on_(train|validation|test)_batch_end/([\w.]+)")
+
+# With several devices these come for one device and for the whole job, and our keys are for the job.
+_JOB_RATES = {"samples_per_sec": keys.SAMPLE_RATE, "items_per_sec": keys.TOKEN_RATE}
+_DEVICE_RATES: dict[str, tuple[str, float]] = {
+    "batches_per_sec": (keys.TRAIN_BATCH_RATE, 1),
+    "flops_per_sec": (keys.TFLOPS, 1e12),
+    "mfu": (keys.MFU, 1),
+    **{name: (key, 1) for name, key in _JOB_RATES.items()},
+}
+_STATS: dict[str, tuple[str, float]] = {
+    "allocated_bytes.all.current": (keys.TORCH_ALLOCATED, MIB),
+    "allocated_bytes.all.peak": (keys.TORCH_PEAK, MIB),
+    "reserved_bytes.all.current": (keys.TORCH_RESERVED, MIB),
+    "num_alloc_retries": (keys.TORCH_RETRIES, 1),
+    "cpu_percent": (MACHINE_CPU, 1),
+    "cpu_vm_percent": (MACHINE_MEMORY, 1),
+}
 
 
 class ParsedKey(NamedTuple):
@@ -30,23 +60,20 @@ def _letters(key: str) -> str:
 
 
 def _spellings() -> dict[str, str]:
-    keys = [metric.key for metrics in _metrics.BY_CALLBACK.values() for metric in metrics]
+    ours = [metric.key for metrics in keys.BY_CALLBACK.values() for metric in metrics]
     across_ranks = [
-        key.format(metric=_metrics.short_name(metric))
-        for key in keys
-        if "{metric}" in key
-        for metric in _metrics.ACROSS_RANKS
+        key.format(metric=keys.short_name(metric)) for key in ours if "{metric}" in key for metric in keys.ACROSS_RANKS
     ]
-    keys = [key for key in keys if key != _metrics.BUCKET_SECONDS] + list(_metrics.BUCKET_KEYS.values())
-    keys += [_metrics.STEP_TIME.format(kind=kind) for kind in TIME_KINDS]
-    modern = {key: key for key in keys + across_ranks if "{metric}" not in key and "{name}" not in key}
-    legacy = {old.replace("device_id: {i}", "gpu{i}"): new for new, old in _metrics.LEGACY_KEYS.items()}
+    ours = [key for key in ours if key != keys.BUCKET_SECONDS] + list(keys.BUCKET_KEYS.values())
+    ours += [keys.STEP_TIME.format(kind=kind) for kind in TIME_KINDS]
+    modern = {key: key for key in ours + across_ranks if "{metric}" not in key and "{name}" not in key}
+    legacy = {old.replace("device_id: {i}", "gpu{i}"): new for new, old in keys.LEGACY_KEYS.items()}
     return {_letters(spelling): key for spelling, key in (modern | legacy).items()}
 
 
 _SPELLINGS = _spellings()
 _CALLBACK_BY_GROUP = {
-    metric.key.partition("/")[0]: callback for callback, metrics in _metrics.BY_CALLBACK.items() for metric in metrics
+    metric.key.partition("/")[0]: callback for callback, metrics in keys.BY_CALLBACK.items() for metric in metrics
 }
 
 
@@ -67,7 +94,7 @@ def _recognise(spelling: str) -> ParsedKey | None:
         key = _SPELLINGS.get(_letters("gpu{i}" + card[2]))
         return ParsedKey(stage, key.format(i=int(card[1])), int(card[1])) if key else None
     if module := _MODULE.fullmatch(spelling):
-        return ParsedKey(stage, _metrics.MODULE_MEMORY.format(name=module[1]))
+        return ParsedKey(stage, keys.MODULE_MEMORY.format(name=module[1]))
     if re.match(r"embedding/.+/(rows|active_rows|weight_mib|all_slots_mib)$", spelling):
         return ParsedKey(stage, spelling)
     key = _SPELLINGS.get(_letters(spelling))
@@ -83,3 +110,31 @@ def module_of(key: str) -> str | None:
 def callback_of(key: str) -> str | None:
     """The callback that logs a modern key. The part before the slash, without a card's number, tells them apart."""
     return _CALLBACK_BY_GROUP.get(re.sub(r"[0-9]+$", "{i}", key.partition("/")[0]))
+
+
+def recognise_lightning_columns(names: list[str]) -> dict[int, ParsedKey]:
+    """The columns of Lightning's monitors that have a counterpart among our keys, by their position."""
+    columns: dict[ParsedKey, int] = {}
+    for_the_job: dict[ParsedKey, int] = {}
+    for column, name in enumerate(names):
+        if (stats := _DEVICE_STATS.fullmatch(name)) and stats[2] in _STATS:
+            key, divisor = _STATS[stats[2]]
+            # The file does not say which card it was.
+            columns[ParsedKey(_LIGHTNING_STAGES[stats[1]], key.format(i=0), 0 if "{i}" in key else None, divisor)] = (
+                column
+            )
+        elif rate := _THROUGHPUT.fullmatch(name):
+            stage, is_for_device, figure = _LIGHTNING_STAGES[rate[1] or "train"], rate[2], rate[3]
+            if is_for_device and figure in _DEVICE_RATES:
+                key, divisor = _DEVICE_RATES[figure]
+                key = keys.EVAL_BATCH_RATE if stage and key == keys.TRAIN_BATCH_RATE else key
+                columns[ParsedKey(stage, key, None, divisor)] = column
+            elif figure in _JOB_RATES:
+                for_the_job[ParsedKey(stage, _JOB_RATES[figure])] = column
+    # Without a twin for one device, a column such as `samples_per_sec` is the user's own.
+    return {for_the_job.get(key, column): key for key, column in columns.items()}
+
+
+def has_only_counts(names: list[str]) -> bool:
+    """Whether the columns are those that ThroughputMonitor logs before it has any rates."""
+    return {"time", "batches", "samples"} <= {match[3] for match in map(_THROUGHPUT.fullmatch, names) if match}

@@ -7,9 +7,8 @@ from lightning_gpustats._format import keys, units
 from lightning_gpustats._format.blocks import BlockGroup, group_repeats, with_children_included
 from lightning_gpustats._format.memory import TRACED_KINDS
 from lightning_gpustats._format.schema import ModuleMemory
-from lightning_gpustats._report.read.lightning_columns import MACHINE_CPU, MACHINE_MEMORY
 from lightning_gpustats._report.read.run import Run
-from lightning_gpustats._report.read.spellings import module_of
+from lightning_gpustats._report.read.spellings import MACHINE_CPU, MACHINE_MEMORY, module_of
 
 MOST_BLOCKS = 100
 
