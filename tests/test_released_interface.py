@@ -68,6 +68,7 @@ def test_finding_ids_and_the_figures_that_can_gate():
     assert {name: FIGURES[name].better for name in RELEASED["summary"]} == RELEASED["summary"]
 
 
+@pytest.mark.slow
 def test_json_fields(tmp_path):
     csv = STORED_RUN / "metrics.csv"
     other = shutil.copytree(STORED_RUN, tmp_path / "other")  # A gate refuses a run against itself.

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 _NEARLY_ALL = 0.9
-#: A module that lies deeper than this has no block for each ancestor, which would cost the square of its depth.
+#: Ancestors below this depth get no block, since their names would take the square of the depth in memory.
 _DEEPEST_BLOCK = 32
 
 
@@ -24,7 +24,7 @@ def with_ancestors(module_name: str) -> list[str]:
 
 
 def parent_of(module_name: str) -> str:
-    """The last but one of `with_ancestors`, or nothing."""
+    """`a.b.c` gives `a.b`, and `a` gives an empty name."""
     return ".".join(module_name.split(".", _DEEPEST_BLOCK)[:-1])
 
 
@@ -71,7 +71,7 @@ def group_repeats(totals: Mapping[str, float], classes: Mapping[str, str]) -> li
 
 
 def worth_showing(totals: Mapping[str, float], count: int) -> list[str]:
-    """The largest blocks, less those that only wrap the whole model, or another as `layers` does `layers.*`."""
+    """The largest blocks, without those that only wrap the whole model or another block, as `layers` does."""
     everything = sum(total for name, total in totals.items() if "." not in name)
     wrappers = {
         parent

@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
 import msgspec
 from msgspec import Struct
 
-from lightning_gpustats._format.schema import LARGEST, Count
+from lightning_gpustats._format.schema import LARGEST, Count, Totals
 
 FORMAT_VERSION = 1
 
@@ -119,7 +119,8 @@ def _made_safe(value: Any) -> Any:
 def _salvage(value: Any, annotation: Any, section: str, losses: list[str]) -> Any:
     """Converts `value`, leaving out the damaged entries of records and mappings. Raises if nothing can be kept.
 
-    A list is kept or lost whole, because the positions of its items may have a meaning.
+    A list is kept or lost whole, because the positions of its items may have a meaning. So are the totals, because
+    a part of them would give wrong figures.
     """
     try:
         return msgspec.convert(value, annotation)
@@ -131,7 +132,7 @@ def _salvage(value: Any, annotation: Any, section: str, losses: list[str]) -> An
             return int(value)
         if origin is list and isinstance(value, list):
             return [_salvage(item, arguments[0], section, losses) for item in value]
-        if not isinstance(value, dict):
+        if not isinstance(value, dict) or annotation is Totals:
             raise
         if origin is dict:
             entries = [(key, key, arguments[1]) for key in value if _fits(key, arguments[0])]

@@ -32,7 +32,7 @@ BY_CALLBACK: dict[str, list[Metric]] = {}
 
 
 class _Keys:
-    """Defines one callback's keys."""
+    """Defines one callback's keys. Each call registers a key, for the report and for the test of docs/metrics.md."""
 
     def __init__(self, callback: str) -> None:
         self._metrics = BY_CALLBACK[callback] = []
@@ -78,14 +78,14 @@ BUCKET_SECONDS = _key("time/{bucket}_s", "s", "Seconds so far in each bucket of 
 BUCKET_KEYS = {bucket: BUCKET_SECONDS.format(bucket=bucket) for bucket in BUCKETS}
 HOST_CPU = _key("host/cpu_pct", "%", "CPU time of the training process, without loader workers; 100 is one core")
 HOST_RSS = _key("host/rss_mib", "MiB", "Resident memory of the training process")
-HOST_TOTAL = _key("host/total_mib", "MiB", "It and its loader workers: shared pages once, no mapped files")
-HOST_PRIVATE = _key("host/private_mib", "MiB", "The training process's part of that, without shared memory")
-HOST_WORKERS = _key("host/workers_mib", "MiB", "What the workers add to it, without shared memory")
+HOST_TOTAL = _key("host/total_mib", "MiB", "Process and workers: shared pages once, no mapped files")
+HOST_PRIVATE = _key("host/private_mib", "MiB", "The training process's own memory, without shared memory")
+HOST_WORKERS = _key("host/workers_mib", "MiB", "What the loader workers add, without shared memory")
 HOST_SHM = _key("host/shm_mib", "MiB", "What all processes keep in /dev/shm")
 HOST_LIMIT = _key("host/limit_mib", "MiB", "The container's memory limit, or else the machine's memory")
-HOST_AVAILABLE = _key("host/available_mib", "MiB", "What all processes leave of that limit")
+HOST_AVAILABLE = _key("host/available_mib", "MiB", "What all processes leave of `host/limit_mib`")
 SLOWEST_RANK = _key("ranks/slowest", "rank", "The global rank that the others wait for most")
-SLOWEST_LAG = _key("ranks/slowest_lag_ms", "ms", "How far it is behind the median of the others, per batch")
+SLOWEST_LAG = _key("ranks/slowest_lag_ms", "ms", "How far the slowest rank lags the others' median, per batch")
 RANKS_REPORTING = _key("ranks/reporting", "count", "Ranks whose figures arrived in time for this step")
 RANKS_MIN = _key("ranks/{metric}_min", "as the metric", "Minimum over ranks")
 RANKS_MEAN = _key("ranks/{metric}_mean", "as the metric", "Mean over ranks")
@@ -102,7 +102,7 @@ FLOPS_PER_BATCH = _key("flops/per_batch", "FLOP", "Model FLOPs of forward and ba
 TFLOPS = _key("flops/tflops", "TFLOP/s", "Model FLOPs a second on this device")
 PEAK_TFLOPS = _key("flops/peak_tflops", "TFLOP/s", "This device's dense peak for the dtypes in use")
 MFU = _key("flops/mfu", "fraction", "Model FLOPs a second over the peak")
-HFU = _key("flops/hfu", "fraction", "The same with recomputation added")
+HFU = _key("flops/hfu", "fraction", "MFU with recomputed FLOPs added")
 #: Inferred FLOPs that may be further off than this come with their error, in the log and in the report.
 FLOPS_TOLERANCE = 0.02
 

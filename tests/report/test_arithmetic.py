@@ -1,9 +1,12 @@
 """Means, energy, ordering and long runs, on written files whose answers follow from closed forms."""
 
+import json
+
 import pytest
 import torch
 
 from lightning_gpustats import MFUMonitor
+from lightning_gpustats._format import codec, schema
 from lightning_gpustats._report.read.files import RowLimit
 from lightning_gpustats._report.read.load import THOROUGH, load_run
 from lightning_gpustats._report.read.summary import summarise
@@ -11,6 +14,18 @@ from tests.report.support import CARD, assert_quiet, findings, report, unchecked
 from tests.support import Repeat, Task, make_trainer
 
 STEP, WAIT, ENERGY = "batch_time/intra_step_ms", "batch_time/inter_step_ms", "gpu0/energy_j"
+
+
+def load_at_most(rows, folder):
+    return load_run(str(folder), THOROUGH._replace(rows=RowLimit(rows=rows, bytes=2**20)))
+
+
+def totals_of(rows):
+    """The `totals` that a writer stores in run.json for these rows."""
+    totals = schema.Totals()
+    for row in rows:
+        totals.add(schema.Row(**row), "trainer")
+    return codec.to_dict(totals)
 
 
 def test_a_rate_is_total_work_over_total_time(tmp_path):
@@ -132,40 +147,63 @@ def test_a_leak_that_pauses_is_still_one(tmp_path, mib_at):
 
 
 def test_a_long_run_is_sampled_evenly_with_exact_totals_and_says_so(tmp_path):
-    count = 100_000
+    count = 10_000
 
     def rows():
         for n in range(count):
             metrics = {STEP: 100 + 100 * n / count, ENERGY: 7.0 * (n + 1)}
             yield {"stage": "train", "step": n, "batches": 1, "steady_batches": 1, "samples": n % 5, "metrics": metrics}
 
-    result = report(write_run(tmp_path, rows()))
+    run = load_at_most(2_000, write_run(tmp_path, rows()))
 
-    assert result["run"]["share_read"] == pytest.approx(20_000 / count, rel=0.1)
-    assert any("evenly spread" in note for note in result["notes"])
-    assert result["summary"]["step_ms"] == pytest.approx(150, rel=0.005)
-    assert (result["summary"]["steps"], result["summary"]["energy_j"]) == (count, 7 * count)
-    assert result["summary"]["energy_per_sample_j"] == 7 / 2
+    summary = summarise(run)
+    assert run.log.share_read == pytest.approx(2_000 / count, rel=0.1)
+    assert any("evenly spread" in note for note in run.notes)
+    assert summary["step_ms"] == pytest.approx(150, rel=0.005)
+    assert (summary["steps"], summary["energy_j"]) == (count, 7 * count)
+    assert summary["energy_per_sample_j"] == 7 / 2
 
 
-def test_a_long_runs_totals_are_counted_from_rows_as_the_callbacks_write_them(tmp_path):
-    """The fast count matches each row's text, so it depends on the order of the keys."""
+@pytest.mark.parametrize("totals", ["stored", "absent", "damaged"])
+def test_a_long_runs_totals_from_rows_as_the_callbacks_write_them(tmp_path, totals):
     monitor = MFUMonitor(peak_tflops=1, tokens_fn=lambda batch: 3 * len(batch))
     make_trainer(tmp_path, [monitor], log_every_n_steps=1).fit(Task(), Repeat(torch.ones(4, 8), 40))
+    description = json.loads((path := tmp_path / "gpustats" / "run.json").read_text())
+    changes = {"stored": {}, "absent": {"totals": None}, "damaged": {"totals": {"samples": 4, "until": "noon"}}}
+    path.write_text(json.dumps(description | changes[totals]))
 
-    rows = load_run(str(tmp_path), THOROUGH._replace(rows=RowLimit(rows=8, bytes=2**20))).log
+    log = load_at_most(8, tmp_path).log
 
-    assert rows.share_read < 0.5
-    assert (rows.totals.samples, rows.totals.tokens) == (40 * 4, 40 * 4 * 3)
+    assert log.share_read < 0.5
+    assert (log.totals.samples, log.totals.tokens) == (40 * 4, 40 * 4 * 3)
 
 
+def test_rows_that_a_kill_kept_out_of_the_stored_totals_are_added(tmp_path):
+    rows = [window(n, {ENERGY: 10.0 * (n + 1)}, samples=20) for n in range(300)]
+    write_run(tmp_path, rows, totals=totals_of(rows[:200]))
+
+    summary = summarise(load_at_most(50, tmp_path))
+    assert (summary["steps"], summary["energy_j"], summary["energy_per_sample_j"]) == (3000, 3000, 10 / 20)
+
+
+def test_the_peak_of_a_long_run_is_exact_though_its_row_is_not_read(tmp_path):
+    training = [window(n, {"gpu0/torch.peak_allocated_mib": 9000 + n}) for n in range(301)]
+    rows = [*training, *(window(400 + n, stage="test") for n in range(500))]
+
+    run = load_at_most(50, write_run(tmp_path, rows, totals=totals_of(rows)))
+
+    assert max(window.step for window in run.windows.all if window.batches) < 3009
+    assert (summarise(run)["steps"], summarise(run)["peak_memory_mib"]) == (3010, 9300)
+
+
+@pytest.mark.slow
 def test_a_long_csv_is_sampled_evenly(tmp_path):
-    count = 100_000
+    count = 40_000
     rows = "".join(f"{100 + 100 * n / count:.4f},,{10 * n + 9}\n,0.25,{10 * n + 9}\n" for n in range(count))
     (tmp_path / "metrics.csv").write_text(f"{STEP},loss,step\n{rows}")
 
     result = report(tmp_path)
-    assert result["run"]["share_read"] < 0.3
+    assert result["run"]["share_read"] == pytest.approx(20_000 / (2 * count), rel=0.1)
     assert (result["summary"]["step_ms"], result["summary"]["steps"]) == (pytest.approx(150, rel=0.005), 10 * count)
 
 
@@ -173,7 +211,7 @@ def test_a_long_csv_is_sampled_evenly(tmp_path):
 CALLS = [("train", 0, 7001), ("train", 69_000, 2), ("train", 69_000, 3), ("train", 69_000, 3003), ("test", 0, 530)]
 
 
-@pytest.mark.parametrize("kind", ["run files", "csv"])
+@pytest.mark.parametrize("kind", ["stored totals", "no totals", "csv"])
 def test_a_long_run_has_exact_totals_over_a_resume_and_a_test(tmp_path, monkeypatch, kind):
     monkeypatch.setattr("lightning_gpustats._report.read.files._BLOCK_BYTES", 2**11)
     rows = [(stage, first + 10 * n + 9, 10.0 * (n + 1)) for stage, first, count in CALLS for n in range(count)]
@@ -182,9 +220,10 @@ def test_a_long_run_has_exact_totals_over_a_resume_and_a_test(tmp_path, monkeypa
         (tmp_path / "metrics.csv").write_text(f"{STEP},{ENERGY},test/{ENERGY},step\n" + "".join(lines))
     else:
         counts = {"batches": 10, "steady_batches": 10, "samples": 20}
-        write_run(tmp_path, ({"stage": s, "step": step, **counts, "metrics": {ENERGY: j}} for s, step, j in rows))
+        rows = [{"stage": stage, "step": step, **counts, "metrics": {ENERGY: joules}} for stage, step, joules in rows]
+        write_run(tmp_path, rows, totals=totals_of(rows) if kind == "stored totals" else None)
 
-    run = load_run(str(tmp_path), THOROUGH._replace(rows=RowLimit(rows=400, bytes=2**20)))
+    run = load_at_most(400, tmp_path)
 
     summary = summarise(run)
     assert run.log.share_read < 0.1

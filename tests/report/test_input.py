@@ -77,6 +77,7 @@ def test_of_named_versions_the_last_written_is_the_newest(tmp_path):
     assert report(tmp_path)["run"]["path"] == str(tmp_path / "b")
 
 
+@pytest.mark.slow
 def test_tensorboard_first_and_csv_second_are_one_run(tmp_path):
     loggers = [TensorBoardLogger(tmp_path, name="board"), CSVLogger(tmp_path, name="csv")]
     fit_sleeping(tmp_path, 0.002, 0.01, logger=loggers)
@@ -156,6 +157,18 @@ def test_with_its_own_files_damaged_a_run_is_read_from_the_csv(run):
 
     assert "input-bound" in findings(run)
     assert any("run.json is damaged" in note for note in report(run)["notes"])
+
+
+def test_a_damaged_section_costs_only_that_section_and_a_note(run):
+    before, path = report(run), run / "gpustats" / "run.json"
+    path.write_text(json.dumps({**json.loads(path.read_text()), "devices": "two"}))
+
+    after = report(run)
+    assert after["run"] == {**before["run"], "devices": []}
+    assert after["summary"]["mfu"] == before["summary"]["mfu"]
+    assert [note for note in after["notes"] if "damaged" in note] == [
+        "`devices` in run.json is damaged, and what could not be read was left out."
+    ]
 
 
 @pytest.mark.parametrize("name", ["run.json", "metrics.jsonl", "memory-rank0.jsonl", "oom-rank3.json"])
@@ -260,6 +273,7 @@ OOM = {
 }
 
 
+@pytest.mark.slow
 @settings(max_examples=150, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(st.data())
 def test_no_value_in_a_run_file_causes_a_traceback(run, data):

@@ -29,9 +29,9 @@ class RowLimit(NamedTuple):
 
 
 class Excerpt(NamedTuple):
-    #: Runs of whole lines, by where they start in the file. Its first and last lines are among them.
+    #: Stretches of whole lines, by their offset in the file. They include the file's first and last lines.
     pieces: dict[int, bytes]
-    #: How much of the file that is, from 0 to 1.
+    #: How much of the file the pieces are, from 0 to 1.
     share: float
 
     @property
@@ -103,6 +103,7 @@ class _JoinedFiles(io.RawIOBase):
 
 
 def read_excerpt(parts: list[Path], limit: RowLimit) -> Excerpt:
+    """The whole of the files if they are within the limit, and otherwise evenly spread pieces."""
     size = (joined := _JoinedFiles(parts)).size
     with io.BufferedReader(joined) as file:
         row_bytes = _mean_row_bytes(file, size)
@@ -127,7 +128,7 @@ def read_tail(path: Path, most_bytes: int) -> list[bytes]:
 
 
 def blocks_of_lines(parts: list[Path]) -> Iterator[list[bytes]]:
-    """`read_excerpt` has refused any file with a line too long to hold."""
+    """Every line of the files. Call `read_excerpt` first, which refuses a file whose lines are too long to hold."""
     with io.BufferedReader(_JoinedFiles(parts), 2**18) as file:
         while block := file.readlines(_BLOCK_BYTES):
             yield block

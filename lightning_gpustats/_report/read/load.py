@@ -38,7 +38,7 @@ class ReadLimits(NamedTuple):
     rows: RowLimit
     trace_bytes: int
     oom_reports: int
-    #: Of failures, and of stalls.
+    #: How many failures are read, and how many stalls.
     rank_files: int
     #: Whether to pass over the whole of a long file whose totals were not stored.
     exact_totals: bool

@@ -22,7 +22,7 @@ _MOST_ENTRIES = 20_000
 class Location(NamedTuple):
     #: A run's folder, or a CSV file.
     path: Path
-    #: What the user should know of how it was chosen.
+    #: What the user should know of how the path was chosen.
     note: str | None = None
     #: A sentence on a later job that left no run.
     later_attempt: str | None = None
@@ -101,7 +101,7 @@ def _subfolders(parents: list[Path]) -> list[Path]:
 
 
 def _folders_in(folder: Path) -> list[Path]:
-    """The folder, and those of the runs that were given their own inside it. Runs that were set aside do not count."""
+    """The folder itself, and the runs' folders inside its gpustats/. Runs that were set aside do not count."""
     inner = _subfolders([folder / runfiles.FOLDER])
     return [folder, *(run for run in inner if not runfiles.SET_ASIDE_FOLDER.fullmatch(run.name))]
 
@@ -118,7 +118,7 @@ def _folders_below(parent: Path) -> list[Path]:
 
 def _newest(runs: list[Path]) -> Path:
     """The run of the job that began last, which need not be the one that wrote last."""
-    # A second logger's folder holds the same run as the first one's, but less of it.
+    # A second logger's folder has only a CSV file of the same run, so folders with run files are preferred.
     groups = {run.parent for run in runs if run_files_folder(run)}
     runs = [run for run in runs if run.parent in groups] or runs
     began = {run: _described(run).call_started for run in runs}
@@ -131,7 +131,7 @@ def _newest(runs: list[Path]) -> Path:
 
 
 def _trained_before(newest: Path, runs: list[Path]) -> Path | None:
-    """With no logger, a new Trainer that only evaluates a model has a run of its own. The training is what is meant."""
+    """The run that trained the model, where `newest` only evaluated it. Without a logger, each Trainer has a run."""
     last = _described(newest)
     if newest.parent.name != runfiles.FOLDER or last.has_trained:
         return None
@@ -164,7 +164,7 @@ def _version(folder: Path) -> int:
 
 
 def _later_version(run: Path) -> str | None:
-    """A logger makes its folder before any callback is set up."""
+    """A sentence on a newer `version_N` with no run. A logger makes that folder before any callback is set up."""
     last = max(_subfolders([run.parent]), key=_version, default=run)
     if 0 <= _version(run) < _version(last) and not any(map(_holds_run, _folders_in(last))):
         return f"{last.name} is newer than {run.name} but holds no run: its job died in setup, or was not monitored."
@@ -172,7 +172,7 @@ def _later_version(run: Path) -> str | None:
 
 
 def _later_claim(run: Path, folders: list[Path]) -> str | None:
-    """A job's claim on one of `folders` stays there if the job dies before its first stage."""
+    """A sentence on a later job's claim in one of `folders`. It stays there if the job dies before its first stage."""
     claims = [entry for folder in folders for entry in _entries(folder) if runfiles.CLAIM_FILE.fullmatch(entry.name)]
     began = (_described(run).call_started or 0.0) if claims else 0.0
     for claim in map(Path, claims):
@@ -184,5 +184,6 @@ def _later_claim(run: Path, folders: list[Path]) -> str | None:
 
 
 def _changed(run: Path) -> float:
+    """When the run's files were last written."""
     files = (run / CSV, run / runfiles.FOLDER / runfiles.METRICS, run / runfiles.FOLDER / runfiles.RUN)
     return max((file.stat().st_mtime for file in files if os.path.exists(file)), default=0.0)

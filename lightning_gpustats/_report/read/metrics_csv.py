@@ -365,7 +365,7 @@ def _rows_with_totals(blocks: Iterable[list[bytes]], skim: _Skim) -> dict[int, b
         rows = zip(reversed(offsets), reversed(block), strict=True)
         last = next(((row, skimmed) for row in rows if (skimmed := skim(row[1]))), None)
         if last and calm_blocks >= _BLOCKS_TO_SETTLE and search.is_more_training(*last[1]):
-            search.add(last[0], *last[1])  # Nearly every block is like this, and its other lines need no look.
+            search.add(last[0], *last[1])  # Nearly every block is like this, and needs no closer look.
         elif last:
             calm_blocks += 1
             for row in zip(offsets, block, strict=True):

@@ -39,7 +39,7 @@ class LoggedWindow:
     metrics: dict[str, float]
     #: In a CSV file, which has no counts, the steps since the row before.
     batches: float = 1
-    #: False where all its batches were slowed by warm-up, counting or tracing.
+    #: False where all the batches were slowed by warm-up, counting or tracing.
     is_steady: bool = True
     #: Seconds on the wall clock since the stage's previous row, with any validation and checkpoints.
     wall_s: float | None = None
@@ -129,7 +129,7 @@ def settled(windows: Sequence[LoggedWindow]) -> list[LoggedWindow]:
 class MetricsLog:
     """What a file of metrics holds."""
 
-    #: Of every stage, in the order of writing.
+    #: The windows of every stage, in the order of writing.
     windows: list[LoggedWindow] = field(default_factory=list)
     #: The `ranks/` figures, which are written after their step's window.
     ranks: list[LoggedWindow] = field(default_factory=list)
@@ -175,9 +175,9 @@ class Run:
     choice: str | None = None
     #: A sentence on a later job that left no run.
     later_attempt: str | None = None
-    #: Whether it was picked from a folder of runs, and not named by the user.
+    #: Whether the run was picked from a folder of runs, and not named by the user.
     was_picked: bool = False
-    #: Of the latest trace of time.
+    #: The latest trace of time.
     profile: TimeProfile | None = None
     #: Whether the path is a profiler's trace, so that the profile is all there is.
     is_bare_trace: bool = False
@@ -224,12 +224,12 @@ class Run:
 
     @cached_property
     def typical(self) -> WindowSeries:
-        """The best windows there are for averages."""
+        """The windows for averages: the settled ones, or all if none has settled."""
         return self.settled or self.windows
 
     @cached_property
     def time_budget(self) -> StoredBudget | None:
-        """Of `fit`. Without run.json, the latest that was logged serves."""
+        """The budget of `fit`, from run.json or else from the latest row that logged one."""
         logged = (StoredBudget.from_metrics(window.metrics) for window in reversed(self.windows.all))
         budget = StoredBudget.of(self.description.time_budget) or next(filter(None, logged), None)
         return budget and budget.extended_to(self.ending.stood_still_until)
@@ -251,7 +251,7 @@ class Run:
 
     @property
     def failed_at_once(self) -> bool:
-        """Whether it failed before its first row, so that there is nothing to say about its speed."""
+        """Whether the run failed before its first row, so that there is nothing to say about its speed."""
         return self.ending.status == "failed" and not self.windows
 
     @property
@@ -265,7 +265,7 @@ class Run:
 
     @cached_property
     def latest_attempt(self) -> WindowSeries:
-        """The windows since the last resume or new `fit`, which a step or an energy counter going back gives away."""
+        """The windows since the last resume or new `fit`, which shows as a step or an energy that goes back."""
         windows, energy = self.windows.all, self.own_card_key(keys.ENERGY)
         for index in range(len(windows) - 1, 0, -1):
             before, after = windows[index - 1], windows[index]
@@ -344,7 +344,7 @@ class Run:
         sampled = [
             w.metrics[free] + w.metrics[reserved] for w in self.typical.all if {free, reserved} <= w.metrics.keys()
         ]
-        # A trace reads both at one moment, but it may be long before another process came to the card.
+        # A trace reads both at one moment, but that may be long before another process came to the card.
         traced = [trace.capacity_bytes / MIB for trace in self.traces if trace.capacity_bytes]
         if readings := [statistics.median_low(values) for values in (sampled, traced) if values]:
             return min(*readings, size or float("inf"))

@@ -113,7 +113,7 @@ def callback_of(key: str) -> str | None:
 
 
 def recognise_lightning_columns(names: list[str]) -> dict[int, ParsedKey]:
-    """The columns of Lightning's monitors that have a counterpart among our keys, by their position."""
+    """The columns of Lightning's monitors that match one of our keys, by their position."""
     columns: dict[ParsedKey, int] = {}
     for_the_job: dict[ParsedKey, int] = {}
     for column, name in enumerate(names):

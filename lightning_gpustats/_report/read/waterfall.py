@@ -27,7 +27,7 @@ class Part(NamedTuple):
     name: str
     ms: float
     share: float
-    #: The modules with the most of it, children left out, and their milliseconds.
+    #: The modules that have the most of this part, without their children, and their milliseconds.
     modules: list[tuple[str, float]]
 
 
@@ -36,7 +36,7 @@ class Waterfall:
     profile: TimeProfile
     batch_ms: float
     parts: dict[str, Part]
-    #: What the parts leave: the MFU or, without a peak, all products and attention.
+    #: What the parts leave: the MFU or, without a peak, all matmuls and attention.
     rest: Part
     #: False where the only times are the trace's own, in which the profiler slowed the host.
     is_from_ordinary_steps: bool
@@ -85,7 +85,7 @@ def waterfall_of(run: Run) -> Waterfall | None:
         "idle": max(0.0, (step_ms or batch_ms) - scale * work_ms),
         **times,
     }
-    # Only the places come from the trace's own idle time.
+    # The trace's own idle time is inflated, so it only says which modules the idle time belongs to.
     work["idle"] = {module.name: module.own_ms.get("idle", 0.0) for module in profile.modules}
     if step_ms:
         work["idle"].pop(BETWEEN_STEPS, None)
@@ -108,7 +108,7 @@ def waterfall_of(run: Run) -> Waterfall | None:
 
 
 def _ordinary_times(run: Run) -> tuple[float, float]:
-    """A step and the wait before it, by GPUStatsMonitor or else by the time tracer. Zeros where neither has them."""
+    """A step and the wait before it, from GPUStatsMonitor or else from the time tracer. Zeros if neither has them."""
     if step_ms := run.settled.per_batch(keys.INTRA_STEP):
         return step_ms, run.settled.per_batch(keys.INTER_STEP) or 0.0
     untraced = run.description.time_tracer
@@ -136,13 +136,13 @@ def _places_of_attention(profile: TimeProfile) -> Places:
 
 
 def _take_out_ideal(times: dict[str, float], work: dict[str, Places], ideal_ms: float, useful_share: float) -> None:
-    """Part the products' time into what they would take at the peak, and the rest."""
-    if not times["recomputation"]:  # A trace cannot see it inside compiled code or fused attention, but counting can.
+    """Split the matmuls' time into what they would take at the peak, and the rest."""
+    if not times["recomputation"]:  # Only the FLOP count sees recomputation in compiled code or fused attention.
         times["recomputation"] = times["products"] * (1 - useful_share)
         times["products"] *= useful_share
     times["mfu"], times["products_below_peak"] = ideal_ms, max(0.0, times["products"] - ideal_ms)
     work["products_below_peak"] = work["products"]
-    # No product beats the peak. If they seem to, some are kernels that we do not know or the traced batches were light.
+    # No matmul beats the peak. If they seem to, some ran as kernels unknown to us, or the traced batches were light.
     missing_ms = max(0.0, ideal_ms - times["products"])
     for name in ("other_kernels", "idle", "recomputation", "copies", "communication"):
         taken_ms = min(missing_ms, times[name])
