@@ -5,6 +5,7 @@ torch anew for each command, so scripts run in processes that are forked from a 
 """
 
 import contextlib
+import importlib.util
 import io
 import multiprocessing
 import os
@@ -22,6 +23,7 @@ import pytest
 
 from lightning_gpustats._cli.main import main
 from lightning_gpustats._format.keys import BUCKET_KEYS
+from tests.support import ROOT
 
 SIMULATOR = "tests/simgpu/run"
 #: What `tests/simgpu/run lightning-gpustats run --trace-time examples/slow_run.py NAME` wrote, without the raw trace.
@@ -47,6 +49,17 @@ _SIZE, _SIZE_TOLERANCE = rf"{_NUMBER} [KMG]iB", 0.05
 class Command(NamedTuple):
     line: str
     shown: str
+
+
+def only_light_dependencies(folder):
+    """A PYTHONPATH with which `python -S` finds this package and what the report needs, but no torch or Plotly."""
+    folder.mkdir(exist_ok=True)
+    for name in ("charset_normalizer", "msgspec", "psutil", "rich", "pygments", "typing_extensions"):
+        spec = importlib.util.find_spec(name)
+        source = Path(spec.origin).parent if spec.submodule_search_locations else Path(spec.origin)
+        if not (folder / source.name).exists():
+            (folder / source.name).symlink_to(source)
+    return os.pathsep.join([str(ROOT), str(folder)])
 
 
 def blocks(page, language):

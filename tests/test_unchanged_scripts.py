@@ -15,6 +15,7 @@ import torch
 import yaml
 
 from lightning_gpustats import GPUStatsMonitor, MFUMonitor
+from tests.console import only_light_dependencies
 from tests.support import ROOT, Task, loader, make_trainer, read_csv, read_run_file
 
 ALL_THREE = ["GPUStatsMonitor", "MFUMonitor", "MemoryTracerCallback"]
@@ -165,7 +166,7 @@ def test_run_refuses_what_it_cannot_start(arguments, cause):
 
 def test_run_does_not_train_unmonitored_where_we_are_not_installed(tmp_path):
     (tmp_path / "train.py").write_text("print('trained')")
-    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+    environment = {**os.environ, "PYTHONPATH": only_light_dependencies(tmp_path / "light")}
 
     done = subprocess.run([RUN[0], "-S", *RUN[1:], "train.py"], capture_output=True, text=True, env=environment)
 

@@ -1,18 +1,14 @@
-"""The `lightning-gpustats` command.
+"""The `lightning-gpustats` command: its arguments, its exit statuses, and `report`, `compare` and `run`.
 
-`report --watch`: follows a run until it ends.
-
-`run`: starts a script with the variable set that makes each of its Trainers add our monitors.
+What only one command needs is imported inside it, so that `report` starts quickly and without torch.
 """
 
 import argparse
-import importlib.metadata
 import json
 import os
-import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, TextIO
 
@@ -21,7 +17,7 @@ from lightning_gpustats._report.comparison import Comparison, parse_gate
 from lightning_gpustats._report.diagnosis import Diagnosis, diagnose
 from lightning_gpustats._report.errors import NoRunYet, ReportError
 from lightning_gpustats._report.read.load import load_run
-from lightning_gpustats._report.render.terminal import OutputError, Screen, printable, write
+from lightning_gpustats._report.render.terminal import OutputError, Screen, printable, progress_bar, write
 from lightning_gpustats._report.render.text import show_comparison, show_report
 
 PROGRAM = "lightning-gpustats"
@@ -29,6 +25,8 @@ OK, CHECK_FAILED, BAD_INPUT, INTERRUPTED, PIPE_CLOSED = 0, 1, 2, 130, 141
 
 _LONGEST_WAIT_S = 3600
 _WATCH_INTERVAL_S = 2
+# Reading a long run takes seconds, and `--watch` may share its machine with the job.
+_REST_PER_SECOND_OF_READING = 4
 _RUN_HELP = "a run's folder, a folder of runs (the newest is used), a metrics.csv, or a torch.profiler trace"
 
 
@@ -71,12 +69,12 @@ def _refuse(error: Exception) -> int:
 
 
 def _discard(stream: TextIO) -> None:
-    """Python would otherwise fail again, with a traceback, when it flushes the stream at exit."""
+    """Point a broken stream at the null device, or Python would print a traceback as it flushes it at exit."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _parser() -> argparse.ArgumentParser:
-    # No abbreviations: a later flag could make one that scripts rely on ambiguous.
+    # Flags cannot be abbreviated, because a new flag could make a script's abbreviation ambiguous.
     parser = argparse.ArgumentParser(
         prog=PROGRAM, description="Says what holds a Lightning run back, and what to change.", allow_abbrev=False
     )
@@ -86,7 +84,8 @@ def _parser() -> argparse.ArgumentParser:
 
     def add(name: str, command: Callable[[argparse.Namespace], int], purpose: str) -> argparse.ArgumentParser:
         subparser = commands.add_parser(name, help=purpose, description=f"{purpose}.", allow_abbrev=False)
-        subparser.add_argument("--json", action="store_true", help="print JSON instead of text")
+        if command is not _run:
+            subparser.add_argument("--json", action="store_true", help="print JSON instead of text")
         subparser.set_defaults(command=command)
         return subparser
 
@@ -98,17 +97,10 @@ def _parser() -> argparse.ArgumentParser:
         "--interval", metavar="SECONDS", type=float, help=f"how often --watch looks (default: {_WATCH_INTERVAL_S})"
     )
 
-    purpose = "Run an unchanged Lightning script with the monitors that it lacks"
-    run = commands.add_parser(
-        "run",
-        help=purpose,
-        description=f"{purpose}.",
-        usage="%(prog)s [--trace-time] SCRIPT [ARGS ...]",
-        allow_abbrev=False,
-    )
+    run = add("run", _run, "Run an unchanged Lightning script with the monitors that it lacks")
+    run.usage = "%(prog)s [--trace-time] SCRIPT [ARGS ...]"
     run.add_argument("--trace-time", action="store_true", help="also profile a few steps, for time by module")
     run.add_argument("script", metavar="SCRIPT", nargs=argparse.REMAINDER, help="a Python file, and its own arguments")
-    run.set_defaults(command=_run)
 
     compare = add("compare", _compare, "Show what changed between two runs")
     compare.add_argument("a", metavar="A", help=f"the baseline: {_RUN_HELP}")
@@ -141,36 +133,80 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _report(options: argparse.Namespace) -> int:
-    def draw(diagnosis: Diagnosis) -> str:
+    if options.interval is not None and not options.watch:
+        raise ReportError("--interval is for --watch.")
+    interval_s = _checked_seconds("--interval", _WATCH_INTERVAL_S if options.interval is None else options.interval)
+    redraws = options.watch and sys.stdout.isatty() and not options.json
+    diagnoses = _watch(options.run, interval_s, repeats=redraws) if options.watch else [_diagnose(options.run)]
+    for diagnosis in diagnoses:
         if options.html is not None:
             from lightning_gpustats._report.render.page import write_page
 
             write_page(diagnosis, options.html)
         if options.json:
-            return _as_json(diagnosis.as_json(), indent=None if options.watch else 2)
-        screen = Screen(sys.stdout)
-        show_report(diagnosis, screen)
-        if options.html is not None:
-            screen.paragraph(options.html, label="Page: ", style="bold")
-        return screen.text
-
-    if options.watch:
-        interval_s = _checked_seconds("--interval", _WATCH_INTERVAL_S if options.interval is None else options.interval)
-        watch(options.run, draw, interval_s, redraws=sys.stdout.isatty() and not options.json)
-    elif options.interval is not None:
-        raise ReportError("--interval is for --watch.")
-    else:
-        write(sys.stdout, draw(diagnose(load_run(options.run))))
+            _print_json(diagnosis.as_json(), indent=None if options.watch else 2)
+        else:
+            show_report(diagnosis, screen := Screen(sys.stdout))
+            screen.paragraph(options.html or "", label="Page: ", style="bold")
+            # This clears the screen, since rich's `Live` would cut off a report that is taller than the terminal.
+            write(sys.stdout, screen.render(clears=redraws))
     return OK
 
 
+def _diagnose(path: str) -> Diagnosis:
+    with progress_bar(f"Reading {os.path.basename(path)}") as on_progress:
+        return diagnose(load_run(path, on_progress=on_progress))
+
+
+def _watch(path: str, interval_s: float, *, repeats: bool) -> Iterator[Diagnosis]:
+    """Follow a run until it ends. Unless it `repeats`, yield only when the status, steps or findings have changed."""
+    shown: object = None
+    while True:
+        started = time.monotonic()
+        try:
+            diagnosis = _diagnose(path)
+        except NoRunYet:
+            if shown is None:
+                write(sys.stderr, f"Waiting for a run in {printable(path)}.\n")
+                shown = ""
+        else:
+            state = diagnosis.run.ending.status, diagnosis.summary.get("steps"), list(diagnosis.findings)
+            if repeats or state != shown:
+                yield diagnosis
+                shown = state
+            if diagnosis.run.ending.status not in ("", "running"):
+                return
+        time.sleep(max(interval_s, _REST_PER_SECOND_OF_READING * (time.monotonic() - started)))
+
+
 def _run(options: argparse.Namespace) -> int:
-    return run_script(options.script, traces_time=options.trace_time)
+    """Start the script with the variable that makes each of its Trainers add our monitors."""
+    import importlib.metadata
+    import subprocess
+
+    from lightning_gpustats._loops import environment
+
+    command = options.script[1:] if options.script[:1] == ["--"] else options.script
+    if not command:
+        raise ReportError("run needs a script, as in: lightning-gpustats run train.py --epochs 3")
+    if not os.path.exists(command[0]):
+        raise ReportError(
+            f"{command[0]} does not exist. For a module or another launcher, set {environment.VARIABLE}=1 instead."
+        )
+    factories = importlib.metadata.entry_points(group="lightning.pytorch.callbacks_factory")
+    if not any(factory.module == environment.__name__ for factory in factories):
+        raise ReportError("Lightning finds our monitors only once the package is installed. Install it with pip.")
+    arguments = [sys.executable, "--", *command]
+    variables = {**os.environ, environment.VARIABLE: environment.TRACE_TIME if options.trace_time else "1"}
+    if os.name == "nt":  # On Windows, `exec` starts a second process and returns to the shell at once.
+        return subprocess.call(arguments, env=variables)
+    # The script takes this process's place, so its signals and its exit status need no passing on.
+    os.execve(sys.executable, arguments, variables)
 
 
 def _compare(options: argparse.Namespace) -> int:
-    gates = [parse_gate(argument) for argument in options.fail_below]
-    comparison = Comparison(diagnose(load_run(options.a)), diagnose(load_run(options.b)), gates)
+    limits = [parse_gate(argument) for argument in options.fail_below]
+    comparison = Comparison(_diagnose(options.a), _diagnose(options.b), limits)
     _print(options, comparison.as_json, partial(show_comparison, comparison))
     return OK if comparison.passed else CHECK_FAILED
 
@@ -184,73 +220,26 @@ def _estimate(options: argparse.Namespace) -> int:
 
 
 def _doctor(options: argparse.Namespace) -> int:
-    from lightning_gpustats._cli.doctor import examine, show_checkup
+    from lightning_gpustats._cli.doctor import examine
 
-    checkup = examine(_checked_seconds("--timeout", options.timeout))
-    _print(options, checkup.copy, partial(show_checkup, checkup))
-    return CHECK_FAILED if checkup["problems"] else OK
+    examination = examine(_checked_seconds("--timeout", options.timeout))
+    _print(options, examination.as_json, examination.show)
+    return CHECK_FAILED if examination.problems else OK
 
 
 def _print(options: argparse.Namespace, as_json: Callable[[], dict[str, Any]], show: Callable[[Screen], None]) -> None:
     if options.json:
-        write(sys.stdout, _as_json(as_json()))
+        _print_json(as_json())
     else:
         show(screen := Screen(sys.stdout))
-        screen.show()
+        write(sys.stdout, screen.render())
+
+
+def _print_json(record: dict[str, Any], indent: int | None = 2) -> None:
+    write(sys.stdout, json.dumps(record, indent=indent, allow_nan=False) + "\n")
 
 
 def _checked_seconds(flag: str, seconds: float) -> float:
     if not 0 < seconds <= _LONGEST_WAIT_S:
         raise ReportError(f"{flag} takes seconds above 0 and up to {_LONGEST_WAIT_S}, not {seconds:g}.")
     return seconds
-
-
-def _as_json(record: dict[str, Any], indent: int | None = 2) -> str:
-    return json.dumps(record, indent=indent, allow_nan=False) + "\n"
-
-
-_CLEAR_SCREEN = "\x1b[H\x1b[2J"
-# Reading a long run takes seconds, and the watcher may share its machine with the job.
-_REST_PER_SECOND_OF_READING = 4
-
-
-def watch(path: str, draw: Callable[[Diagnosis], str], interval_s: float, *, redraws: bool) -> None:
-    """If it `redraws`, each report replaces the last. Otherwise one is added whenever more than its age has changed."""
-    shown: object = None
-    while True:
-        started = time.monotonic()
-        try:
-            diagnosis = diagnose(load_run(path))
-        except NoRunYet:
-            if shown is None:
-                write(sys.stderr, f"Waiting for a run in {printable(path)}.\n")
-                shown = ""
-        else:
-            state = diagnosis.run.ending.status, diagnosis.summary.get("steps"), list(diagnosis.findings)
-            if redraws or state != shown:
-                write(sys.stdout, _CLEAR_SCREEN * redraws + draw(diagnosis))
-                shown = state
-            if diagnosis.run.ending.status not in ("", "running"):
-                return
-        time.sleep(max(interval_s, _REST_PER_SECOND_OF_READING * (time.monotonic() - started)))
-
-
-def run_script(command: list[str], *, traces_time: bool) -> int:
-    from lightning_gpustats._loops import environment as _entry_point
-
-    command = command[1:] if command[:1] == ["--"] else command
-    if not command:
-        raise ReportError("run needs a script, as in: lightning-gpustats run train.py --epochs 3")
-    if not os.path.exists(command[0]):
-        raise ReportError(
-            f"{command[0]} does not exist. For a module or another launcher, set {_entry_point.VARIABLE}=1 instead."
-        )
-    factories = importlib.metadata.entry_points(group="lightning.pytorch.callbacks_factory")
-    if not any(factory.module == _entry_point.__name__ for factory in factories):
-        raise ReportError("Lightning finds our monitors only once the package is installed. Install it with pip.")
-    arguments = [sys.executable, "--", *command]
-    environment = {**os.environ, _entry_point.VARIABLE: _entry_point.TRACE_TIME if traces_time else "1"}
-    if os.name == "nt":  # There, `exec` starts a second process and returns to the shell at once.
-        return subprocess.call(arguments, env=environment)
-    # The script takes this process's place, so its signals and its exit status need no passing on.
-    os.execve(sys.executable, arguments, environment)

@@ -1,7 +1,6 @@
 """What `estimate_memory` returns."""
 
 import dataclasses
-import io
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -88,9 +87,8 @@ class MemoryEstimate:
         return {"format_version": JSON_FORMAT_VERSION, **fields}
 
     def __repr__(self) -> str:
-        screen = Screen(io.StringIO())
-        self._show(screen)
-        return screen.text.rstrip()
+        self._show(screen := Screen())
+        return screen.render().rstrip()
 
     def _show(self, screen: Screen) -> None:
         words, style = _VERDICTS[self.fits]
@@ -116,9 +114,8 @@ class MemoryEstimate:
         ]
         for title, parts in (("At the peak, by kind", kinds), ("By block", blocks)):
             rows = [[name, units.size(nbytes), units.percent(nbytes / self.peak_bytes)] for name, nbytes in parts]
-            _table(screen, [title, "", ""], rows)
-        _table(
-            screen,
+            screen.table([title, "", ""], rows, right=range(1, 3))
+        screen.table(
             ["What else would fit", "Cards", "Batch", "Peak", "Fits"],
             [
                 [
@@ -130,6 +127,7 @@ class MemoryEstimate:
                 ]
                 for row in _until_each_fits(self.alternatives)
             ],
+            right=range(1, 5),
         )
         screen.gap()
         for limit in self.limits:
@@ -145,9 +143,3 @@ def _until_each_fits(alternatives: list[Alternative]) -> Iterator[Alternative]:
             yield row
         if row.fits == "yes":
             fitting.add(row.change)
-
-
-def _table(screen: Screen, heading: list[str], rows: list[list[str]]) -> None:
-    if rows:
-        screen.gap()
-        screen.table([heading, *rows], right=range(1, len(heading)), styles=["bold", *[""] * len(rows)])

@@ -721,3 +721,37 @@ class Profile(Struct):
     is_complete: bool = True
     #: Sentences on what the reader should know before trusting the figures.
     limits: list[str] = []
+
+
+# Not a run file: what the process that examines the hardware tells `doctor`
+
+
+class CardCheckup(Struct, omit_defaults=True, kw_only=True):
+    """One of the `cards` that `doctor --json` prints. Whole numbers stay whole."""
+
+    index: int
+    name: str
+    uuid: str
+    memory_mib: int | float
+    compute_capability: tuple[int, int]
+    multiprocessors: int | None
+    #: The rated dense rate, by dtype.
+    peak_tflops: dict[str, int | float]
+    #: The rest comes from NVML.
+    nvml_index: int | None = _always(None)
+    mig: bool | None = _always(None)
+    max_sm_clock_mhz: int | float | None = _always(None)
+    max_power_limit_w: int | float | None = None
+    #: By a key's short name: the latest value, or else why there is none.
+    readings: dict[str, int | float] = _always({})
+    missing: dict[str, str] = _always({})
+
+
+class Checkup(Struct):
+    """All that has been found so far."""
+
+    #: What is started next, and so is to blame if no further record comes. None in the last record.
+    next_stage: Literal["torch", "CUDA", "NVML"] | None
+    cuda: str | None = None
+    driver: str | None = None
+    cards: list[CardCheckup] = []

@@ -1,4 +1,4 @@
-"""The one error that the command turns into a line for the user."""
+"""The errors that the command turns into one line for the user."""
 
 
 class ReportError(ValueError):

@@ -2,7 +2,6 @@
 
 import copy
 import html
-import io
 import os
 from typing import Any
 
@@ -59,9 +58,8 @@ class Report:
         write_page(self._diagnosis, _as_text("file", file))
 
     def __repr__(self) -> str:
-        screen = Screen(io.StringIO())
-        show_report(self._diagnosis, screen)
-        return screen.text.rstrip()
+        show_report(self._diagnosis, screen := Screen())
+        return screen.render().rstrip()
 
     def _repr_html_(self) -> str | None:
         try:

@@ -11,14 +11,14 @@ def run(name, samples_per_s=100, peak_mib=9000, **description):
     return write_run(name, [window(number, changes) for number in range(6)], **description)
 
 
-def test_a_loader_that_got_slow_fails_the_gate(tmp_path):
+def test_a_loader_that_got_slow_fails_the_gate(tmp_path, clock):
     fast = fit_sleeping(tmp_path / "fast", 0.04, 0.0, callbacks=all_callbacks())
     slow = fit_sleeping(tmp_path / "slow", 0.04, 0.04, callbacks=all_callbacks())
 
     worse = command("compare", fast, slow, "--fail-below", "samples_per_s=0.9", "--json")
     result = json.loads(worse.out)
     assert (worse.status, result["passed"], result["findings"]["new"]) == (1, False, ["input-bound"])
-    assert result["gates"][0]["ratio"] == pytest.approx(0.5, abs=0.12)
+    assert result["gates"][0]["ratio"] == pytest.approx(0.5, abs=0.01)
     better = command("compare", slow, fast, "--fail-below", "samples_per_s=0.9")
     assert better.status == 0
     assert "Gone in B: input-bound" in better.out

@@ -1,23 +1,22 @@
 import json
 import os
-import sys
 import time
 
+import msgspec
 import pytest
 
-from lightning_gpustats._cli.doctor import show_checkup
+from lightning_gpustats._cli.doctor import Examination
 from lightning_gpustats._report.render.terminal import Screen
 from tests.report.support import command, refusal
 from tests.support import ROOT
 
 
-def as_text(checkup, capsys):
-    screen = Screen(sys.stdout)
-    show_checkup(checkup, screen)
-    screen.show()
-    return " ".join(capsys.readouterr().out.split())
+def as_text(checkup):
+    msgspec.convert(checkup, Examination).show(screen := Screen())
+    return " ".join(screen.render().split())
 
 
+@pytest.mark.slow
 def test_with_no_card_it_says_what_still_works(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
@@ -31,6 +30,18 @@ def test_a_bad_timeout():
     assert "--timeout" in refusal("doctor", "--timeout", "nan")
 
 
+def test_a_child_that_crashes_is_quoted_and_other_json_is_not_taken_for_its_answer(tmp_path, monkeypatch):
+    (tmp_path / "torch.py").write_text("print('{}'); raise OSError('libcuda is broken')")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    result = command("doctor", "--json")
+
+    assert (result.status, json.loads(result.out)["problems"]) == (
+        1,
+        ["torch failed to start: OSError: libcuda is broken"],
+    )
+
+
 def plant(tmp_path, monkeypatch, *lines):
     """Run these lines as the process that looks at the hardware starts."""
     site = ROOT / "tests" / "simgpu" / "site" / "sitecustomize.py"
@@ -41,7 +52,7 @@ def plant(tmp_path, monkeypatch, *lines):
 
 
 @pytest.mark.simulator
-def test_it_maps_cuda_to_nvml_and_gets_past_a_reading_that_hangs(tmp_path, monkeypatch, capsys):
+def test_it_maps_cuda_to_nvml_and_gets_past_a_reading_that_hangs(tmp_path, monkeypatch):
     monkeypatch.setenv("SIMGPU_COUNT", "3")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,0")
     plant(tmp_path, monkeypatch, "simgpu.fault('nvmlDeviceGetEnforcedPowerLimit', 0, 600_000)")
@@ -55,7 +66,7 @@ def test_it_maps_cuda_to_nvml_and_gets_past_a_reading_that_hangs(tmp_path, monke
     assert cards[0]["missing"] == {"power.limit_w": "the call hangs", "fan.speed_pct": "Not Supported"}
     assert cards[0]["peak_tflops"]["bf16"] == pytest.approx(989, abs=1)
     assert (result.status, checkup["problems"][0]) == (1, "NVML hangs on gpu0's power.limit_w.")
-    assert "NVML card 2, matched by UUID" in as_text(checkup, capsys)
+    assert "NVML card 2, matched by UUID" in as_text(checkup)
 
 
 @pytest.mark.simulator

@@ -2,11 +2,11 @@
 
 import json
 import sys
+import time
 
 import pytest
 
 from lightning_gpustats import load_report
-from lightning_gpustats._cli import main as watch
 from tests.report.support import STORED_RUN, command, refusal, report, window, write_run
 
 
@@ -49,7 +49,7 @@ def test_watch_waits_for_a_run_shows_each_change_once_and_ends_with_it(tmp_path,
         if state := next(states):
             write_run(tmp_path, map(window, range(state[0])), status=state[1])
 
-    monkeypatch.setattr(watch.time, "sleep", let_the_job_go_on)
+    monkeypatch.setattr(time, "sleep", let_the_job_go_on)
     result = command("report", tmp_path, "--watch", "--json")
 
     assert (result.status, result.err) == (0, f"Waiting for a run in {tmp_path}.\n")

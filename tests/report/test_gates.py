@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import shutil
 import signal
+from pathlib import Path
 
 import lightning.pytorch as pl
 import pytest
@@ -36,9 +37,9 @@ def raises(*_, **__):
     raise OSError("the change broke this")
 
 
-@pytest.fixture
-def baseline(tmp_path):
-    return fit(tmp_path / "baseline")
+@pytest.fixture(scope="module")
+def baseline(tmp_path_factory):
+    return fit(tmp_path_factory.mktemp("baseline"))
 
 
 @pytest.mark.parametrize("logger", LOGGERS)
@@ -86,6 +87,7 @@ def fit_two_ranks(root):
         fit(root, "no logger", FailsOnRankOne(), devices=2, strategy=strategy)
 
 
+@pytest.mark.slow
 def test_an_exception_in_another_ranks_teardown_passes_no_gate(tmp_path, baseline):
     in_new_process(fit_two_ranks, tmp_path / "jobs")
 
@@ -100,6 +102,7 @@ def fail_in_workers(root, logger, hook):
         fit(root, logger, model, devices=2, strategy=DDPStrategy(process_group_backend="gloo", start_method="fork"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("logger", LOGGERS)
 @pytest.mark.parametrize("hook", ["prepare_data", "on_train_start"])
 def test_spawned_workers_that_fail_pass_no_gate_whether_or_not_they_left_a_run(tmp_path, baseline, logger, hook):
@@ -121,6 +124,7 @@ def fit_until_killed(root, logger, hook):
     trainer.fit(Task(), loader(), loader(1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("logger", LOGGERS)
 @pytest.mark.parametrize(("hook", "cause"), [("on_sanity_check_start", "died in setup"), ("teardown", "was killed")])
 def test_a_job_that_is_killed_outside_its_stages_passes_no_gate(tmp_path, baseline, logger, hook, cause):
@@ -145,6 +149,7 @@ def test_a_later_job_that_was_not_monitored_does_not_pass_on_the_run_before_it(t
 
 @pytest.mark.parametrize("b", ["baseline", "baseline/version_0/gpustats", "baseline/version_0/metrics.csv", "copy"])
 def test_a_run_passes_no_gate_against_itself(baseline, b):
+    baseline = shutil.copytree(baseline, Path("baseline"))
     shutil.copytree(baseline, "copy")
 
     assert "holds the same run" in refusal("compare", baseline / "version_0", b, GATE)

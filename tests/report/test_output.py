@@ -2,27 +2,28 @@
 
 import json
 import os
-import pty
 import re
 import shlex
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from lightning_gpustats._format import units
 from lightning_gpustats._report.read.summary import FIGURES
 from lightning_gpustats._report.render.text import closing_lines
+from tests.console import only_light_dependencies
 from tests.report.support import STORED_RUN, command, report, window, write_run
 from tests.support import ROOT
 
 
 def process(*arguments, stdout=subprocess.PIPE, **environment):
-    """With -S there are no installed packages, so only the standard library can be imported."""
+    """Run the command where neither torch nor the page's packages are installed."""
     return subprocess.run(
         [sys.executable, "-S", "-m", "lightning_gpustats", *map(str, arguments)],
-        env={**os.environ, "PYTHONPATH": str(ROOT), **environment},
+        env={**os.environ, "PYTHONPATH": only_light_dependencies(Path("light").resolve()), **environment},
         stdout=stdout,
         stderr=subprocess.PIPE,
         text=True,
@@ -86,7 +87,7 @@ def test_the_docs_list_every_figure():
     assert [name for name in FIGURES if f"`{name}`" not in docs] == []
 
 
-def test_report_and_compare_need_only_the_standard_library():
+def test_report_and_compare_need_neither_torch_nor_the_page_s_packages():
     assert process("report", STORED_RUN).stdout == command("report", STORED_RUN).out
     assert process("compare", STORED_RUN, STORED_RUN / "metrics.csv").returncode == 0
 
@@ -98,6 +99,7 @@ def test_the_page_says_what_to_install():
     assert re.fullmatch(r"lightning-gpustats: .*pip install plotly jinja2 .*\n", result.stderr)
 
 
+@pytest.mark.slow
 def test_even_the_page_imports_neither_torch_nor_lightning():
     script = "import sys; from lightning_gpustats._cli.main import main; main(sys.argv[1:]); print(*sys.modules)"
     arguments = [sys.executable, "-c", script, "report", STORED_RUN, "--html", "page.html"]
@@ -128,6 +130,7 @@ def test_a_full_disk_is_one_line_and_not_a_failed_gate(arguments):
     assert result.stderr == "lightning-gpustats: Cannot write the output: No space left on device.\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("syllable", ["a", "a.", "a_", "a=", "a(", "1"])
 def test_a_word_of_any_length_is_shown_whole(tmp_path, syllable):
     """A pattern that tried each position of such a word would take hours."""
@@ -139,17 +142,6 @@ def test_a_word_of_any_length_is_shown_whole(tmp_path, syllable):
     assert f"{word}A" in command("report", tmp_path, "--html", "page.html").out
     is_on_the_page = f"{word}A" in re.sub("</?code>", "", (tmp_path / "page.html").read_text())
     assert is_on_the_page
-
-
-@pytest.mark.parametrize("no_color", ["", "1"])
-def test_a_terminal_gets_colour_unless_it_is_turned_off(no_color):
-    reader, writer = pty.openpty()
-    process("report", STORED_RUN, stdout=writer, NO_COLOR=no_color, TERM="xterm")
-    shown = os.read(reader, 2**16)
-    os.close(reader)
-    os.close(writer)
-
-    assert (b"\x1b[" in shown) == (not no_color)
 
 
 def test_names_and_paths_cannot_steer_the_terminal(tmp_path):

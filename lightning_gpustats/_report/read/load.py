@@ -5,7 +5,7 @@ import itertools
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -54,11 +54,12 @@ THOROUGH = ReadLimits(
 QUICK = ReadLimits(RowLimit(rows=500, bytes=2**19), trace_bytes=2**20, oom_reports=2, rank_files=2, exact_totals=False)
 
 
-def load_run(given: str, limits: ReadLimits = THOROUGH) -> Run:
+def load_run(given: str, limits: ReadLimits = THOROUGH, on_progress: Callable[[float], None] | None = None) -> Run:
+    """`on_progress` is given the fraction of a profiler's trace that has been read. Other input never calls it."""
     try:
         path, choice, later_attempt, was_picked = locate(given)
         if _is_profiler_trace(path):
-            return _load_profiler_trace(path)
+            return _load_profiler_trace(path, on_progress)
         run = _load_folder(path, limits) if path.is_dir() else _load_csv(path, limits)
     except OSError as error:
         raise ReportError(f"Cannot read {error.filename or given}: {error.strerror or error}.") from None
@@ -86,13 +87,13 @@ def _is_profiler_trace(path: Path) -> bool:
         return path.suffix.lower() == ".json" or bool(_PROFILER_TRACE_START.match(file.read(64)))
 
 
-def _load_profiler_trace(path: Path) -> Run:
+def _load_profiler_trace(path: Path, on_progress: Callable[[float], None] | None) -> Run:
     # Imported here, since most reports are of runs and should start fast.
     from lightning_gpustats._profile.explain import explain_trace
     from lightning_gpustats._profile.stream import TraceError
 
     try:
-        profile = codec.convert(explain_trace(path), TimeProfile)
+        profile = codec.convert(explain_trace(path, on_progress=on_progress), TimeProfile)
     except TraceError as error:
         raise ReportError(f"{path} {error}.") from None
     return Run(path, MetricsLog(), notes=profile.limits, profile=profile, is_bare_trace=True)

@@ -3,14 +3,13 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from lightning_gpustats._format import keys as _metrics
-from lightning_gpustats._format import units
+from lightning_gpustats._format import keys, units
 from lightning_gpustats._report.read.run import LoggedWindow, Run
 from lightning_gpustats._report.read.traces import TracedStep
 
 MOST_POINTS = 600
 MOST_EVENTS = 4_000
-MOST_CARDS = 8
+_MOST_CARDS = 8
 LONGEST_NAME = 200
 
 _SCALED_UNITS: dict[str, Callable[[float], str]] = {
@@ -34,70 +33,61 @@ class Chart(NamedTuple):
 
 
 def _across_ranks(title: str, unit: str, key: str) -> Chart:
-    keys = {"highest": _metrics.RANKS_MAX, "mean": _metrics.RANKS_MEAN, "lowest": _metrics.RANKS_MIN}
-    return Chart(title, unit, {name: form.format(metric=_metrics.short_name(key)) for name, form in keys.items()})
+    forms = {"highest": keys.RANKS_MAX, "mean": keys.RANKS_MEAN, "lowest": keys.RANKS_MIN}
+    return Chart(title, unit, {name: form.format(metric=keys.short_name(key)) for name, form in forms.items()})
 
 
-_PHASES = {
-    "forward": _metrics.FORWARD,
-    "backward": _metrics.BACKWARD,
-    "optimizer": _metrics.OPTIMIZER,
-    "waiting": _metrics.INTER_STEP,
-}
+_PHASES = {"forward": keys.FORWARD, "backward": keys.BACKWARD, "optimizer": keys.OPTIMIZER, "waiting": keys.INTER_STEP}
 _RANKS = (
-    Chart("Lag of the slowest rank", "ms", {"lag": _metrics.SLOWEST_LAG}),
-    _across_ranks("Between steps", "ms", _metrics.INTER_STEP),
-    _across_ranks("Forward", "ms", _metrics.FORWARD),
-    _across_ranks("GPU utilisation", "%", _metrics.GPU_UTILIZATION),
-    _across_ranks("Peak memory", "MiB", _metrics.TORCH_PEAK),
-    _across_ranks("Temperature", "°C", _metrics.GPU_TEMPERATURE),
+    Chart("Lag of the slowest rank", "ms", {"lag": keys.SLOWEST_LAG}),
+    _across_ranks("Between steps", "ms", keys.INTER_STEP),
+    _across_ranks("Forward", "ms", keys.FORWARD),
+    _across_ranks("GPU utilisation", "%", keys.GPU_UTILIZATION),
+    _across_ranks("Peak memory", "MiB", keys.TORCH_PEAK),
+    _across_ranks("Temperature", "°C", keys.GPU_TEMPERATURE),
 )
 
 
 def _over_time(run: Run) -> list[Chart]:
     rates = {
-        "tokens/s": _metrics.TOKEN_RATE,
-        "samples/s": _metrics.SAMPLE_RATE,
-        "batches/s": _metrics.TRAIN_BATCH_RATE if run.stage == "train" else _metrics.EVAL_BATCH_RATE,
+        "tokens/s": keys.TOKEN_RATE,
+        "samples/s": keys.SAMPLE_RATE,
+        "batches/s": keys.TRAIN_BATCH_RATE if run.stage == "train" else keys.EVAL_BATCH_RATE,
     }
     unit = next((unit for unit, key in rates.items() if key in run.keys), "batches/s")
-    allocator = {
-        "reserved": _metrics.TORCH_RESERVED,
-        "peak": _metrics.TORCH_PEAK,
-        "allocated": _metrics.TORCH_ALLOCATED,
-    }
-    card_memory = Chart("Card memory in use", "MiB", {"": _metrics.MEMORY_USED}, keeps_highest=True)
+    allocator = {"reserved": keys.TORCH_RESERVED, "peak": keys.TORCH_PEAK, "allocated": keys.TORCH_ALLOCATED}
+    card_memory = Chart("Card memory in use", "MiB", {"": keys.MEMORY_USED}, keeps_highest=True)
     return [
         Chart("Throughput", unit, {unit: rates[unit]}),
-        Chart("MFU", "%", {"MFU": _metrics.MFU}, scale=100)
-        if _metrics.MFU in run.keys
-        else Chart("Model compute", "TFLOP/s", {"TFLOP/s": _metrics.TFLOPS}),
-        Chart("GPU utilisation", "%", {"": _metrics.GPU_UTILIZATION}),
+        Chart("MFU", "%", {"MFU": keys.MFU}, scale=100)
+        if keys.MFU in run.keys
+        else Chart("Model compute", "TFLOP/s", {"TFLOP/s": keys.TFLOPS}),
+        Chart("GPU utilisation", "%", {"": keys.GPU_UTILIZATION}),
         Chart(
             "Allocator memory",
             "MiB",
             {name: run.own_card_key(key) for name, key in allocator.items()},
             keeps_highest=True,
         ),
-        *[card_memory] * (len(run.cards) > 1 or run.own_card_key(_metrics.TORCH_RESERVED) not in run.keys),
-        Chart("Power", "W", {"": _metrics.POWER_DRAW}),
-        Chart("Temperature", "°C", {"": _metrics.GPU_TEMPERATURE}, keeps_highest=True),
-        Chart("Clock", "MHz", {"": _metrics.SM_CLOCK}),
-        Chart("Host CPU", "% of a core", {"CPU": _metrics.HOST_CPU}),
+        *[card_memory] * (len(run.cards) > 1 or run.own_card_key(keys.TORCH_RESERVED) not in run.keys),
+        Chart("Power", "W", {"": keys.POWER_DRAW}),
+        Chart("Temperature", "°C", {"": keys.GPU_TEMPERATURE}, keeps_highest=True),
+        Chart("Clock", "MHz", {"": keys.SM_CLOCK}),
+        Chart("Host CPU", "% of a core", {"CPU": keys.HOST_CPU}),
         Chart(
             "Host memory",
             "MiB",
-            {"resident": _metrics.HOST_RSS, "with workers, less mapped files": _metrics.HOST_TOTAL},
+            {"resident": keys.HOST_RSS, "with workers, less mapped files": keys.HOST_TOTAL},
             keeps_highest=True,
         ),
     ]
 
 
 def chart_data(run: Run) -> Json:
-    # Warm-up would set the scale, and flatten everything after it.
+    # Warm-up is left out where possible, because it would set the scale and flatten everything after it.
     windows = _latest_by_step(run.settled.all if len(run.settled) > 1 else run.windows.all)
     ranks = _latest_by_step(run.settled_ranks.all if len(run.settled_ranks) > 1 else run.log.ranks)
-    phases = _PHASES if _metrics.FORWARD in run.keys else {"step": _metrics.INTRA_STEP, "waiting": _metrics.INTER_STEP}
+    phases = _PHASES if keys.FORWARD in run.keys else {"step": keys.INTRA_STEP, "waiting": keys.INTER_STEP}
     by_phase = _fill(Chart("Time per batch", "ms", phases), windows, [])
     return {
         "over_time": _charts_and_readings(_fill(chart, windows, run.cards) for chart in _over_time(run)),
@@ -143,26 +133,28 @@ def _latest_by_step(windows: Sequence[LoggedWindow]) -> list[LoggedWindow]:
 
 
 def _in_groups(items: Sequence[T], most: int) -> list[Sequence[T]]:
+    """Split `items` into at most `most` groups of neighbours. Each group becomes one point."""
     size = -(-len(items) // most) or 1
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
-def _short(value: float) -> float:
+def _rounded(value: float) -> float:
+    """Further digits would only make the page larger."""
     return float(f"{value:.7g}")
 
 
 def _fill(chart: Chart, windows: Sequence[LoggedWindow], cards: list[int]) -> Json | None:
-    keys = chart.lines
-    if "" in keys:
-        keys = {f"gpu{card}": keys[""].format(i=card) for card in sorted(cards[:MOST_CARDS])}
+    key_by_name = chart.lines
+    if "" in key_by_name:
+        key_by_name = {f"gpu{card}": chart.lines[""].format(i=card) for card in sorted(cards[:_MOST_CARDS])}
     groups = _in_groups(windows, MOST_POINTS)
     lines = []
-    for name, key in keys.items():
+    for name, key in key_by_name.items():
         steps, values = [], []
         for group in groups:
             if found := [window.metrics[key] for window in group if key in window.metrics]:
                 steps.append(group[-1].step)
-                values.append(_short(chart.scale * (max(found) if chart.keeps_highest else sum(found) / len(found))))
+                values.append(_rounded(chart.scale * (max(found) if chart.keeps_highest else sum(found) / len(found))))
         if steps:
             lines.append({"name": name, "x": steps, "y": values})
     return {"title": chart.title, "unit": chart.unit, "lines": lines} if lines else None
@@ -175,7 +167,7 @@ def _memory_curve(trace: TracedStep) -> Json:
         "module": [event.module[-LONGEST_NAME:] for event in events],
         "phase": [event.phase[:LONGEST_NAME] for event in events],
         "edge": [event.edge[:LONGEST_NAME] for event in events],
-        "allocated": [_short(event.allocated_mib) for event in events],
-        "peak": [_short(event.peak_mib) for event in events],
-        "model_data": [_short(event.model_data_mib) for event in events],
+        "allocated": [_rounded(event.allocated_mib) for event in events],
+        "peak": [_rounded(event.peak_mib) for event in events],
+        "model_data": [_rounded(event.model_data_mib) for event in events],
     }

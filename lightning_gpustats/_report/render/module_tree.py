@@ -14,7 +14,7 @@ from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.read.summary import heaviest_modules
 from lightning_gpustats._report.read.waterfall import Waterfall
 from lightning_gpustats._report.render.charts import LONGEST_NAME
-from lightning_gpustats._report.render.text import has_passes
+from lightning_gpustats._report.render.text import passes_ms
 
 MOST_ROWS = 2_000
 _ROWS_AT_FIRST = 20
@@ -26,7 +26,7 @@ COLUMNS = ("time", "forward", "backward", "memory", "parameters", "activations",
 @dataclass
 class Row:
     name: str
-    #: Of the table's tree, from 0.
+    #: The number of its ancestors.
     depth: int = 0
     class_name: str = ""
     is_compiled: bool = False
@@ -42,19 +42,19 @@ class Row:
 class Tree(NamedTuple):
     #: Each parent is followed by its descendants.
     rows: list[Row]
-    #: How many light ones were left out.
+    #: How many of the lightest modules have no row.
     left_out: int = 0
 
 
 class ModuleTable(NamedTuple):
-    #: With repeats together, and then, if there are any, with each on its own.
+    #: The first tree groups repeated modules. If the model has any, a second tree lists each on its own.
     trees: list[Tree]
     columns: list[str]
     #: The column that the rows come sorted by.
     sorted_by: str
     #: The highest figure in each column.
     largest: dict[str, float]
-    #: Whether it has only the few modules that have a metric of their own.
+    #: Whether the table has only the few modules that were logged as metrics.
     is_partial: bool
 
 
@@ -67,14 +67,14 @@ def module_table(run: Run, waterfall: Waterfall | None) -> ModuleTable | None:
     sorted_by = "time" if timed else "memory"
     is_partial = not (modules or timed)
     if is_partial:
-        # Their parents' totals are not known, so they make a list and no tree.
+        # The totals of the logged modules' parents are not known, so this is a flat list.
         logged = heaviest_modules(run, MOST_ROWS)
         trees = [Tree([Row(name[-LONGEST_NAME:], figures={"memory": mib}) for name, mib in logged])]
     else:
         blocks = _block_names(modules, timed)
         trees = [_tree(_with_memory(timed, modules, blocks), sorted_by)]
         if any(name != block for name, block in blocks.items()):
-            # A trace of time keeps repeats together, so on their own they have memory alone.
+            # A profile of time groups repeated modules, so a single one of them has only figures of memory.
             single = {name: row for name, row in _timed_rows(waterfall).items() if "*" not in name.split(".")}
             trees.append(_tree(_with_memory(single, modules, {name: name for name in blocks}), sorted_by))
     rows = [row for tree in trees for row in tree.rows]
@@ -89,17 +89,14 @@ def _timed_rows(waterfall: Waterfall | None) -> dict[str, Row]:
         return {}
     rows = {}
     for module in waterfall.profile.modules:
-        if waterfall.share(module.ms):
-            row = rows[module.name] = Row(module.name, repeats=module.count)
-            row.figures["time"] = waterfall.share(module.ms)
-            if has_passes(module):
-                row.figures["forward"] = waterfall.ms_per_batch(module.forward_ms)
-                row.figures["backward"] = waterfall.ms_per_batch(module.backward_ms)
+        if share := waterfall.share(module.ms):
+            figures = {"time": share, **passes_ms(waterfall, module)}
+            rows[module.name] = Row(module.name, repeats=module.count, figures=figures)
     return rows
 
 
 def _block_names(modules: list[ModuleMemory], timed: Mapping[str, Row]) -> dict[str, str]:
-    """The row of each module and ancestor. Where the trace of time has grouped them, memory follows it."""
+    """The name of the row for each module and ancestor. Memory is grouped like the profile of time, if any."""
     names = dict.fromkeys(name for module in modules for name in with_ancestors(module.name))
     usual = shared_names(names, {module.name: module.class_name for module in modules})
     blocks: dict[str, str] = {}
@@ -137,7 +134,7 @@ def _tree(rows: dict[str, Row], sorted_by: str) -> Tree:
         row.is_shown = row.depth == 0
         (kept[parent_of(row.name)].children if row.depth else roots).append(row)
     shown = len(roots)
-    for row in kept.values():  # The heaviest are opened while the table stays short. Parents come first.
+    for row in kept.values():  # Open the heaviest rows, parents first, while the table stays short.
         if row.is_shown and row.children and (shown + len(row.children) <= _ROWS_AT_FIRST or shown <= 2):
             row.is_open, shown = True, shown + len(row.children)
             for child in row.children:
@@ -150,7 +147,7 @@ def _largest(rows: Collection[Row]) -> dict[str, float]:
 
 
 def _heaviest_first(rows: Mapping[str, Row]) -> list[Row]:
-    """By the larger of a row's shares of the time and of the memory."""
+    """Sort by the larger of a row's time and its memory, each relative to the highest in its column."""
     largest = _largest(rows.values())
     tops = {column: largest[column] or 1.0 for column in ("time", "memory")}
     return sorted(rows.values(), key=lambda row: -max(row.figures.get(name, 0.0) / top for name, top in tops.items()))

@@ -1,12 +1,6 @@
-"""The page's tables of memory: by kind in a traced step, and the whole card as it ran out.
+"""The report as one HTML file that needs no network. This file gathers what the templates in assets/ show."""
 
-The top of the page: how the run ended, and its main figures.
-
-Finds the code in a sentence, so that the page can set it apart.
-
-The report as one HTML file that needs no network.
-"""
-
+import functools
 import os
 import re
 import time
@@ -14,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from importlib import resources
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lightning_gpustats import __version__
 from lightning_gpustats._format import keys, units
@@ -24,21 +18,124 @@ from lightning_gpustats._report.errors import ReportError
 from lightning_gpustats._report.read.locate import CSV, is_run_file
 from lightning_gpustats._report.read.summary import FIGURES, time_split
 from lightning_gpustats._report.read.traces import FailedStep
+from lightning_gpustats._report.read.waterfall import Part, Waterfall
 from lightning_gpustats._report.render.charts import LONGEST_NAME, chart_data, has_charts
 from lightning_gpustats._report.render.module_tree import module_table
-from lightning_gpustats._report.render.text import page_content
+from lightning_gpustats._report.render.text import rate_of_peak, waterfall_heading
+
+if TYPE_CHECKING:
+    import jinja2
+
+_MOST_RANKS = 8
+_FATAL_FINDINGS = {"failed": "Failed", "killed": "Killed", "stalled": "Stalled", "out-of-memory": "Out of memory"}
+#: In the order in which they run.
+_SCRIPTS = ("modules.js", "figures.js", "charts.js")
+
+
+def write_page(diagnosis: Diagnosis, target: str) -> None:
+    path = Path(os.path.expanduser(target))
+    if path.name == CSV or is_run_file(path.name) or os.path.realpath(path) == os.path.realpath(diagnosis.run.path):
+        raise ReportError(f"The page {target} would replace a run's own file or folder. Name a new .html file.")
+    page = render_page(diagnosis)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(page, encoding="utf-8", errors="backslashreplace")
+    except OSError as error:
+        raise ReportError(f"Cannot write {target}: {error.strerror or error}.") from None
+
+
+def render_page(diagnosis: Diagnosis) -> str:
+    try:
+        from plotly.offline import get_plotlyjs
+
+        template = _template()
+    except ImportError as error:
+        raise ReportError(f"The page needs two more packages: pip install plotly jinja2 ({error})") from None
+    content = _content(diagnosis)
+    # Plotly is nearly all of a page's size and of its time to load, so a page with no charts goes without.
+    plotly = [get_plotlyjs()] if has_charts(content["charts"]) else []
+    return template.render(content, style=_asset("report.css"), scripts=[*plotly, *map(_asset, _SCRIPTS)])
+
+
+@functools.cache  # Compiling takes longer than rendering, and `--watch` renders again and again.
+def _template() -> "jinja2.Template":
+    import jinja2
+
+    environment = jinja2.Environment(
+        loader=jinja2.FunctionLoader(_asset),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(
+        memory=units.memory,
+        percent=units.percent,
+        speedup=units.speedup,
+        duration=units.duration,
+        figure=units.figure,
+    )
+    environment.globals.update(waterfall_heading=waterfall_heading, waterfall_bars=_waterfall_bars, rate=rate_of_peak)
+    return environment.get_template("report.html.j2")
+
+
+def _asset(name: str) -> str:
+    return (resources.files("lightning_gpustats._report.render") / "assets" / name).read_text(encoding="utf-8")
+
+
+def _content(diagnosis: Diagnosis) -> dict[str, Any]:
+    run, oom = diagnosis.run, out_of_memory(diagnosis)
+    started = run.description.started
+    return {
+        "diagnosis": diagnosis,
+        # A page may be shared, so it does not show the folders above the run.
+        "run_name": "/".join(run.path.resolve().parts[1:][-2:]),
+        "notes": [note for note in diagnosis.notes if note != run.choice],
+        "started": time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(started)) if started and started < 2**35 else "",
+        "version": __version__,
+        "code": CodeFinder(_names_in_findings(diagnosis, oom)),
+        "banner": _banner(diagnosis),
+        "tiles": _tiles(diagnosis, oom),
+        "budget": run.time_budget,
+        "split": time_split(diagnosis.summary),
+        "waterfall": diagnosis.waterfall,
+        "oom": oom,
+        "kinds": _kind_rows(diagnosis),
+        "trace": run.trace,
+        "modules": module_table(run, diagnosis.waterfall),
+        "slowest_ranks": _slowest_ranks(diagnosis),
+        "charts": chart_data(run),
+    }
+
+
+def _waterfall_bars(waterfall: Waterfall) -> Iterator[tuple[Part, float]]:
+    """Each part, with the share of a batch that is left once it has been taken off. Its bar starts there."""
+    left = 1.0
+    for part in waterfall.parts.values():
+        left -= part.share
+        yield part, max(0.0, left)
+    yield waterfall.rest, 0.0
+
+
+def _slowest_ranks(diagnosis: Diagnosis) -> list[tuple[int, float]]:
+    """Each rank that was ever the slowest, with its share of the windows."""
+    ranks = diagnosis.run.settled_ranks.values(keys.SLOWEST_RANK)
+    return [(rank, times / len(ranks)) for rank, times in Counter(map(int, ranks)).most_common(_MOST_RANKS)]
+
+
+# Memory: by kind in a traced step, and the whole card as it ran out
 
 
 class KindRow(NamedTuple):
     name: str
     label: str
     most_mib: float
-    #: None where the run has no trace to say so.
+    #: None if no trace gives the kinds at the peak.
     at_peak_mib: float | None
 
 
 class CardPart(NamedTuple):
-    #: The class that gives its colour.
+    #: The CSS class that gives its colour.
     tone: str
     label: str
     mib: float
@@ -46,13 +143,13 @@ class CardPart(NamedTuple):
 
 class OutOfMemory(NamedTuple):
     step: FailedStep
-    #: They add up to the card, as far as the report gives its size.
+    #: They add up to the card's memory, if that was recorded.
     parts: list[CardPart]
     #: Whether a resume has got past that step.
     is_past: bool
 
 
-def kind_rows(diagnosis: Diagnosis) -> list[KindRow]:
+def _kind_rows(diagnosis: Diagnosis) -> list[KindRow]:
     at_peak = diagnosis.run.trace.at_peak_mib if diagnosis.run.trace else {}
     has_peak = any(at_peak.get(kind) for kind in TRACED_KINDS)
     return [
@@ -63,7 +160,7 @@ def kind_rows(diagnosis: Diagnosis) -> list[KindRow]:
 
 
 def out_of_memory(diagnosis: Diagnosis) -> OutOfMemory | None:
-    """Of the rank that the finding is about."""
+    """The failed step of the rank that the out-of-memory finding is about."""
     finding = diagnosis.findings.get("out-of-memory")
     if finding is None:
         return None
@@ -82,12 +179,12 @@ def _card_parts(step: FailedStep) -> list[CardPart]:
     return [part for part in parts if part.mib > 0]
 
 
-_FATAL_FINDINGS = {"failed": "Failed", "killed": "Killed", "stalled": "Stalled", "out-of-memory": "Out of memory"}
+# The top of the page: how the run ended, and its main figures
 
 
 class Banner(NamedTuple):
     label: str
-    #: The class that gives its colour.
+    #: The CSS class that gives its colour.
     tone: str
 
 
@@ -97,12 +194,12 @@ class Tile(NamedTuple):
     detail: str
     #: From 0 to 1, for a figure that has a ceiling.
     fill: float | None = None
-    #: The class that colours a figure which is the fault itself.
+    #: The CSS class for a figure that is itself the fault.
     tone: str = ""
 
 
-def banner_of(diagnosis: Diagnosis) -> Banner | None:
-    """None for a run that finished, and for one whose files do not say."""
+def _banner(diagnosis: Diagnosis) -> Banner | None:
+    """None for a run that finished, and for one whose files cannot record an end."""
     fatal = [
         _FATAL_FINDINGS[rule]
         for rule, finding in diagnosis.findings.items()
@@ -118,11 +215,12 @@ def banner_of(diagnosis: Diagnosis) -> Banner | None:
     return None
 
 
-def tiles_of(diagnosis: Diagnosis, oom: OutOfMemory | None) -> list[Tile]:
+def _tiles(diagnosis: Diagnosis, oom: OutOfMemory | None) -> list[Tile]:
     summary = diagnosis.summary
     shown = {name: FIGURES[name].show(value) for name, value in summary.items()}
 
     def detail(**templates: str) -> str:
+        """Fill in the first template whose figure the run has."""
         return next((form.format(shown[name]) for name, form in templates.items() if name in shown), "")
 
     tiles = []
@@ -133,12 +231,13 @@ def tiles_of(diagnosis: Diagnosis, oom: OutOfMemory | None) -> list[Tile]:
         second = "".join(f"{shown[name]} {FIGURES[name].label.lower()}" for name in rates[1:2])
         tiles.append(Tile(FIGURES[rates[0]].label, shown[rates[0]], second))
     if "mfu" in summary:
-        of_peak = f"{shown['tflops'].split()[0]} of " if "tflops" in shown and "peak_tflops" in shown else ""
-        if of_peak and shown["tflops"].split()[1] != shown["peak_tflops"].split()[1]:
-            of_peak = f"{shown['tflops']} of "
+        of_peak = detail(peak_tflops="{}")
+        if of_peak and "tflops" in shown:
+            number, unit = shown["tflops"].split()
+            of_peak = f"{number} of {of_peak}" if of_peak.endswith(unit) else f"{number} {unit} of {of_peak}"
         label = "MFU, measured peak" if diagnosis.run.description.flops.peak_source == "measured" else "MFU"
         label += " (too high to be right)" * (summary["mfu"] > 1)
-        tiles.append(Tile(label, shown["mfu"], of_peak + detail(peak_tflops="{}"), summary["mfu"]))
+        tiles.append(Tile(label, shown["mfu"], of_peak, summary["mfu"]))
     elif "tflops" in summary:
         tiles.append(Tile("Model compute", shown["tflops"], "no known peak"))
     if "batch_ms" in summary:
@@ -161,6 +260,8 @@ def tiles_of(diagnosis: Diagnosis, oom: OutOfMemory | None) -> list[Tile]:
     return tiles
 
 
+# Code in sentences, which the page sets in another font
+
 # Each pattern is tried only where a word starts, or a long word would take time that grows with the square of its
 # length.
 _WORD_START = r"(?<![\w.])"
@@ -176,16 +277,16 @@ class TextPiece(NamedTuple):
 
 
 class CodeFinder:
-    """Splits text into pieces. The template escapes both kinds."""
+    """Splits a sentence into pieces of code and of plain text. The template escapes both."""
 
     def __init__(self, names: Iterable[str]) -> None:
-        """`names` are the run's own: its modules, and the places in its code."""
+        """`names` are the run's modules, and places in the user's code."""
         # A name in brackets, such as "(optimizer)", stands for work that belongs to no module.
         usable = {name for name in names if 0 < len(name) <= LONGEST_NAME and not name.startswith("(")}
         self._names = sorted(usable, key=lambda name: (-len(name), name))
 
     def in_statement(self, text: str) -> list[TextPiece]:
-        """Only names count here, since the rest may be the message of the user's exception."""
+        """Only known names count as code here, since the text may quote the message of the user's exception."""
         names = self._names_in(text)
         return _split(text, f"{_WORD_START}(?:{'|'.join(names)})") if names else [TextPiece(text, False)]
 
@@ -194,9 +295,10 @@ class CodeFinder:
         return [TextPiece(piece.text.strip("`"), True) if piece.is_code else piece for piece in pieces]
 
     def _names_in(self, text: str) -> list[str]:
-        """A module may be called `model` or `memory`, so a plain word counts only where a module's name would stand.
+        """A pattern for each name in the text.
 
-        That is after "in", "of" or "each", or before a figure in brackets.
+        A module may be called `model` or `memory`, so a plain word counts only where a module's name would stand:
+        after "in", "of" or "each", or before a figure in brackets.
         """
         place = r"(?:(?<=\b[Ii]n )|(?<=\bof )(?<!out of )|(?<=\beach )|(?=\w+ \([\d<]))"
         return [place * name.isalpha() + re.escape(name) + _WORD_END for name in self._names if name in text]
@@ -206,80 +308,7 @@ def _split(text: str, pattern: str) -> list[TextPiece]:
     return [TextPiece(piece, number % 2 == 1) for number, piece in enumerate(re.split(f"({pattern})", text)) if piece]
 
 
-_MOST_RANKS = 8
-#: In the order in which they run.
-_SCRIPTS = ("modules.js", "figures.js", "charts.js")
-
-
-def write_page(diagnosis: Diagnosis, target: str) -> None:
-    path = Path(os.path.expanduser(target))
-    if path.name == CSV or is_run_file(path.name) or os.path.realpath(path) == os.path.realpath(diagnosis.run.path):
-        raise ReportError(f"The page {target} would replace a run's own file or folder. Name a new .html file.")
-    page = render_page(diagnosis)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(page, encoding="utf-8", errors="backslashreplace")
-    except OSError as error:
-        raise ReportError(f"Cannot write {target}: {error.strerror or error}.") from None
-
-
-def render_page(diagnosis: Diagnosis) -> str:
-    try:
-        import jinja2
-        from plotly.offline import get_plotlyjs
-    except ImportError as error:
-        raise ReportError(f"The page needs two more packages: pip install plotly jinja2 ({error})") from None
-    environment = jinja2.Environment(
-        loader=jinja2.FunctionLoader(_asset),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters.update(
-        memory=units.memory,
-        percent=units.percent,
-        speedup=units.speedup,
-        duration=units.duration,
-        figure=units.figure,
-    )
-    template = environment.get_template("report.html.j2")
-    content = _content(diagnosis)
-    # Plotly is nearly all of a page's size and of its time to load, so a page with no charts goes without.
-    plotly = [get_plotlyjs()] if has_charts(content["charts"]) else []
-    return template.render(content, style=_asset("report.css"), scripts=[*plotly, *map(_asset, _SCRIPTS)])
-
-
-def _asset(name: str) -> str:
-    return (resources.files("lightning_gpustats._report.render") / "assets" / name).read_text(encoding="utf-8")
-
-
-def _content(diagnosis: Diagnosis) -> dict[str, Any]:
-    run, oom = diagnosis.run, out_of_memory(diagnosis)
-    started = run.description.started
-    return {
-        "diagnosis": diagnosis,
-        # The page gets shared, and the folders above the run are nobody's business.
-        "run_name": "/".join(run.path.resolve().parts[1:][-2:]),
-        "notes": [note for note in diagnosis.notes if note != run.choice],
-        "started": time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(started)) if started and started < 2**35 else "",
-        "version": __version__,
-        "code": CodeFinder(_names(diagnosis, oom)),
-        "banner": banner_of(diagnosis),
-        "tiles": tiles_of(diagnosis, oom),
-        "budget": run.time_budget,
-        "split": time_split(diagnosis.summary),
-        "profile": diagnosis.waterfall and page_content(diagnosis.waterfall),
-        "oom": oom,
-        "kinds": kind_rows(diagnosis),
-        "trace": run.trace,
-        "modules": module_table(run, diagnosis.waterfall),
-        "slowest_ranks": _slowest_ranks(diagnosis),
-        "charts": chart_data(run),
-    }
-
-
-def _names(diagnosis: Diagnosis, oom: OutOfMemory | None) -> Iterator[str]:
+def _names_in_findings(diagnosis: Diagnosis, oom: OutOfMemory | None) -> Iterator[str]:
     """The modules and the places in the user's code that a finding may name."""
     run = diagnosis.run
     yield from (module.name for module in (run.profile.modules if run.profile else ()))
@@ -289,9 +318,3 @@ def _names(diagnosis: Diagnosis, oom: OutOfMemory | None) -> Iterator[str]:
     for finding in diagnosis.findings.values():
         named = (finding.evidence.get(field) for field in ("module", "place", "function"))
         yield from (name for name in named if isinstance(name, str))
-
-
-def _slowest_ranks(diagnosis: Diagnosis) -> list[tuple[int, float]]:
-    """Each rank that was ever the slowest, with its share of the windows."""
-    ranks = diagnosis.run.settled_ranks.values(keys.SLOWEST_RANK)
-    return [(rank, times / len(ranks)) for rank, times in Counter(map(int, ranks)).most_common(_MOST_RANKS)]

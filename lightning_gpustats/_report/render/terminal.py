@@ -1,15 +1,33 @@
-"""Lines for a terminal: wrapped, coloured where that is wanted, and with nothing in them that it would obey."""
+"""Output for a terminal or a pipe, laid out by rich: paragraphs, tables and a progress bar.
 
-import os
+Names and paths come from the user's files. They reach rich only as escaped `Text`, so neither rich nor the terminal
+finds markup, emoji codes or control characters in them.
+"""
+
+import contextlib
+import io
+import itertools
 import re
 import shutil
-import textwrap
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
 from typing import TextIO
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+from rich.theme import Theme
 
 _WIDEST = 110
 _NARROWEST = 60
-_BEFORE_UNIT = re.compile(r"(?<=\d) (?=(?:[KMG]iB|[mµ]?s|[kmµ]?J|MHz|W|°C)\b)")
-_STYLES = {"bold": "1", "dim": "2", "critical": "1;31", "warning": "1;33", "info": "1;36", "good": "1;32"}
+_THEME = Theme({"critical": "bold red", "warning": "bold yellow", "info": "bold cyan", "good": "bold green"})
+_SPACE_BEFORE_UNIT = re.compile(r"(?<=\d) (?=(?:[KMG]iB|[mµ]?s|[kmµ]?J|MHz|W|°C)\b)")
+# Rich would break a line even at a no-break space. `printable` escapes this character, so no text contains it.
+_UNBREAKABLE_SPACE = "\ue000"
+#: Work that ends sooner gets no progress bar.
+PROGRESS_AFTER_S = 0.5
 
 
 class OutputError(Exception):
@@ -21,11 +39,12 @@ class OutputError(Exception):
 
 
 def printable(text: str) -> str:
-    """A name or a path may hold escape sequences, line breaks or marks that reverse the text."""
+    """Escape what a terminal would obey: control sequences, line breaks, and the marks that reverse text."""
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
 
 
 def write(stream: TextIO, text: str) -> None:
+    """Write and flush. Rich would raise for a character that the stream cannot encode, and exit on a closed pipe."""
     encoding = getattr(stream, "encoding", None) or "utf-8"
     try:
         text.encode(encoding)
@@ -39,42 +58,99 @@ def write(stream: TextIO, text: str) -> None:
 
 
 class Screen:
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
-        is_terminal = stream.isatty()
-        self._is_coloured = is_terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    """Collects lines, and gives them as the text to write to `stream`. Without a stream, the text is plain.
+
+    A style is "bold", "dim", "good" or a finding's severity.
+    """
+
+    def __init__(self, stream: TextIO | None = None) -> None:
+        is_terminal = stream is not None and stream.isatty()
         self._width = max(_NARROWEST, min(_WIDEST, shutil.get_terminal_size().columns)) if is_terminal else _WIDEST
-        self._lines: list[str] = []
+        self._console = Console(
+            file=io.StringIO(), width=self._width, force_terminal=is_terminal, force_jupyter=False, theme=_THEME
+        )
+        self._lines: list[Text] = []
 
     def paragraph(self, text: str, *, label: str = "", style: str = "", label_style: str = "") -> None:
-        """Wrapped text, hanging to the right of `label`. Long words stay whole, so that paths can be copied."""
-        label = printable(label)
-        width = max(20, self._width - len(label))
-        # `printable` leaves no NUL, so one can stand for the space that keeps a number with its unit.
-        text = _BEFORE_UNIT.sub("\0", printable(text))
-        lines = textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False)
-        for number, line in enumerate(lines):
-            margin = " " * len(label) if number else self._styled(label, label_style)
-            self._lines.append(margin + self._styled(line.replace("\0", " "), style))
+        """Add wrapped text that hangs to the right of `label`. Empty text adds nothing, not even the label."""
+        margin = Text.assemble((printable(label), label_style))
+        for line in self._wrap(printable(text), self._width - margin.cell_len):
+            self._lines.append(Text.assemble(margin, (line, style)))
+            margin = Text(" " * margin.cell_len)
 
-    def table(self, rows: list[list[str]], *, right: range = range(0), styles: list[str] | None = None) -> None:
-        """`right` holds the columns that are aligned to the right, and `styles` a style for each row."""
-        rows = [list(map(printable, row)) for row in rows]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        for row, style in zip(rows, styles or [""] * len(rows), strict=True):
-            cells = (c.rjust(widths[i]) if i in right else c.ljust(widths[i]) for i, c in enumerate(row))
-            self._lines.append(self._styled("  ".join(cells).rstrip(), style))
+    def _wrap(self, text: str, width: int) -> Iterator[str]:
+        """Rich would split a word that is longer than a line. Here it stays whole, so that a path can be copied."""
+        words = _SPACE_BEFORE_UNIT.sub(_UNBREAKABLE_SPACE, text).split(" ")
+        for is_too_long, group in itertools.groupby(words, lambda word: cell_len(word) > width):
+            lines = list(group)
+            if not is_too_long:
+                lines = [line.plain.rstrip() for line in Text(" ".join(lines).strip()).wrap(self._console, width)]
+            yield from (line.replace(_UNBREAKABLE_SPACE, " ") for line in lines if line)
+
+    def table(
+        self, heading: Sequence[str], rows: Sequence[Sequence[str]], *, right: range, styles: Sequence[str] = ()
+    ) -> None:
+        """Add a table, unless it has no rows. A heading, if there is one, comes after a blank line.
+
+        Args:
+            right: The columns that are aligned to the right.
+            styles: A style for each row.
+        """
+        if not rows:
+            return
+        columns = [Column(justify="right" if index in right else "left") for index in range(len(rows[0]))]
+        table = Table.grid(*columns, padding=(0, 2))
+        if heading:
+            self.gap()
+            table.add_row(*(Text(printable(cell)) for cell in heading), style="bold")
+        for row, style in itertools.zip_longest(rows, styles):
+            table.add_row(*(Text(printable(cell)) for cell in row), style=style)
+        # A table that is wider than the terminal runs over, since to squeeze it would cut names and figures.
+        for segments in self._console.render_lines(table, self._console.options.update_width(2**30), pad=False):
+            line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+            line.rstrip()
+            self._lines.append(line)
 
     def gap(self) -> None:
+        """Add a blank line, but never two in a row."""
         if self._lines and self._lines[-1]:
-            self._lines.append("")
+            self._lines.append(Text())
 
-    @property
-    def text(self) -> str:
-        return "\n".join(self._lines).rstrip() + "\n"
+    def render(self, *, clears: bool = False) -> str:
+        """Return the text. If it `clears`, it replaces what a terminal shows."""
+        text = Text("\n").join(self._lines)
+        text.rstrip()
+        with self._console.capture() as capture:
+            if clears:
+                self._console.clear()
+            # Under NO_COLOR, rich would still write the codes for bold and dim.
+            self._console.print(Text(text.plain) if self._console.no_color else text, soft_wrap=True)
+        return capture.get()
 
-    def show(self) -> None:
-        write(self._stream, self.text)
 
-    def _styled(self, text: str, style: str) -> str:
-        return f"\x1b[{_STYLES[style]}m{text}\x1b[0m" if self._is_coloured and style and text else text
+@contextlib.contextmanager
+def progress_bar(description: str) -> Iterator[Callable[[float], None] | None]:
+    """Yield a function that takes the fraction of the work that is done, or None if stderr is not a terminal.
+
+    The bar appears on stderr once the work has proved slow, and is erased as the block ends.
+    """
+    if sys.stderr is None or not sys.stderr.isatty() or not (console := Console(stderr=True)).is_interactive:
+        yield None
+        return
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
+    progress = Progress(*columns, console=console, transient=True, redirect_stdout=False, redirect_stderr=False)
+    task = progress.add_task(printable(description), total=1)
+    show_at = time.monotonic() + PROGRESS_AFTER_S
+
+    def advance(fraction: float) -> None:
+        # The work may go on after its last call, and rich would stop the clock of a task that is complete.
+        progress.update(task, completed=min(fraction, 0.99))
+        if time.monotonic() >= show_at:
+            progress.start()
+
+    try:
+        yield advance
+    finally:
+        progress.stop()

@@ -1,4 +1,4 @@
-// Draws the charts of figures.js, and runs them by mouse, finger and keyboard, in both themes and on paper.
+// Draws the charts of figures.js in both themes and on paper, and handles the mouse, touch and the keyboard.
 "use strict";
 
 const CONFIG = { displayModeBar: false, showTips: false, doubleClick: false, showAxisDragHandles: false };
@@ -26,7 +26,7 @@ class Axis {
     return [this.positions[this.first], this.positions[this.last]];
   }
 
-  // Shows `span` gaps between points, from the point with the index `first`, or as near to that as there are points.
+  // Shows the points from the index `first` to `first + span`, moved and narrowed to stay within the data.
   show(first, span) {
     const end = this.positions.length - 1;
     span = clamp(span, 1, end);
@@ -82,10 +82,10 @@ class Chart {
     Plotly.react(this.element, { ...this.kind.figure({ range: this.axis.range, width, height }), config: CONFIG });
   }
 
-  // Plotly gives an element its `on` as it first draws in it.
+  // Call this after `draw`, since an element has no `on` method until Plotly has drawn in it.
   listen() {
     const { element, axis } = this;
-    // Plotly would take a swipe for a zoom. If it never hears of the touch, the page scrolls and a tap is a click.
+    // Plotly would take a swipe for a zoom. If the touch never reaches it, the page scrolls and a tap is a click.
     element.addEventListener("touchstart", (event) => event.stopPropagation(), { capture: true, passive: true });
     element.on("plotly_relayout", (change) => {
       if ("xaxis.range[0]" in change) axis.zoomTo(change["xaxis.range[0]"], change["xaxis.range[1]"]);
@@ -109,7 +109,7 @@ class Chart {
     return position;
   }
 
-  // The point that was last pointed at in any chart of this axis, or else the first that shows.
+  // The point that was last pointed at in any chart of this axis, or else the first one in view.
   indexInView() {
     const from = clamp(this.axis.cursor ?? 0, ...this.axis.range);
     const index = this.kind.positions.findIndex((position) => position >= from);

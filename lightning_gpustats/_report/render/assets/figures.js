@@ -8,7 +8,7 @@ const SERIES_COUNT = 8;
 // Plotly reads a little HTML in labels, so a name has to be escaped to stay a name.
 const plain = (text) => text.replace(/[&<>%]/g, (character) => `&#${character.charCodeAt(0)};`);
 
-// A variable holds both themes' values; only a property that uses it resolves to one.
+// A CSS variable holds both themes' colours, so the current one is read from an element that uses the variable.
 function colour(name, opacity = 1) {
   const probe = document.body.appendChild(document.createElement("i"));
   probe.style.color = `var(--${name})`;

@@ -1,4 +1,4 @@
-// Runs the tree of modules: opening and closing, sorting, filtering, and repeats together or apart.
+// The controls of the module table: opening and closing rows, sorting, filtering, and grouping repeated modules.
 "use strict";
 
 // The rows come with each parent before its descendants.
