@@ -22,8 +22,8 @@ from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy
 from benchmarks.architectures import ARCHITECTURES, PLAIN
 from benchmarks.harness import SIMULATED, keep_quiet
 from benchmarks.on_the_card import measured_peak, quick_estimate
-from lightning_gpustats._estimate.copies import map_tensors
-from lightning_gpustats._estimate.repeated import repeated_blocks
+from lightning_gpustats._estimate.fake_tensors import map_tensors
+from lightning_gpustats._estimate.runner import repeated_blocks
 from lightning_gpustats._format.memory import CUDA_CONTEXT_MIB
 from lightning_gpustats._format.units import MIB
 

@@ -18,7 +18,7 @@ from torch.nn import functional
 from benchmarks import architectures
 from benchmarks.architectures import Task, classify, labelled, own_loss
 from benchmarks.harness import keep_quiet
-from lightning_gpustats._estimate.rehearsal import Rehearser
+from lightning_gpustats._estimate.runner import DryRunner
 from lightning_gpustats._estimate.settings import checked_card, checked_settings
 from lightning_gpustats._estimate.verdict import judge
 from lightning_gpustats._format.units import MIB
@@ -38,9 +38,9 @@ class Row(NamedTuple):
     precision: str = "32-true"
     accumulation: int = 1
 
-    def rehearse(self) -> tuple[Any, Any]:
+    def dry_run(self) -> tuple[Any, Any]:
         settings = checked_settings(checked_card(self.gpu, None), self.precision, "auto", 1, self.accumulation)
-        return Rehearser(self.build, self.batch, settings.card).rehearse(settings).tape, settings
+        return DryRunner(self.build, self.batch, settings.card).run(settings).history, settings
 
 
 class OwnLoop(pl.LightningModule):
@@ -254,7 +254,7 @@ def check_timm() -> bool:
         cells = []
         for size, wrong in ((ran, "no"), (failed, "yes")):
             row = Row(name, functools.partial(build, name), labelled(3, side, side)(size), gpu="RTX 3090")
-            verdict = judge(*row.rehearse())
+            verdict = judge(*row.dry_run())
             is_right &= verdict.fits != wrong
             low, high = (nbytes / GIB for nbytes in verdict.needed_bytes)
             cells.append(
@@ -268,7 +268,7 @@ def errors_of(title: str, rows: Iterator[Row], figure: str) -> list[float]:
     print(f"\n{title}")
     errors = []
     for row in rows:
-        usage = replay(row.rehearse()[0].requests(1, with_allowances=False))
+        usage = replay(row.dry_run()[0].requests(1, with_allowances=False))
         estimate = getattr(usage, figure)
         errors.append(estimate / row.published_bytes - 1)
         figures = f"{estimate / MIB:9,.1f} MiB, published {row.published_bytes / MIB:9,.1f}"

@@ -17,7 +17,7 @@ from benchmarks.architectures import ARCHITECTURES
 from benchmarks.harness import keep_quiet
 from benchmarks.on_the_card import empty_the_card, measured_peak
 from lightning_gpustats._estimate.estimate import find_largest_batch
-from lightning_gpustats._estimate.rehearsal import Rehearser
+from lightning_gpustats._estimate.runner import DryRunner
 from lightning_gpustats._estimate.settings import checked_card, checked_settings
 from lightning_gpustats._estimate.verdict import judge
 from lightning_gpustats._format.units import MIB
@@ -51,19 +51,19 @@ def faults_in(
     card = checked_card(None, None)._replace(memory_bytes=round(gib * 1024 * MIB))
     settings = checked_settings(card, precision, "auto", 1, accumulation)
 
-    def rehearse(size: int) -> Any:
-        rehearser = Rehearser(built(name), architecture.batch(size), card)
-        return rehearser, rehearser.rehearse(settings)
+    def dry_run(size: int) -> Any:
+        runner = DryRunner(built(name), architecture.batch(size), card)
+        return runner, runner.run(settings)
 
     def runs(size: int) -> bool:
         module, batch = copy.deepcopy(built(name)), architecture.batch(size)
         return measured_peak(module, batch, 4, precision=precision, accumulate_grad_batches=accumulation) is not None
 
-    rehearser, rehearsal = rehearse(architecture.batch_size)
-    largest = find_largest_batch(rehearser, settings, rehearsal, [])
+    runner, run = dry_run(architecture.batch_size)
+    largest = find_largest_batch(runner, settings, run, [])
     assert largest
     near = max(1, round(share_of_largest * largest))
-    near_fits, beyond = judge(rehearse(near)[1].tape, settings).fits, -(-5 * largest // 4)
+    near_fits, beyond = judge(dry_run(near)[1].history, settings).fits, -(-5 * largest // 4)
     shrink_card_to(gib)
     try:
         faults = {

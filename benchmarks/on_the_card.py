@@ -6,10 +6,9 @@ from typing import Any
 import lightning.pytorch as pl
 import torch
 
-from lightning_gpustats._estimate.limits import verdict_on
-from lightning_gpustats._estimate.rehearsal import Rehearser
+from lightning_gpustats._estimate.runner import DryRunner
 from lightning_gpustats._estimate.settings import checked_card, checked_settings
-from lightning_gpustats._estimate.verdict import Verdict
+from lightning_gpustats._estimate.verdict import Verdict, verdict_on
 
 STEPS = 6
 
@@ -88,4 +87,4 @@ def quick_estimate(
 ) -> Verdict:
     """`estimate_memory` without the largest batch and the alternatives, which take most of its time."""
     settings = checked_settings(checked_card(gpu, memory_gib), precision, strategy, devices, accumulate_grad_batches)
-    return verdict_on(Rehearser(module, batch, settings.card, val_batch, callbacks).first_rehearsal(settings), settings)
+    return verdict_on(DryRunner(module, batch, settings.card, val_batch, callbacks).run_first(settings), settings)

@@ -3,10 +3,16 @@
 import argparse
 import contextlib
 import importlib.util
+import itertools
 import sys
 import warnings
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
 
 from lightning_gpustats._report.errors import ReportError
 
@@ -23,10 +29,10 @@ def estimate_target(options: argparse.Namespace) -> "MemoryEstimate":
 
     # These import torch, which takes seconds, so a mistyped name is refused first.
     from lightning_gpustats._estimate.estimate import estimate_with
-    from lightning_gpustats._estimate.isolation import read_only
-    from lightning_gpustats._estimate.rehearsal import Rehearser, build_hollow
+    from lightning_gpustats._estimate.files import read_only
+    from lightning_gpustats._estimate.isolation import SharedState
+    from lightning_gpustats._estimate.runner import DryRunner, build_with_fake_tensors
     from lightning_gpustats._estimate.settings import checked_card, checked_settings
-    from lightning_gpustats._estimate.shared_state import SharedState
 
     # What Lightning's own code does that torch has deprecated is no matter for the command's user.
     warnings.filterwarnings("ignore", category=FutureWarning, module=r"(pytorch_)?lightning\.")
@@ -36,11 +42,28 @@ def estimate_target(options: argparse.Namespace) -> "MemoryEstimate":
             card, options.precision, options.strategy, options.devices, options.accumulate_grad_batches
         )
         # What the user's code prints must not spoil the JSON.
-        with contextlib.redirect_stdout(sys.stderr), read_only(SharedState()):
-            module, batch, more = _unpacked(build_hollow(_load(Path(file), name), card), name)
-            return estimate_with(Rehearser(module, batch, card, **more), settings)
+        with _progress_line() as show, contextlib.redirect_stdout(sys.stderr), read_only(SharedState().open_files):
+            show("Building the module")
+            module, batch, more = _unpacked(build_with_fake_tensors(_load(Path(file), name), card), name)
+            runner, numbers = DryRunner(module, batch, card, **more), itertools.count(1)
+            runner.on_start = lambda purpose: show(f"Dry run {next(numbers)}: {purpose}")
+            return estimate_with(runner, settings)
     except (TypeError, ValueError) as error:
         raise ReportError(str(error)) from error
+
+
+@contextlib.contextmanager
+def _progress_line() -> Iterator[Callable[[str], None]]:
+    """Gives a function that rewrites one line on stderr, if that is a terminal. The line is erased at the end."""
+    # What the user's code prints goes above the line, through this console, which must not take it for markup.
+    console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    if sys.stderr is None or not (sys.stderr.isatty() and console.is_interactive):
+        yield lambda text: None
+        return
+    # There is no refresh thread. It would run outside the estimate's guard, and a loader's worker that was forked
+    # while it held the console's lock would hang at its first print.
+    with Live(Text(), console=console, auto_refresh=False, transient=True, redirect_stdout=False) as live:
+        yield lambda text: live.update(Text(text, no_wrap=True, overflow="ellipsis"), refresh=True)
 
 
 def _unpacked(built: Any, name: str) -> tuple[Any, Any, dict[str, Any]]:

@@ -215,7 +215,9 @@ def _estimate(options: argparse.Namespace) -> int:
     from lightning_gpustats._cli.estimate import estimate_target
 
     estimate = estimate_target(options)
-    _print(options, estimate.to_dict, estimate._show)
+    from lightning_gpustats._estimate.result import show_estimate  # It imports torch, so bad names are refused first.
+
+    _print(options, estimate.to_dict, partial(show_estimate, estimate))
     return OK
 
 

@@ -1,4 +1,4 @@
-"""Finds the branches that training on a card would take and a rehearsal does not, by reading the lines that run."""
+"""Finds the branches that training on a card would take and a dry run does not, by reading the lines that run."""
 
 import linecache
 import re
@@ -14,7 +14,7 @@ from lightning_gpustats._core.stacks import is_users_module, library_file, modul
 
 TESTS_THE_DEVICE = re.compile(r"""\.(is_cuda|on_gpu)\b|\.type\s*(==|!=|in)\s*\(?["'](cuda|cpu)""")
 LOOKS_FOR_A_CARD = re.compile(r"\bcuda\.is_available\(")
-#: A line that compares a counter, or renames it. The first steps follow both branches of `step % n == 0`.
+#: A line that compares a counter or renames it. `step % n == 0` is left out, as the first steps follow both branches.
 WAITS_FOR_LATER = re.compile(
     r"^(?=.*(<|(?<!-)>|[=!]=|\b(if|elif|while)\b)|\s*\w+\s*=\s[\w.]+\s*$)"
     r".*\b(global_step|current_epoch|batch_idx)\b(?!\s*(%\s*[\w.]+\s*[=!]|=)=\s*0\b)"
@@ -29,7 +29,7 @@ _PLUMBING = ("lightning_gpustats.", "torch.overrides", "torch._compile", "torch.
 
 
 def _statement(file: str, line: int) -> str:
-    """Without its comment, and empty if it is harmless."""
+    """The text of a line without its comment, or nothing if the line is harmless."""
     this, following = (linecache.getline(file, number).partition("#")[0] for number in (line, line + 1))
     return "" if _IS_HARMLESS.search(this + following if this.rstrip().endswith(":") else this) else this
 

@@ -1,33 +1,40 @@
 """`estimate_memory`, which works in three stages.
 
-1. A Trainer rehearses a few steps on hollow tensors (`rehearsal.py`). Operators only allocate their results, apart from
-   small ones with known inputs, such as masks and positions, which are computed. A value that the step reads and that
-   is not known is made up, and a second rehearsal with other values shows whether any shape depends on it.
+1. In a dry run, a Trainer takes a few steps on fake tensors (`runner.py`). Operators only allocate their results, apart
+   from small ones with known inputs, such as masks and positions, which are computed (`modes.py`). A value that the
+   step reads and that is not known is made up, and a dry run with other values shows whether shapes depend on it.
 2. Meanwhile autocast, attention, dropout, recurrent cells and foreach optimizers behave as they would on that card
-   (`as_on_cuda.py`). Kernels' working memory is added (`scratch.py`), and so are DDP's buckets and FSDP's gathers
-   (`parallel.py`).
+   (`as_on_cuda.py`). Kernels' working memory is added (`operator_memory.py`), and so are DDP's buckets and FSDP's
+   gathers (`parallel.py`).
 3. The recorded requests are replayed through a model of torch's caching allocator (`verdict.py`).
 
-`largest_batch.py` and `alternatives.py` then rehearse again, with other settings. All the while, `isolation.py` keeps
-the user's files and caches as they are.
+More dry runs, with other settings, then find the largest batch and the alternatives. All the while, `files.py` and
+`isolation.py` keep the user's files and caches as they are.
 """
 
 from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from lightning_gpustats._estimate.alternatives import alternatives
-from lightning_gpustats._estimate.errors import NoEstimate
-from lightning_gpustats._estimate.isolation import contained
-from lightning_gpustats._estimate.largest_batch import largest_batch
-from lightning_gpustats._estimate.limits import assumptions, uncovered, verdict_on
-from lightning_gpustats._estimate.rehearsal import Rehearsal, Rehearser
-from lightning_gpustats._estimate.result import BlockMemory, MemoryEstimate
+from lightning_gpustats._estimate.isolation import SharedState
+from lightning_gpustats._estimate.record import DryRun, NoEstimate
+from lightning_gpustats._estimate.result import Alternative, BlockMemory, MemoryEstimate
+from lightning_gpustats._estimate.runner import DryRunner, repeated_blocks
 from lightning_gpustats._estimate.settings import Settings, checked_card, checked_settings
-from lightning_gpustats._estimate.shared_state import SharedState
-from lightning_gpustats._estimate.verdict import Verdict, judge
+from lightning_gpustats._estimate.verdict import Verdict, assumptions, judge, uncovered, verdict_on
 from lightning_gpustats._format.blocks import group_repeats, with_children_included
 from lightning_gpustats._format.memory import MEMORY_KINDS
+from lightning_gpustats._report.fit import has_bfloat16
+
+_CARD_COUNTS = (2, 4, 8, 16, 32, 64)
+#: The search for the largest batch ends when it is known to within this share.
+_TOLERANCE = 0.02
+#: One try of the search multiplies the batch size by at most this.
+_LARGEST_STEP = 64
+_LARGEST_SIZE = 2**31
+#: The allocator's gaps usually leave the answer a little short of a full card.
+_LIKELY_LOAD = 0.9
 
 
 def estimate_memory(
@@ -77,48 +84,57 @@ def estimate_memory(
             names the line.
     """
     settings = checked_settings(checked_card(gpu, memory_gib), precision, strategy, devices, accumulate_grad_batches)
-    with contained(SharedState(module, callbacks)):
-        return estimate_with(Rehearser(module, batch, settings.card, val_batch, callbacks), settings)
+    with SharedState(module, callbacks).protected():
+        return estimate_with(DryRunner(module, batch, settings.card, val_batch, callbacks), settings)
 
 
-def estimate_with(rehearser: Rehearser, settings: Settings) -> MemoryEstimate:
-    rehearsal = rehearser.first_rehearsal(settings)
-    verdict = verdict_on(rehearsal, settings)
-    gaps = list(uncovered(rehearsal))
-    limits = [*gaps, *assumptions(rehearsal, settings)]
-    largest = find_largest_batch(rehearser, settings, rehearsal, limits)
-    changes = alternatives(rehearser, settings, rehearsal, largest, limits)
+def estimate_with(runner: DryRunner, settings: Settings) -> MemoryEstimate:
+    run = runner.run_first(settings)
+    verdict = verdict_on(run, settings)
+    gaps = list(uncovered(run))
+    limits = [*gaps, *assumptions(run, settings, validates=runner.validates)]
+    largest = find_largest_batch(runner, settings, run, limits)
+    changes = _alternatives(runner, settings, run, largest, limits)
     if gaps and largest:
         limits.append(f"The largest batch is unknown. What is counted would fit up to a batch of {largest:,}.")
         largest = None
     kinds = dict.fromkeys(MEMORY_KINDS, 0)
     for key, nbytes in verdict.at_peak.items():
-        kinds[rehearsal.tape.allocations[key].kind] += nbytes
+        kinds[run.history.allocations[key].kind] += nbytes
     return MemoryEstimate(
         gpu=settings.card.name,
         capacity_bytes=settings.card.memory_bytes,
-        batch_size=rehearser.batch_size,
+        batch_size=runner.batch_size,
         peak_bytes=verdict.peak_bytes,
         needed_bytes=verdict.needed_bytes,
         fits=verdict.fits,
         max_batch_size=largest,
         kinds=kinds,
-        modules=_blocks(rehearsal, verdict),
+        modules=_blocks(run, verdict),
         alternatives=changes,
         limits=limits,
         uncovered=gaps,
     )
 
 
-def find_largest_batch(rehearser: Rehearser, settings: Settings, given: Rehearsal, limits: list[str]) -> int | None:
-    """Where even the given batch leaves memory uncovered, it goes by what is counted."""
+def _blocks(run: DryRun, verdict: Verdict) -> list[BlockMemory]:
+    own = Counter(dict.fromkeys(run.classes, 0))
+    for key, nbytes in verdict.at_peak.items():
+        own[run.history.allocations[key].owner] += nbytes
+    del own[""]
+    blocks = group_repeats(with_children_included(own.items()), run.classes)
+    return [BlockMemory(block.name, block.repeats, int(block.total)) for block in blocks if block.total]
+
+
+def find_largest_batch(runner: DryRunner, settings: Settings, given: DryRun, limits: list[str]) -> int | None:
+    """If even the given batch leaves some memory uncounted, the search goes by the memory that is counted."""
     unknown = "The largest batch is unknown"
-    if rehearser.batch_size is None:
+    if runner.batch_size is None:
         limits.append(f"{unknown}, because the batch has no tensor in a list, tuple, mapping or dataclass.")
         return None
-    if others := sorted(set(rehearser.first_dimensions) - {rehearser.batch_size}):
+    if others := sorted(set(runner.first_dimensions) - {runner.batch_size}):
         limits.append(
-            f"The batch size is taken to be {rehearser.batch_size:,}. Tensors with another first dimension, such as "
+            f"The batch size is taken to be {runner.batch_size:,}. Tensors with another first dimension, such as "
             f"{others[0]:,}, are taken not to grow with it."
         )
 
@@ -126,15 +142,15 @@ def find_largest_batch(rehearser: Rehearser, settings: Settings, given: Rehearsa
 
     def verdict_at(size: int) -> Verdict:
         try:
-            rehearsal = rehearser.rehearse(replace(settings, batch_size=size))
-            return judge(rehearsal.tape, settings) if is_partial else verdict_on(rehearsal, settings)
+            run = runner.run(replace(settings, batch_size=size), f"a batch of {size:,}")
+            return judge(run.history, settings) if is_partial else verdict_on(run, settings)
         except NoEstimate:
             if size > 1:
                 raise
             return verdict_at(2)  # Batch normalisation refuses a single sample.
 
     try:
-        largest = largest_batch(verdict_at, rehearser.batch_size, judge(given.tape, settings))
+        largest = _search(verdict_at, runner.batch_size, judge(given.history, settings))
     except NoEstimate as error:
         limits.append(f"{unknown}, because the step fails with another first dimension. {error}")
         return None
@@ -143,10 +159,104 @@ def find_largest_batch(rehearser: Rehearser, settings: Settings, given: Rehearsa
     return largest
 
 
-def _blocks(rehearsal: Rehearsal, verdict: Verdict) -> list[BlockMemory]:
-    own = Counter(dict.fromkeys(rehearsal.classes, 0))
-    for key, nbytes in verdict.at_peak.items():
-        own[rehearsal.tape.allocations[key].owner] += nbytes
-    del own[""]
-    blocks = group_repeats(with_children_included(own.items()), rehearsal.classes)
-    return [BlockMemory(block.name, block.repeats, int(block.total)) for block in blocks if block.total]
+def _search(verdict_at: Callable[[int], Verdict], size: int, verdict: Verdict) -> int | None:
+    """The largest size that gets `yes`: zero if none does, and None if memory does not grow with the batch.
+
+    Each try is a dry run, so the search interpolates to need few.
+    """
+    loads = {size: verdict.load}
+    fitting, failing = (size, None) if verdict.fits == "yes" else (0, size)
+    while failing is None or failing - fitting > max(1, _TOLERANCE * fitting):
+        if fitting >= _LARGEST_SIZE:
+            return None
+        size = _next_try(loads, fitting, failing)
+        verdict = verdict_at(size)
+        loads[size] = verdict.load
+        fitting, failing = (size, failing) if verdict.fits == "yes" else (fitting, size)
+    return fitting
+
+
+def _next_try(loads: dict[int, float], fitting: int, failing: int | None) -> int:
+    if not fitting:
+        return 1
+    if failing is None:
+        smaller = max((size for size in loads if size < fitting), default=0)
+        aimed = _size_at(1.0, smaller, loads.get(smaller, 0.0), fitting, loads[fitting])
+        return int(min(max(aimed, fitting * 1.05) + 1, fitting * _LARGEST_STEP))
+    line = fitting, loads[fitting], failing, loads[failing]
+    if loads[fitting] < _LIKELY_LOAD - 0.05 and loads[failing] > _LIKELY_LOAD + 0.05:
+        aimed = max(_size_at(_LIKELY_LOAD, *line), fitting + (failing - fitting) / _LARGEST_STEP)
+    else:
+        aimed = (fitting + min(failing, _size_at(1.0, *line))) / 2
+    return min(max(round(aimed), fitting + max(1, int(_TOLERANCE * fitting))), failing - 1)
+
+
+def _size_at(load: float, first_size: int, first_load: float, second_size: int, second_load: float) -> float:
+    slope = (second_load - first_load) / (second_size - first_size)
+    return first_size + (load - first_load) / slope if slope > 0 else float("inf")
+
+
+def _alternatives(
+    runner: DryRunner, settings: Settings, given: DryRun, largest_batch: int | None, limits: list[str]
+) -> list[Alternative]:
+    """Each row takes a dry run, but FSDP's rows can share one. A dry run that fails is explained in `limits`."""
+    is_partial = any(uncovered(given))
+
+    def rows_for(change: str, changed: Settings, card_counts: tuple[int, ...] = ()) -> list[Alternative]:
+        verdicts, run = {}, None
+        for count in card_counts or (changed.devices,):
+            on_these_cards = replace(changed, devices=count)
+            try:
+                if run is None or run.has_gathered:  # What is gathered grows with the number of cards.
+                    run = runner.run(on_these_cards, change)
+            except NoEstimate as error:
+                limits.append(f"There is no figure for: {change}. {error}")
+                return []
+            verdicts[count] = verdict_on(run, on_these_cards)
+            if not is_partial:  # Otherwise every row has a reason for getting no `yes` already.
+                limits.extend(f"With {change}: {gap}" for gap in uncovered(run) if gap not in "".join(limits))
+        size = changed.batch_size or runner.batch_size
+        return [Alternative(change, count, size, one.peak_bytes, one.fits) for count, one in verdicts.items()]
+
+    rows = []
+    savings = dict(_savings(settings, given))
+    for change, changed in (*savings.items(), *_smaller_batches(runner, settings, given, largest_batch)):
+        rows += rows_for(change, replace(settings, **changed))
+    if settings.precision != "64-true":
+        block = given.repeated_class
+        sharding = f"FSDP with auto_wrap_policy={{{block}}}" if block and not settings.sharded_apart else "FSDP"
+        sharded = replace(settings, strategy="fsdp", sharded_apart=settings.sharded_apart or repeated_blocks)
+        rows += rows_for(sharding, sharded, _CARD_COUNTS)
+        if savings and not any(row.fits == "yes" for row in rows):
+            for changed in savings.values():
+                sharded = replace(sharded, **changed)
+            changes = ["FSDP", *(change.partition(" of ")[0] for change in savings)]
+            together = rows_for(" and ".join(changes), sharded, _CARD_COUNTS)
+            rows += [row for row in together if row.fits == "yes"][:1] or together[-1:]
+    return rows
+
+
+def _savings(settings: Settings, given: DryRun) -> Iterator[tuple[str, dict[str, Any]]]:
+    if settings.precision == "32-true":
+        precision = "bf16-mixed" if has_bfloat16(settings.card.capability) else "16-mixed"
+        yield f'precision="{precision}"', {"precision": precision}
+    if given.checkpointable and settings.checkpointed is None:
+        checkpointed = {"checkpointed": lambda root: list(map(root.get_submodule, given.checkpointable))}
+        yield f"activation checkpointing of each {given.checkpointable_class}", checkpointed
+
+
+def _smaller_batches(
+    runner: DryRunner, settings: Settings, given: DryRun, largest_batch: int | None
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """These changes keep the number of samples in an optimizer step, and spread them over more batches or cards."""
+    if largest_batch is None or (whole := runner.batch_size) is None:
+        return
+    parts = 2
+    while parts < min(_CARD_COUNTS[-1], whole) and -(-whole // parts) > largest_batch > 0:
+        parts *= 2
+    size = -(-whole // parts)
+    if given.is_automatic and size < whole:
+        accumulation = settings.accumulation * parts
+        yield f"accumulate_grad_batches={accumulation}", {"batch_size": size, "accumulation": accumulation}
+    if settings.strategy != "fsdp":
+        yield "DDP", {"batch_size": size, "strategy": "ddp", "devices": settings.devices * parts}

@@ -1,13 +1,12 @@
 """Stops the user's code from creating, changing or removing a file while it runs for an estimate.
 
-An audit hook hears of whatever Python does to files, and `writers.py` reports what compiled libraries do. Only the
-thread that estimates is stopped, with the threads and the tasks that it starts. A kernel's sandbox would need no list
-of libraries, but it cannot be lifted, and a library's thread pool that started inside would stay shut in for good.
+An audit hook sees whatever Python does to files, and `_torch/writers.py` reports what compiled libraries do. Only the
+thread that estimates is stopped, with the threads and the tasks that it starts. A sandbox in the kernel would need no
+list of libraries, but it cannot be lifted, so a library's thread pool that started inside could never write again.
 """
 
 import contextlib
 import functools
-import multiprocessing
 import os
 import re
 import sys
@@ -15,15 +14,15 @@ import tempfile
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 
 from lightning_gpustats._core.stacks import is_called_from, library_file, module_of, running_line
+from lightning_gpustats._torch import patch, writers
+from lightning_gpustats._torch.estimating import start_method_of
 
 _WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 #: For each audit event that changes files, the positions of their paths among its arguments.
@@ -41,7 +40,11 @@ _ASKING_MODULES = ("platform", "ctypes.util", "uuid")
 _NO_DATABASE_FILE = re.compile(r"^(:memory:)?$|^file:(:memory:|.*[?&](mode=(ro|memory)|immutable=1)\b)")
 _DEVICE = re.compile(r"/dev/(null|tty|std(out|err)|pts/\d+)|\\\\\.\\nul", re.IGNORECASE)
 _SHARED_MEMORY = Path("/dev/shm")
+#: SQLITE_READ, _SELECT, _TRANSACTION, _FUNCTION and _RECURSIVE.
+_READING_ACTIONS = {20, 21, 22, 31, 33}
 
+#: Operators and patches are registered for the whole process, so estimates take turns.
+_ONE_AT_A_TIME = threading.RLock()
 _this_thread = threading.local()
 
 
@@ -63,21 +66,30 @@ def running_guard() -> Guard | None:
 
 
 @contextlib.contextmanager
-def files_guarded() -> Iterator[Guard]:
-    if (guard := running_guard()) is not None:
-        yield guard
-        return
-    _install_hook()
-    tempfile.gettempdir()  # Its first call tries out folders by writing to them.
-    guard = Guard()
-    try:
-        with _under(guard), _passed_on():
+def read_only(open_files: list[Any]) -> Iterator[Guard]:
+    """None of the user's files is written meanwhile, not even through `open_files`. It may be nested."""
+    with _ONE_AT_A_TIME, writers.open_files_wrapped(open_files, _checked_writer, _authorize):
+        if (guard := running_guard()) is not None:
             yield guard
-    finally:
-        guard.is_over = True
+            return
+        _install_hook()
+        tempfile.gettempdir()  # Its first call tries out folders by writing to them.
+        guard = Guard()
+        try:
+            with (
+                writers.libraries_wrapped(_checked_writer),
+                # What a guarded thread starts is guarded too. A forked process inherits the guard by itself.
+                patch.wrapped("start_thread", _start_guarded_thread),
+                patch.wrapped("submit_task", _submit_guarded),
+                patch.wrapped("start_process", _start_only_by_fork),
+                _under(guard),
+            ):
+                yield guard
+        finally:
+            guard.is_over = True
 
 
-def check_change(path: Any) -> None:
+def _check_change(path: Any) -> None:
     """Raise unless this thread may change the file, which is given by its path or its descriptor."""
     if (guard := running_guard()) is None:
         return
@@ -92,17 +104,34 @@ def check_change(path: Any) -> None:
     if all(not allowed.isdisjoint((place, *place.parents)) for place in places):
         return
     if "__pycache__" in named.parts and library_file(str(named)) is None:
-        raise PermissionError  # Python imports the user's module all the same.
-    stop(f"change {named}")
+        raise PermissionError  # Python then imports the user's module without caching its bytecode.
+    _stop(f"change {named}")
 
 
-def stop(attempt: str) -> None:
+def _stop(attempt: str) -> None:
     if (guard := running_guard()) is not None and not _is_a_library_starting():
         guard.stopped.append(running_line())
         raise PermissionError(
             f"An estimate leaves your files alone, so it may not {attempt}. Do that outside the estimate, or write "
             "under self.logger.log_dir."
         )
+
+
+def _checked_writer(file_of: writers.FileOf) -> patch.Wrapper:
+    def check_and_write(write: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if running_guard() is not None:
+            if file_of is None:
+                return None  # A logger's record is dropped.
+            _check_change(file_of(*args, **kwargs))
+        return write(*args, **kwargs)
+
+    return check_and_write
+
+
+def _authorize(action: int, *_: Any) -> int:
+    if action not in _READING_ACTIONS:
+        _stop("change an SQLite database")  # SQLite takes an error as a refusal.
+    return 0
 
 
 @functools.cache
@@ -117,25 +146,25 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
     if event == "open":
         # A descriptor is open already. A folder is what `tempfile` passes before it has picked a name.
         if args[2] & _WRITING_FLAGS and type(args[0]) is not int and not os.path.isdir(args[0]):
-            check_change(args[0])
+            _check_change(args[0])
     elif event == "os.mkdir":
         folder = Path(os.path.realpath(os.fsdecode(args[0])))
         if not folder.exists() and not any(folder in cache.parents for cache in _download_caches()):
-            check_change(args[0])
+            _check_change(args[0])
     elif event in _MAKES_TEMPORARY:
         path = Path(os.path.realpath(os.fsdecode(args[0])))
         if path.parent in (Path(os.path.realpath(tempfile.gettempdir())), _SHARED_MEMORY) and not path.exists():
             guard.temporary.add(path)
     elif event == "sqlite3.connect":
         if not _NO_DATABASE_FILE.search(os.fsdecode(args[0])):
-            check_change(args[0])
+            _check_change(args[0])
     elif event in _STARTS_A_PROGRAM:
         if not is_called_from(lambda module, _: module in _ASKING_MODULES):
-            stop("start a program, whose writes it cannot see")
+            _stop("start a program, whose writes it cannot see")
     # `rmtree` has been checked as a whole, and goes on to name each file relative to its folder.
     elif event == "shutil.rmtree" or not is_called_from(lambda *frame: frame == ("shutil", "rmtree")):
         for position in _CHANGES[event]:
-            check_change(args[position])
+            _check_change(args[position])
 
 
 def _download_caches() -> list[Path]:
@@ -173,34 +202,19 @@ def _inheriting(function: Callable[..., Any], guard: Guard, *, may_outlive: bool
     return guarded
 
 
-@contextlib.contextmanager
-def _passed_on() -> Iterator[None]:
-    """What a guarded thread starts is guarded too. A forked process inherits the guard by itself."""
-    process_class = multiprocessing.process.BaseProcess
-    start_thread, submit, start_process = threading.Thread.start, ThreadPoolExecutor.submit, process_class.start
-
-    def start_guarded_thread(thread: Any) -> None:
-        if (guard := running_guard()) is not None:  # A daemon may be a service that real training goes on to use.
-            thread.run = _inheriting(thread.run, guard, may_outlive=thread.daemon)
-        start_thread(thread)
-
-    def submit_guarded(pool: Any, task: Any, /, *args: Any, **kwargs: Any) -> Any:
-        guard = running_guard()
-        with _under(None):  # The task is guarded, and not the pool's new thread, which will run other tasks too.
-            return submit(pool, task if guard is None else _inheriting(task, guard), *args, **kwargs)
-
-    def start_only_by_fork(process: Any) -> None:
-        if running_guard() is not None and (process._start_method or _default_start_method()) != "fork":
-            stop("spawn a process, whose writes it cannot see. A DataLoader needs num_workers=0 here")
-        start_process(process)
-
-    with (
-        mock.patch.object(threading.Thread, "start", start_guarded_thread),
-        mock.patch.object(ThreadPoolExecutor, "submit", submit_guarded),
-        mock.patch.object(process_class, "start", start_only_by_fork),
-    ):
-        yield
+def _start_guarded_thread(start: Any, thread: Any) -> None:
+    if (guard := running_guard()) is not None:  # A daemon may be a service that real training goes on to use.
+        thread.run = _inheriting(thread.run, guard, may_outlive=thread.daemon)
+    start(thread)
 
 
-def _default_start_method() -> str:
-    return multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+def _submit_guarded(submit: Any, pool: Any, task: Any, /, *args: Any, **kwargs: Any) -> Any:
+    guard = running_guard()
+    with _under(None):  # The task is guarded, and not the pool's new thread, which will run other tasks too.
+        return submit(pool, task if guard is None else _inheriting(task, guard), *args, **kwargs)
+
+
+def _start_only_by_fork(start: Any, process: Any) -> None:
+    if running_guard() is not None and start_method_of(process) != "fork":
+        _stop("spawn a process, whose writes it cannot see. A DataLoader needs num_workers=0 here")
+    start(process)

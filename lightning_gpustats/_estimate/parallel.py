@@ -1,17 +1,16 @@
 """What one card, DDP and FSDP each do with the model's memory. No second process is started."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lightning_gpustats._core.tensors import tensors_in
-from lightning_gpustats._estimate.copies import map_tensors
-from lightning_gpustats._estimate.hollow import Contents, Layout, Provenance, contents_of, hollow_tensor
-from lightning_gpustats._estimate.packages import lightning_of
-from lightning_gpustats._estimate.settings import Settings
-from lightning_gpustats._estimate.tape import Tape
+from lightning_gpustats._estimate.fake_tensors import Contents, Layout, contents_of, fake_tensor, map_tensors
+from lightning_gpustats._estimate.record import AllocationHistory, Provenance
+from lightning_gpustats._estimate.settings import Settings, lightning_of
 from lightning_gpustats._format.units import MIB
 from lightning_gpustats._torch import private
 from lightning_gpustats._torch.autograd import in_backward
@@ -23,10 +22,15 @@ _GATHER_STREAM, _CAST_STREAM, _REDUCE_STREAM = 1, 2, 3
 #: FSDP lets the host run this many units ahead of the card, and their memory cannot be reused until it catches up.
 _UNITS_IN_FLIGHT = 2
 
+#: A module, one of its attributes, and the parameter there.
+_Place = tuple[nn.Module, str, nn.Parameter]
+
 
 class OneCard:
-    def __init__(self, tape: Tape, settings: Settings) -> None:
-        self._tape, self._settings = tape, settings
+    """The dry run's Trainer calls these methods as it goes. A single card needs only the first."""
+
+    def __init__(self, history: AllocationHistory, settings: Settings) -> None:
+        self._history, self._settings = history, settings
 
     def place(self, module: nn.Module) -> None:
         module.to(_CPU)
@@ -64,39 +68,39 @@ class Replicated(OneCard):
         self._trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
         messages = _bucket_sizes([p.nbytes for p in module.parameters()], _BROADCAST_BUCKET, _BROADCAST_BUCKET)
         for first in range(0, len(messages), 2):  # Rank zero's weights are broadcast, two messages at a time.
-            self._tape.borrow(*messages[first : first + 2])
-        self._buckets = [self._tape.allocate(sum(p.nbytes for p in self._trained), kind="gradients")]
+            self._history.borrow(*messages[first : first + 2])
+        self._buckets = [self._history.allocate(sum(p.nbytes for p in self._trained), kind="gradients")]
         if self._settings.gradients_are_buckets:
             for parameter in self._trained:
                 parameter.register_post_accumulate_grad_hook(self._move_into_bucket)
 
     def batch_arrived(self, batch: Any, number: int) -> Any:
         if number == 1 and len(self._buckets) == 1:  # After one step, DDP cuts its one bucket into many.
-            self._tape.release(*self._buckets)
+            self._history.release(*self._buckets)
             sizes = _bucket_sizes([parameter.nbytes for parameter in reversed(self._trained)], _FIRST_BUCKET, _BUCKET)
-            self._buckets = [self._tape.allocate(size, kind="gradients") for size in sizes]
+            self._buckets = [self._history.allocate(size, kind="gradients") for size in sizes]
         return batch
 
     def _move_into_bucket(self, parameter: Tensor) -> None:
-        parameter.grad = _off_tape(Layout.of(parameter))
+        parameter.grad = _unrecorded(Layout.of(parameter))
 
 
-def _off_tape(layout: Layout, contents: Contents | None = None) -> Tensor:
+def _unrecorded(layout: Layout, contents: Contents | None = None) -> Tensor:
     with private.without_dispatch_modes():
-        return hollow_tensor(layout, contents or Contents(Provenance.UNKNOWN))
+        return fake_tensor(layout, contents or Contents(Provenance.UNKNOWN))
 
 
 class _FsdpUnit:
     """The parameters that FSDP flattens, shards and gathers together."""
 
-    def __init__(self, name: str, places: list[tuple[nn.Module, str, nn.Parameter]], dtype: torch.dtype) -> None:
+    def __init__(self, name: str, places: list[_Place], dtype: torch.dtype) -> None:
         self.name, self.places = name, places
         self.parameters = list({id(parameter): parameter for *_, parameter in places}.values())
         self.sizes = [parameter.numel() for parameter in self.parameters]
         self.stored = Layout((sum(self.sizes),), (1,), self.parameters[0].dtype)
-        self.flat = _off_tape(self.stored._replace(dtype=dtype))
+        self.flat = _unrecorded(self.stored._replace(dtype=dtype))
         self.flat.requires_grad_(any(parameter.requires_grad for parameter in self.parameters))
-        #: The gathered copy on the tape, while there is one.
+        #: The key of the gathered copy, while there is one.
         self.gathered: int | None = None
 
     def pieces_of(self, flat: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
@@ -106,35 +110,36 @@ class _FsdpUnit:
     def use_flat_views(self) -> None:
         views = {id(parameter): view for parameter, view in self.pieces_of(self.flat)}
         for module, attribute, parameter in self.places:
-            module._parameters[attribute] = views[id(parameter)]  # type: ignore[assignment]
+            private.own_parameters(module)[attribute] = views[id(parameter)]  # type: ignore[assignment]
 
     def use_parameters(self) -> None:
         for module, attribute, parameter in self.places:
-            module._parameters[attribute] = parameter
+            private.own_parameters(module)[attribute] = parameter
 
 
 class Sharded(OneCard):
     """FSDP with full sharding, as Lightning sets it up.
 
-    The parameters stay whole and off the tape, which gets their shards and gathered copies instead. Autograd runs
+    The parameters stay whole and unrecorded, and their shards and gathered copies are recorded instead. Autograd runs
     through a real flat parameter, so the unsharded gradients come and go by themselves.
     """
 
     def place(self, module: nn.Module) -> None:
-        settings, tape = self._settings, self._tape
-        self._dtype = _computing_dtype(module, settings.precision)
+        settings, history = self._settings, self._history
+        # Under mixed precision, some releases of Lightning gather half-precision weights, and others full ones.
+        self._dtype = lightning_of(module).plugins.FSDPPrecision(settings.precision).mixed_precision_config.param_dtype
         names = {submodule: name for name, submodule in module.named_modules()}
-        wrapped = set(settings.sharded_apart(module) if settings.sharded_apart else ()) - {module}
+        wrapped = settings.sharded_apart(module) if settings.sharded_apart else ()
         self._units: dict[nn.Module, _FsdpUnit] = {}
-        self._find_units(module, wrapped, names, is_root=True)
+        self._find_units(module, {module, *wrapped}, names)
         self._root = self._units.get(module)
         self._finished_forward: list[_FsdpUnit] = []
         for holder, unit in self._units.items():
             originals = [self._take_over(parameter) for parameter in unit.parameters]
-            flat = tape.allocate(unit.stored.nbytes)
-            tape.release(*originals)
-            tape.allocate(unit.stored.nbytes, kind="parameters", owner=unit.name, is_sharded=True)
-            tape.release(flat)
+            flat = history.allocate(unit.stored.nbytes)
+            history.release(*originals)
+            history.allocate(unit.stored.nbytes, kind="parameters", owner=unit.name, is_sharded=True)
+            history.release(flat)
             if unit.flat.requires_grad:
                 unit.flat.register_post_accumulate_grad_hook(lambda _, unit=unit: self._reduce(unit))
             if holder is not module:
@@ -142,27 +147,26 @@ class Sharded(OneCard):
                 holder.register_forward_hook(lambda _, __, output, unit=unit: self._after_forward(unit, output))
         for submodule in names:
             for name, buffer in submodule.named_buffers(recurse=False):
-                submodule._buffers[name] = buffer.to(_CPU, self._dtype if buffer.is_floating_point() else None)
+                dtype = self._dtype if buffer.is_floating_point() else None
+                private.own_buffers(submodule)[name] = buffer.to(_CPU, dtype)
         largest = max((unit.flat.nbytes for unit in self._units.values() if unit is not self._root), default=0)
         for stream in (_GATHER_STREAM, 0) * _UNITS_IN_FLIGHT:
-            tape.allocate(largest, stream=stream, is_allowance=True)
-        tape.is_sharding = True  # The optimizers come next, and some make their state at once.
+            history.allocate(largest, stream=stream, is_allowance=True)
+        history.is_sharding = True  # The optimizers come next, and some make their state at once.
 
     def _take_over(self, parameter: Tensor) -> int:
         """The allocation of a whole parameter on the card, where `setup` may have moved it already."""
         if (contents := contents_of(parameter)) is None or contents.key is None:
-            return self._tape.allocate(parameter.nbytes)
+            return self._history.allocate(parameter.nbytes)
         key, contents.key = contents.key, None
         return key
 
-    def _find_units(
-        self, module: nn.Module, wrapped: set[nn.Module], names: dict[nn.Module, str], is_root: bool
-    ) -> Any:
+    def _find_units(self, module: nn.Module, wrapped: set[nn.Module], names: dict[nn.Module, str]) -> list[_Place]:
         """Returns the parameters that are left for an outer unit."""
-        places = [(module, name, parameter) for name, parameter in module._parameters.items() if parameter is not None]
+        places = [(module, name, one) for name, one in private.own_parameters(module).items() if one is not None]
         for child in module.children():
-            places += self._find_units(child, wrapped, names, is_root=False)
-        if places and (is_root or module in wrapped):
+            places += self._find_units(child, wrapped, names)
+        if places and module in wrapped:
             self._units[module] = _FsdpUnit(names[module], places, self._dtype)
             return []
         return places
@@ -176,13 +180,15 @@ class Sharded(OneCard):
 
     def _gather(self, unit: _FsdpUnit) -> None:
         if unit.gathered is None:
-            tape, is_cast = self._tape, unit.flat.dtype != unit.stored.dtype
-            cast = tape.allocate(unit.flat.nbytes, stream=_CAST_STREAM, is_sharded=True) if is_cast else None
-            unit.gathered = tape.allocate(unit.flat.nbytes, kind="parameters", owner=unit.name, stream=_GATHER_STREAM)
-            tape.release(cast)
+            history, is_cast = self._history, unit.flat.dtype != unit.stored.dtype
+            cast = history.allocate(unit.flat.nbytes, stream=_CAST_STREAM, is_sharded=True) if is_cast else None
+            unit.gathered = history.allocate(
+                unit.flat.nbytes, kind="parameters", owner=unit.name, stream=_GATHER_STREAM
+            )
+            history.release(cast)
 
     def _reshard(self, unit: _FsdpUnit) -> None:
-        self._tape.release(unit.gathered)
+        self._history.release(unit.gathered)
         unit.gathered = None
 
     def _before_forward(self, unit: _FsdpUnit) -> None:
@@ -213,19 +219,14 @@ class Sharded(OneCard):
             self._gather(self._finished_forward[-1])
 
     def _reduce(self, unit: _FsdpUnit) -> None:
-        tape = self._tape
+        history = self._history
         self._reshard(unit)
-        details: dict[str, Any] = {
-            "stream": _REDUCE_STREAM,
-            "is_sharded": True,
-            "kind": "gradients",
-            "owner": unit.name,
-        }
-        shard = tape.allocate(unit.flat.nbytes, **details)
+        allocate = partial(history.allocate, kind="gradients", owner=unit.name, stream=_REDUCE_STREAM, is_sharded=True)
+        shard = allocate(unit.flat.nbytes)
         if unit.flat.dtype != unit.stored.dtype:
-            reduced, shard = shard, tape.allocate(unit.stored.nbytes, **details)
-            tape.release(reduced)
-        gradients = _off_tape(unit.stored, Contents(Provenance.UNKNOWN, tape, shard))
+            reduced, shard = shard, allocate(unit.stored.nbytes)
+            history.release(reduced)
+        gradients = _unrecorded(unit.stored, Contents(Provenance.UNKNOWN, history, shard))
         for parameter, piece in unit.pieces_of(gradients):
             if parameter.requires_grad and parameter.grad is None:
                 parameter.grad = piece
@@ -237,16 +238,10 @@ class Sharded(OneCard):
             unit.use_parameters()
 
     def optimizer_started(self) -> None:
-        self._tape.is_sharding = True
+        self._history.is_sharding = True
 
     def optimizer_ended(self) -> None:
-        self._tape.is_sharding, self._uncast_batch = False, None
-
-
-def _computing_dtype(module: nn.Module, precision: str) -> torch.dtype:
-    """Under mixed precision, some releases of Lightning gather half-precision weights, and others full ones."""
-    dtype: torch.dtype = lightning_of(module).plugins.FSDPPrecision(precision).mixed_precision_config.param_dtype
-    return dtype
+        self._history.is_sharding, self._uncast_batch = False, None
 
 
 PARALLELISM = {"single": OneCard, "ddp": Replicated, "fsdp": Sharded}

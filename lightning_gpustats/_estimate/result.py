@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from lightning_gpustats._estimate.verdict import Fits
-from lightning_gpustats._format import units
 from lightning_gpustats._format.blocks import worth_showing
+from lightning_gpustats._format.units import percent, size
 from lightning_gpustats._report.diagnosis import JSON_FORMAT_VERSION
 from lightning_gpustats._report.render.terminal import Screen
 
@@ -87,52 +87,42 @@ class MemoryEstimate:
         return {"format_version": JSON_FORMAT_VERSION, **fields}
 
     def __repr__(self) -> str:
-        self._show(screen := Screen())
+        show_estimate(self, screen := Screen())
         return screen.render().rstrip()
 
-    def _show(self, screen: Screen) -> None:
-        words, style = _VERDICTS[self.fits]
-        low, high = map(units.size, self.needed_bytes)
-        batch = "" if self.batch_size is None else f" with a batch of {self.batch_size:,}"
-        screen.paragraph(f"{words} on the {self.gpu}{batch}.", label=f"{self.fits}: ", label_style=style)
-        screen.paragraph(
-            f"It needs {low} to {high} of {units.size(self.capacity_bytes)}. "
-            f"Tensors peak at {units.size(self.peak_bytes)}."
-        )
-        for gap in self.uncovered:
-            screen.paragraph(gap, label="Not counted: ", label_style="warning")
-        if self.max_batch_size:
-            screen.paragraph(f"The largest batch that safely fits is {self.max_batch_size:,}.")
-        elif self.max_batch_size == 0:
-            screen.paragraph("Not even a batch of 1 safely fits.")
-        kinds = [(kind, nbytes) for kind, nbytes in sorted(self.kinds.items(), key=lambda item: -item[1]) if nbytes]
-        shown = worth_showing({block.name: block.memory_bytes for block in self.modules}, _SHOWN_BLOCKS)
-        blocks = [
-            (block.name + (f" (x{block.count})" if block.count > 1 else ""), block.memory_bytes)
-            for block in self.modules
-            if block.name in shown
-        ]
-        for title, parts in (("At the peak, by kind", kinds), ("By block", blocks)):
-            rows = [[name, units.size(nbytes), units.percent(nbytes / self.peak_bytes)] for name, nbytes in parts]
-            screen.table([title, "", ""], rows, right=range(1, 3))
-        screen.table(
-            ["What else would fit", "Cards", "Batch", "Peak", "Fits"],
-            [
-                [
-                    row.change,
-                    str(row.devices),
-                    f"{row.batch_size:,}" if row.batch_size else "-",
-                    units.size(row.peak_bytes),
-                    row.fits,
-                ]
-                for row in _until_each_fits(self.alternatives)
-            ],
-            right=range(1, 5),
-        )
-        screen.gap()
-        for limit in self.limits:
-            if limit not in self.uncovered:
-                screen.paragraph(limit, label="Limit: ", label_style="dim")
+
+def show_estimate(estimate: MemoryEstimate, screen: Screen) -> None:
+    words, style = _VERDICTS[estimate.fits]
+    low, high = map(size, estimate.needed_bytes)
+    batch = "" if estimate.batch_size is None else f" with a batch of {estimate.batch_size:,}"
+    screen.paragraph(f"{words} on the {estimate.gpu}{batch}.", label=f"{estimate.fits}: ", label_style=style)
+    capacity, peak = size(estimate.capacity_bytes), size(estimate.peak_bytes)
+    screen.paragraph(f"It needs {low} to {high} of {capacity}. Tensors peak at {peak}.")
+    for gap in estimate.uncovered:
+        screen.paragraph(gap, label="Not counted: ", label_style="warning")
+    if estimate.max_batch_size:
+        screen.paragraph(f"The largest batch that safely fits is {estimate.max_batch_size:,}.")
+    elif estimate.max_batch_size == 0:
+        screen.paragraph("Not even a batch of 1 safely fits.")
+    kinds = [(kind, nbytes) for kind, nbytes in sorted(estimate.kinds.items(), key=lambda item: -item[1]) if nbytes]
+    shown = worth_showing({block.name: block.memory_bytes for block in estimate.modules}, _SHOWN_BLOCKS)
+    blocks = [
+        (block.name + (f" (x{block.count})" if block.count > 1 else ""), block.memory_bytes)
+        for block in estimate.modules
+        if block.name in shown
+    ]
+    for title, parts in (("At the peak, by kind", kinds), ("By block", blocks)):
+        rows = [[name, size(nbytes), percent(nbytes / estimate.peak_bytes)] for name, nbytes in parts]
+        screen.table([title, "", ""], rows, right=range(1, 3))
+    rows = [
+        [row.change, str(row.devices), f"{row.batch_size:,}" if row.batch_size else "-", size(row.peak_bytes), row.fits]
+        for row in _until_each_fits(estimate.alternatives)
+    ]
+    screen.table(["What else would fit", "Cards", "Batch", "Peak", "Fits"], rows, right=range(1, 5))
+    screen.gap()
+    for limit in estimate.limits:
+        if limit not in estimate.uncovered:
+            screen.paragraph(limit, label="Limit: ", label_style="dim")
 
 
 def _until_each_fits(alternatives: list[Alternative]) -> Iterator[Alternative]:

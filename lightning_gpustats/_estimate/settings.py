@@ -1,15 +1,20 @@
 """What is to be estimated: the card, and the Trainer's settings. Bad arguments are refused here."""
 
+import csv
+import functools
+import re
+import sys
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from importlib import resources
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import nn
 
 from lightning_gpustats._core import arguments
-from lightning_gpustats._estimate.card_memory import CardSpec, cards_called, known_cards, short_name
 from lightning_gpustats._format.units import MIB
+from lightning_gpustats._torch.estimating import checkpointing_options, ddp_options, selection_of
 
 PRECISIONS = ("32-true", "bf16-mixed", "16-mixed", "bf16-true", "16-true", "64-true")
 _PRECISION_ALIASES = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}
@@ -21,9 +26,24 @@ _DDP_NAMES = {
 }
 #: A card that is known only by its size is taken to pick kernels as this one does.
 _ASSUMED_CARD = "H100"
+#: Words that do not tell one card's memory from another's.
+_IGNORED_WORD = re.compile(r"NVIDIA|TESLA|GEFORCE|RTX|GENERATION|BLACKWELL|SERVER|EDITION|HBM\d*E?|SXM\d*|PCIE|AC")
+_SIZE_WORD = re.compile(r"(\d+)G(?:I?B)?")
+#: A size in a name is a round figure: the "24 GB" of an L4 are 22.5 GiB.
+_SIZE_TOLERANCE = 0.08
+
 
 #: Given the whole module, it picks some of its submodules.
 Selection = Callable[[nn.Module], list[nn.Module]]
+
+
+class CardSpec(NamedTuple):
+    name: str
+    #: The total that nvidia-smi shows.
+    memory_bytes: int
+    #: CUDA's compute capability.
+    capability: tuple[int, int]
+    multiprocessors: int
 
 
 @dataclass(frozen=True)
@@ -40,6 +60,43 @@ class Settings:
     checkpointed: Selection | None = None
     #: DDP's `gradient_as_bucket_view`.
     gradients_are_buckets: bool = False
+
+
+@functools.cache
+def known_cards() -> list[CardSpec]:
+    """The cards that can be described without being present."""
+    text = resources.files(__package__).joinpath("card_memory.csv").read_text(encoding="utf-8")
+    cards = []
+    for row in csv.DictReader(text.splitlines()):
+        major, minor = row["capability"].split(".")
+        nbytes = int(row["memory_mib"]) * MIB
+        cards.append(CardSpec(row["name"], nbytes, (int(major), int(minor)), int(row["multiprocessors"])))
+    return cards
+
+
+def _read_name(name: str) -> tuple[set[str], list[int]]:
+    """The words that name the model, and any sizes in GB."""
+    words = re.findall(r"[A-Z0-9]+", re.sub(r"(?<=RTX)(?=\d)", " ", re.sub(r"(?<=\d) (?=GI?B\b)", "", name.upper())))
+    sizes = [int(size[1]) for size in map(_SIZE_WORD.fullmatch, words) if size]
+    return {word for word in words if not _IGNORED_WORD.fullmatch(word) and not _SIZE_WORD.fullmatch(word)}, sizes
+
+
+def cards_called(name: str) -> list[CardSpec]:
+    """One card for each size that the name may mean: "A100" gives two, and "A100-80GB" one."""
+    model, sizes = _read_name(name)
+    found: dict[int, CardSpec] = {}
+    for card in known_cards():
+        cards_model, cards_sizes = _read_name(card.name)  # The size in a GH200's name is that of its CPU's memory.
+        is_that_size = all(abs(size * 1024 * MIB / card.memory_bytes - 1) < _SIZE_TOLERANCE for size in sizes)
+        if cards_model == model and (is_that_size or sizes == cards_sizes):
+            if card.name.upper().endswith(name.upper()):
+                return [card]
+            found.setdefault(card.memory_bytes, card)
+    return list(found.values())
+
+
+def short_name(card: CardSpec) -> str:
+    return re.sub(r"NVIDIA |Tesla |GeForce |-SXM\d| HBM3| Generation| Blackwell.*", "", card.name)
 
 
 def checked_card(gpu: Any, memory_gib: Any) -> CardSpec:
@@ -71,38 +128,39 @@ def checked_settings(card: CardSpec, precision: Any, strategy: Any, devices: Any
         raise ValueError(f"precision={precision!r} is not known. The choices are: {', '.join(PRECISIONS)}")
     devices = arguments.whole_number("devices", devices, minimum=1)
     accumulation = arguments.whole_number("accumulate_grad_batches", accumulation, minimum=1)
-    parallelism = _read_strategy(strategy, devices)
-    if parallelism["strategy"] == "fsdp" and name == "64-true":
+    settings = _with_strategy(Settings(card, name, devices=devices, accumulation=accumulation), strategy)
+    if settings.strategy == "fsdp" and name == "64-true":
         raise ValueError("FSDP does not support precision='64-true'")
-    return Settings(card, name, devices=devices, accumulation=accumulation, **parallelism)
+    return settings
 
 
-def _read_strategy(strategy: Any, devices: int) -> dict[str, Any]:
+def _with_strategy(settings: Settings, strategy: Any) -> Settings:
     if isinstance(strategy, str) and strategy in (*STRATEGIES, *_DDP_NAMES):
-        return {"strategy": "fsdp" if strategy == "fsdp" else "single" if (strategy, devices) == ("auto", 1) else "ddp"}
+        is_single = strategy == "auto" and settings.devices == 1
+        return replace(settings, strategy="fsdp" if strategy == "fsdp" else "single" if is_single else "ddp")
     lineage = {cls.__name__ for cls in type(strategy).__mro__}
     if "DDPStrategy" in lineage and "DeepSpeedStrategy" not in lineage:
-        return {"strategy": "ddp", "gradients_are_buckets": strategy._ddp_kwargs.get("gradient_as_bucket_view", False)}
+        are_buckets = ddp_options(strategy).get("gradient_as_bucket_view", False)
+        return replace(settings, strategy="ddp", gradients_are_buckets=are_buckets)
     if "FSDPStrategy" not in lineage:
         choices = f"{', '.join(STRATEGIES)}, a DDPStrategy or an FSDPStrategy"
         raise ValueError(f"strategy={strategy!r} cannot be modelled. The choices are: {choices}")
-    if (
-        strategy.sharding_strategy.name != "FULL_SHARD"
-        or strategy.cpu_offload.offload_params
-        or strategy.mixed_precision
-    ):
+    is_offloaded = strategy.cpu_offload.offload_params
+    if strategy.sharding_strategy.name != "FULL_SHARD" or is_offloaded or strategy.mixed_precision:
         raise ValueError("An FSDPStrategy is modelled only with FULL_SHARD, and without cpu_offload or mixed_precision")
-    checkpointing = strategy._activation_checkpointing_kwargs
-    return {
-        "strategy": "fsdp",
-        "sharded_apart": _selection(strategy.kwargs.get("auto_wrap_policy")),
-        "checkpointed": _selection(checkpointing.get("auto_wrap_policy", checkpointing.get("check_fn"))),
-    }
+    options = checkpointing_options(strategy)
+    sharded_apart = _checked_policy(strategy.kwargs.get("auto_wrap_policy"))
+    checkpointed = _checked_policy(options.get("auto_wrap_policy", options.get("check_fn")))
+    return replace(settings, strategy="fsdp", sharded_apart=sharded_apart, checkpointed=checkpointed)
 
 
-def _selection(policy: Any) -> Selection | None:
-    if policy is None:
-        return None
-    if not hasattr(policy, "_run_policy"):
+def _checked_policy(policy: Any) -> Selection | None:
+    if (selection := selection_of(policy)) is None and policy is not None:
         raise ValueError("An FSDPStrategy's policies are modelled only as sets of classes, or as torch's CustomPolicy")
-    return lambda root: list(policy._run_policy(root, set(), {}))
+    return selection
+
+
+def lightning_of(module: object) -> Any:
+    """Whichever of Lightning's two packages a LightningModule was written for. None for anything else."""
+    imported = filter(None, map(sys.modules.get, ("lightning.pytorch", "pytorch_lightning")))
+    return next((package for package in imported if isinstance(module, package.LightningModule)), None)

@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 _NEARLY_ALL = 0.9
+#: Stages such as ConvNeXt's repeat too, and hold only a little more than the many blocks inside them.
+_NEARLY_AS_HEAVY = 0.8
 #: Ancestors below this depth get no block, since their names would take the square of the depth in memory.
 _DEEPEST_BLOCK = 32
 
@@ -28,6 +30,11 @@ def parent_of(module_name: str) -> str:
     return ".".join(module_name.split(".", _DEEPEST_BLOCK)[:-1])
 
 
+def is_numbered(module_name: str) -> bool:
+    """Only the items of a `ModuleList` or a `Sequential`, which have numbers for names, count as repeats."""
+    return module_name.rpartition(".")[2].isdecimal()
+
+
 def shortened(module_name: str, length: int) -> str:
     """The start is kept, so that the module stays under its ancestors, and so is the end, which tells it apart."""
     half = (length - 1) // 2
@@ -49,10 +56,8 @@ def shared_names(names: Collection[str], classes: Mapping[str, str]) -> dict[str
     The layers of a `Sequential` are numbered too. A `Linear` and a `ReLU` are not repeats, so they keep their numbers.
     """
     classes_under: dict[str, list[str]] = defaultdict(list)
-    for name in names:
-        parent, _, last = name.rpartition(".")
-        if last.isdecimal():
-            classes_under[parent].append(classes.get(name, ""))
+    for name in filter(is_numbered, names):
+        classes_under[name.rpartition(".")[0]].append(classes.get(name, ""))
     repeating = {parent for parent, found in classes_under.items() if len(found) > 1 and len(set(found)) == 1}
 
     def shared(parts: list[str]) -> str:
@@ -68,6 +73,20 @@ def group_repeats(totals: Mapping[str, float], classes: Mapping[str, str]) -> li
         members[block].append(totals[name])
     blocks = [BlockGroup(name, len(found), sum(found)) for name, found in members.items()]
     return sorted(blocks, key=lambda block: (-block.total, block.name.count(".")))
+
+
+def heaviest_repeats(classes: Mapping[str, object], weights: Mapping[str, int]) -> list[list[str]]:
+    """The modules of the repeated class that weighs the most, and those of each class that weighs nearly as much.
+
+    `classes` has numbered modules, each before its children. Unlike a block's members, they need not be siblings.
+    """
+    by_class: dict[object, list[str]] = defaultdict(list)
+    for name, kind in classes.items():
+        if not any(name.startswith(f"{outer}.") for outer in by_class[kind][-1:]):
+            by_class[kind].append(name)
+    repeats = [(names, sum(weights[name] for name in names)) for names in by_class.values() if len(names) > 1]
+    most = max((weight for _, weight in repeats), default=0)
+    return [names for names, weight in repeats if weight and weight >= _NEARLY_AS_HEAVY * most]
 
 
 def worth_showing(totals: Mapping[str, float], count: int) -> list[str]:

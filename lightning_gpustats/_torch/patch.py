@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
+import inspect
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from lightning_gpustats._log import warn_once
@@ -17,7 +18,7 @@ Cancel = Callable[[], None]
 Wrapper = Callable[..., Any]
 
 _lock = threading.RLock()
-_fork_listeners: list[Callable[[], None]] = []
+_fork_listeners: dict[object, Callable[[], None]] = {}
 
 
 class _Patch:
@@ -29,13 +30,18 @@ class _Patch:
         self._original = self._call = getattr(owner, attribute)
         self._wrappers: dict[object, Wrapper] = {}
 
-        @functools.wraps(self._original)
         def patched(*args: Any, **kwargs: Any) -> Any:
             return self._call(*args, **kwargs)
 
         _skip_frame(patched)
-        self._patched = patched
-        setattr(owner, attribute, patched)
+        self._patched: Any = patched
+        if isinstance(self._original, type):
+            self._patched = _PatchedClass(self._original, patched)
+        else:
+            functools.update_wrapper(patched, self._original)
+            if isinstance(inspect.getattr_static(owner, attribute, None), staticmethod):
+                self._patched = staticmethod(patched)
+        setattr(owner, attribute, self._patched)
 
     def add(self, wrapper: Wrapper) -> Cancel:
         key = object()
@@ -55,7 +61,7 @@ class _Patch:
             self._set_wrappers({other: wrapper for other, wrapper in self._wrappers.items() if other is not key})
             if self._wrappers:
                 return
-            del _patches[self._owner, self._attribute]
+            del _patches[id(self._owner), self._attribute]
             # If other code has patched the function since, its patch stays, and ours behind it only passes calls on.
             if vars(self._owner).get(self._attribute) is self._patched:
                 if self._own_value is None:
@@ -64,7 +70,24 @@ class _Patch:
                     setattr(self._owner, self._attribute, self._own_value)
 
 
-_patches: dict[tuple[Any, str], _Patch] = {}
+class _PatchedClass:
+    """Replaces a class, whose compiled constructor cannot be patched. `isinstance` and its attributes still work."""
+
+    def __init__(self, original: type, construct: Callable[..., Any]) -> None:
+        self.__wrapped__, self._construct = original, construct
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._construct(*args, **kwargs)
+
+    def __instancecheck__(self, instance: Any) -> bool:
+        return isinstance(instance, self.__wrapped__)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+
+#: By the id of the owner, which need not be hashable, and the attribute.
+_patches: dict[tuple[int, str], _Patch] = {}
 
 
 def wrap(name: str, wrapper: Wrapper) -> Cancel:
@@ -72,13 +95,23 @@ def wrap(name: str, wrapper: Wrapper) -> Cancel:
     return wrap_attribute(*private.locate(name), wrapper)
 
 
+@contextlib.contextmanager
+def wrapped(name: str, wrapper: Wrapper) -> Iterator[None]:
+    """`wrap` for the length of a `with` block."""
+    cancel = wrap(name, wrapper)
+    try:
+        yield
+    finally:
+        cancel()
+
+
 def wrap_attribute(owner: Any, attribute: str, wrapper: Wrapper) -> Cancel:
-    """For the other tables of `_torch/`, which find their functions themselves."""
+    """`wrap` for `writers.py`, whose table finds its own functions. `owner` is a module, a class or an instance."""
     _skip_frame(wrapper)
     with _lock:
-        if (owner, attribute) not in _patches:
-            _patches[owner, attribute] = _Patch(owner, attribute)
-        return _patches[owner, attribute].add(wrapper)
+        if (key := (id(owner), attribute)) not in _patches:
+            _patches[key] = _Patch(owner, attribute)
+        return _patches[key].add(wrapper)
 
 
 def _skip_frame(function: Callable[..., Any]) -> None:
@@ -119,13 +152,12 @@ def before_compiling(listener: Callable[[], None]) -> Cancel:
 
 
 def before_fork(listener: Callable[[], None]) -> Cancel:
-    """A forked process, such as a loader's worker, would keep for life whatever is watching at that moment."""
+    """Call `listener` before each fork. A forked loader worker would otherwise inherit a running profiler for good."""
     _register_at_fork()
-    _fork_listeners.append(listener)
+    _fork_listeners[key := object()] = listener
 
     def cancel() -> None:
-        with contextlib.suppress(ValueError):
-            _fork_listeners.remove(listener)
+        _fork_listeners.pop(key, None)
 
     return cancel
 
@@ -135,7 +167,7 @@ def _register_at_fork() -> None:
     """Python cannot take such a handler back, so the process gets one, which does nothing without listeners."""
 
     def announce() -> None:
-        for listener in _fork_listeners[:]:
+        for listener in list(_fork_listeners.values()):
             listener()
 
     if hasattr(os, "register_at_fork"):

@@ -121,6 +121,15 @@ NAMES = {
     "with_keys_excluded": _Name("torch._C:_ExcludeDispatchKeyGuard", _ESTIMATE),
     "with_key_exclusion": _Name("torch._C:_SetExcludeDispatchKeyGuard", _ESTIMATE),
     "operators_with_kernel": _Name("torch._C:_dispatch_get_registrations_for_dispatch_key", _ESTIMATE),
+    # Operators that CUDA picks and the CPU does not, which an estimate therefore calls itself.
+    "cudnn_attention": _Name("torch:ops.aten._scaled_dot_product_cudnn_attention", _ESTIMATE),
+    "flash_attention": _Name("torch:ops.aten._scaled_dot_product_flash_attention", _ESTIMATE),
+    "efficient_attention": _Name("torch:ops.aten._scaled_dot_product_efficient_attention", _ESTIMATE),
+    "math_attention": _Name("torch:ops.aten._scaled_dot_product_attention_math", _ESTIMATE),
+    "fused_softmax": _Name("torch:ops.aten._softmax", _ESTIMATE),
+    "fused_log_softmax": _Name("torch:ops.aten._log_softmax", _ESTIMATE),
+    "fused_lstm_cell": _Name("torch:ops.aten._thnn_fused_lstm_cell", _ESTIMATE),
+    "fused_gru_cell": _Name("torch:ops.aten._thnn_fused_gru_cell", _ESTIMATE),
     # Ranks.
     "collectives_started": _Name(
         "torch.distributed:ProcessGroup._get_sequence_number_for_group",
@@ -132,9 +141,10 @@ NAMES = {
     ),
 }
 
-#: What `patch.wrap` replaces for a while. The first group only hears calls, and the second is for estimates alone.
+#: The functions that `patch.wrap` replaces for a while. An estimate also patches the file writers in `writers.py`.
 PATCHED = {
-    "user_runs_backward": _Name("torch.autograd:_engine_run_backward", "hearing backward start"),
+    # The monitors are told of these calls, and pass them on unchanged.
+    "user_runs_backward": _Name("torch.autograd:_engine_run_backward", "noticing that backward starts"),
     "user_prepares_profiler": _Name("torch.autograd.profiler:_prepare_profiler", _CPU_MEMORY),
     "user_enables_profiler": _Name("torch.autograd.profiler:_enable_profiler", "making way for your profiler"),
     "user_hooks_saved_tensors": _Name("torch.autograd.graph:saved_tensors_hooks.__enter__", "reading saved tensors"),
@@ -142,7 +152,14 @@ PATCHED = {
     "capture_end": _Name("torch.cuda:CUDAGraph.capture_end", _CUDA_GRAPHS),
     "replay": _Name("torch.cuda:CUDAGraph.replay", _CUDA_GRAPHS),
     "launch_triton": _Name("triton.runtime.jit:JITFunction.run", "noticing Triton kernels"),
-    # Estimates.
+    # An estimate changes these, for its own threads only.
+    "start_thread": _Name("threading:Thread.start", _ESTIMATE),
+    "submit_task": _Name("concurrent.futures:ThreadPoolExecutor.submit", _ESTIMATE),
+    "start_process": _Name("multiprocessing.process:BaseProcess.start", _ESTIMATE),
+    "lightning_warns": _Name("lightning_utilities.core.rank_zero:_warn", _ESTIMATE),
+    "lightning_warns_once": _Name("lightning_utilities.core.rank_zero:WarningCache.warn", _ESTIMATE),
+    "construct_autocast": _Name("torch:autocast.__init__", _ESTIMATE),
+    "clear_autocast_cache": _Name("torch:clear_autocast_cache", _ESTIMATE),
     "check_file_to_save": _Name("torch.serialization:_check_save_filelike", _ESTIMATE),
     # Every call of compiled code passes its frame handler through this.
     "pass_frame_handler": _Name(
@@ -158,6 +175,7 @@ own_buffers: Callable[[torch.nn.Module], dict[str, torch.Tensor | None]] = attrg
 own_children: Callable[[torch.nn.Module], dict[str, torch.nn.Module | None]] = attrgetter("_modules")
 # These have no public form. The sparse ones also take a tensor that has not been coalesced.
 base_of: Callable[[torch.Tensor], torch.Tensor | None] = attrgetter("_base")
+schema_of: Callable[[Any], Any] = attrgetter("_schema")
 has_symbolic_sizes: Callable[[torch.Tensor], bool] = attrgetter("_has_symbolic_sizes_strides")
 nested_sizes: Callable[[torch.Tensor], torch.Tensor] = methodcaller("_nested_tensor_size")
 sparse_indices: Callable[[torch.Tensor], torch.Tensor] = methodcaller("_indices")
@@ -181,7 +199,8 @@ def locate(name: str) -> tuple[Any, str]:
             getattr(owner, attribute)
     except (ImportError, AttributeError):
         dotted = path.replace(":", ".").rstrip(".")
-        raise MissingTorchName(f"torch {torch.__version__} has no {dotted}, which is needed for {feature}.") from None
+        lacking = f"torch {torch.__version__}" if module.partition(".")[0] == "torch" else "This installation"
+        raise MissingTorchName(f"{lacking} has no {dotted}, which is needed for {feature}.") from None
     return owner, attribute
 
 

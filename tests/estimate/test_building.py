@@ -10,7 +10,7 @@ from torch import nn, save
 from torch.utils.data import DataLoader
 
 from benchmarks.on_the_card import quick_estimate
-from lightning_gpustats._estimate.rehearsal import build_hollow
+from lightning_gpustats._estimate.runner import build_with_fake_tensors
 from lightning_gpustats._estimate.settings import checked_card
 from tests.estimate.support import DEPTH, WEIGHT, WIDTH, WORKSPACES, Stack, rows
 
@@ -18,7 +18,7 @@ REFUSAL = r"(test_building|safetensors.torch).py:\d+ a tensor is saved or export
 
 
 def built(function):
-    return build_hollow(function, checked_card("T4", None))
+    return build_with_fake_tensors(function, checked_card("T4", None))
 
 
 def test_data_that_the_builder_makes_holds_its_values():

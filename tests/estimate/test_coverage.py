@@ -10,9 +10,9 @@ from torch import nn
 
 from benchmarks.on_the_card import quick_estimate
 from lightning_gpustats import GPUStatsMonitor, MemoryTracerCallback, estimate_memory
-from lightning_gpustats._estimate.limits import uncovered, verdict_on
-from lightning_gpustats._estimate.rehearsal import Rehearser
+from lightning_gpustats._estimate.runner import DryRunner
 from lightning_gpustats._estimate.settings import checked_card, checked_settings
+from lightning_gpustats._estimate.verdict import uncovered, verdict_on
 from tests.estimate.support import (
     DEPTH,
     ROW,
@@ -33,8 +33,8 @@ MODEL = DEPTH * WEIGHT
 def answer(module, devices=1, **more):
     """On a card with room to spare."""
     settings = checked_settings(checked_card("H100", None), "32-true", "auto", devices, 1)
-    rehearsal = Rehearser(module, rows(16), settings.card, **more).first_rehearsal(settings)
-    return verdict_on(rehearsal, settings).fits, " ".join(uncovered(rehearsal))
+    run = DryRunner(module, rows(16), settings.card, **more).run_first(settings)
+    return verdict_on(run, settings).fits, " ".join(uncovered(run))
 
 
 def with_callbacks(*chosen):

@@ -29,8 +29,8 @@ from benchmarks.architectures import ARCHITECTURES, Task, classify, from_timm, f
 from benchmarks.on_the_card import quick_estimate
 from lightning_gpustats import estimate_memory
 from lightning_gpustats._cli.main import main
-from lightning_gpustats._estimate import autocast
-from lightning_gpustats._estimate.card_memory import cards_called, known_cards, short_name
+from lightning_gpustats._estimate import as_on_cuda
+from lightning_gpustats._estimate.settings import cards_called, known_cards, short_name
 from lightning_gpustats._format.units import MIB
 from tests.estimate.support import DEPTH, ROW, WEIGHT, WIDTH, WORKSPACES, Block, Stack, near, peak, rows
 from tests.support import ROOT
@@ -154,8 +154,13 @@ def test_autocast_follows_cudas_lists(precision, operation, expected):
 
 def test_the_autocast_lists_cover_torchs_header():
     header = (Path(torch.__file__).parent / "include/ATen/autocast_mode.h").read_text()
-    ours = {"LOWER_PRECISION_FP": autocast.LOWER_PRECISION, "FP32": autocast.FULL_PRECISION, "PROMOTE": autocast.WIDEST}
-    for macro, names in {**ours, "FP32_SET_OPT_DTYPE": autocast.FULL_PRECISION_RESULT}.items():
+    ours = {
+        "LOWER_PRECISION_FP": as_on_cuda.LOWER_PRECISION,
+        "FP32": as_on_cuda.FULL_PRECISION,
+        "PROMOTE": as_on_cuda.WIDEST,
+        "FP32_SET_OPT_DTYPE": as_on_cuda.FULL_PRECISION_RESULT,
+    }
+    for macro, names in ours.items():
         body = re.search(rf"#define AT_FORALL_{macro}\(_\)(.*?)\n\n", header + "\n\n", re.DOTALL)[1]
         assert {name.replace(", ", ".") for name in re.findall(r" _\((.*?)\)", body)} <= set(names.split())
 
@@ -392,7 +397,7 @@ def test_the_steps_warnings_and_filters_are_the_users_own():
 
     with pytest.warns(UserWarning, match="Said by the step") as caught:
         peak(lambda: Stack(finish).eval())
-    assert not [warning for warning in caught if "eval mode" in str(warning.message)]  # That is about the stand-in.
+    assert not [warning for warning in caught if "eval mode" in str(warning.message)]  # That is Lightning's advice.
     with warnings.catch_warnings():
         peak(lambda: Stack(lambda _, features: warnings.filterwarnings("ignore", "Set meanwhile") or features.sum()))
         assert warnings.filters[0][1].pattern == "Set meanwhile"

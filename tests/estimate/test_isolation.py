@@ -24,11 +24,15 @@ from torch import nn
 
 from benchmarks.on_the_card import quick_estimate
 from lightning_gpustats import estimate_memory
-from lightning_gpustats._estimate.isolation import read_only
-from lightning_gpustats._estimate.shared_state import SharedState
+from lightning_gpustats._estimate.files import read_only
+from lightning_gpustats._estimate.isolation import SharedState
 from tests.estimate.support import DEPTH, WEIGHT, WIDTH, WORKSPACES, Stack, near, peak, rows, with_hook
 
 REFUSAL = "An estimate leaves your files alone"
+
+
+def guarded(*given):
+    return read_only(SharedState(*given).open_files)
 
 
 def files():
@@ -139,7 +143,7 @@ WRITES |= {
 
 @pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
 def test_each_way_to_write_is_stopped(before, write):
-    with read_only(SharedState()), pytest.raises(PermissionError, match=REFUSAL):
+    with guarded(), pytest.raises(PermissionError, match=REFUSAL):
         write()
     assert files() == before
 
@@ -150,7 +154,7 @@ def test_threads_and_forks_that_the_step_starts_are_stopped(before, worker):
         with contextlib.suppress(PermissionError):
             os.remove("old")
 
-    with read_only(SharedState()):
+    with guarded():
         (started := worker(target=remove)).start()
     started.join()
     assert files() == before
@@ -158,7 +162,7 @@ def test_threads_and_forks_that_the_step_starts_are_stopped(before, worker):
 
 def test_a_library_that_is_first_imported_meanwhile_is_stopped_and_then_set_free(before, monkeypatch):
     monkeypatch.delitem(sys.modules, "safetensors", raising=False)
-    with read_only(SharedState()):
+    with guarded():
         from safetensors import serialize_file
 
         with pytest.raises(PermissionError, match=REFUSAL):
@@ -168,7 +172,7 @@ def test_a_library_that_is_first_imported_meanwhile_is_stopped_and_then_set_free
 
 def test_rows_for_a_logger_of_the_users_own_are_dropped():
     logger = CSVLogger(".", name="", version="")
-    with read_only(SharedState()):
+    with guarded():
         logger.log_metrics({"loss": 0.0}, 0)
     logger.log_metrics({"loss": 0.5}, 1)
     logger.save()
@@ -191,7 +195,7 @@ def test_files_that_were_open_already_are_not_written():
             lambda: array.__setitem__(0, 1),
             lambda: db.execute("insert into losses values (0.5)"),
         ]
-        with read_only(SharedState(writes)):
+        with guarded(writes):
             logger.error("made up")
             for write in writes:
                 with pytest.raises((PermissionError, sqlite3.DatabaseError)):
@@ -211,7 +215,7 @@ def test_reading_and_temporary_files_are_fine(before, monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", False)
     before = files()
-    with read_only(SharedState()) as guard:
+    with guarded() as guard:
         assert (len(Path("old").read_bytes()), __import__("helper_of_mine").VALUE) == (64, 3)
         os.makedirs("folder", exist_ok=True)
         Path(os.devnull).write_text("nothing")
@@ -278,7 +282,7 @@ class Caching(Stack):
         return loss
 
 
-def test_global_caches_are_counted_each_time_and_keep_nothing_hollow():
+def test_global_caches_are_counted_each_time_and_keep_no_fake_tensor():
     assert [peak(Caching) for _ in range(2)] == [near((5 * DEPTH + 4) * WEIGHT + WORKSPACES)] * 2
     assert (TABLE, Caching.table, list(TABLES), HISTORY) == (None, None, ["real", "count"], [1])
     assert cached_table().sum() == WIDTH * WIDTH

@@ -12,7 +12,7 @@ from lightning_gpustats import MFUMonitor
 from lightning_gpustats._core import peaks
 from lightning_gpustats._core.devices import tf32_settings
 from lightning_gpustats._core.peaks import mixed_peak, rated_peaks, rating_by_name
-from lightning_gpustats._estimate.card_memory import cards_called
+from lightning_gpustats._estimate.settings import cards_called
 from lightning_gpustats._flops import peak as measuring
 from tests.flops.models import mlp, mlp_flops
 from tests.flops.running import fit

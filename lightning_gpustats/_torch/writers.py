@@ -1,4 +1,7 @@
-"""Writers that raise no audit event: compiled libraries, and files that were open before the estimate began."""
+"""Patches the writers that raise no audit event: compiled libraries, and files that are open already.
+
+Only an estimate does this, and only while it runs. `_estimate/files.py` decides what becomes of each write.
+"""
 
 import contextlib
 import functools
@@ -7,9 +10,12 @@ import io
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
-from lightning_gpustats._estimate.files import check_change, running_guard, stop
+from lightning_gpustats._torch import patch
+
+#: Takes a writer's arguments, and gives the path or descriptor that it would write, or False. None marks a logger.
+FileOf = Callable[..., Any] | None
+WrapperFor = Callable[[FileOf], patch.Wrapper]
 
 
 def _path(position: int, keyword: str) -> Callable[..., Any]:
@@ -24,8 +30,8 @@ def _duckdb_file(database: Any = ":memory:", read_only: bool = False, *_: Any, *
     return not read_only and not str(database).startswith(":") and str(database) != "" and database
 
 
-#: For each module, its writers. Each has a function that takes the same arguments and gives the file that is written.
-_WRITERS: dict[str, dict[str, Callable[..., Any] | None]] = {
+#: The writers of each module. One that the installed version lacks is skipped.
+_WRITERS: dict[str, dict[str, FileOf]] = {
     "os": {
         **dict.fromkeys(("write", "pwrite", "writev"), lambda descriptor, *_: descriptor > 2 and descriptor),
         **dict.fromkeys(("mkfifo", "mknod"), _path(0, "path")),
@@ -66,7 +72,7 @@ _WRITERS: dict[str, dict[str, Callable[..., Any] | None]] = {
     "lmdb": dict.fromkeys(("open", "Environment"), lambda path, *_, readonly=False, **__: not readonly and path),
     "faiss": dict.fromkeys(("write_index", "write_index_binary"), _path(1, "fname")),
     "duckdb": {"connect": _duckdb_file},
-    # These have None: what a step logs through them is dropped, since the step would not notice.
+    # Loggers. What a step logs through them is dropped instead of refused, since the step would not notice.
     "logging": {"FileHandler.handle": None},
     "lightning.fabric.loggers.csv_logs": {"_ExperimentWriter.log_metrics": None},
     "lightning_fabric.loggers.csv_logs": {"_ExperimentWriter.log_metrics": None},
@@ -75,123 +81,90 @@ _WRITERS: dict[str, dict[str, Callable[..., Any] | None]] = {
     "wandb.sdk.wandb_run": {"Run.log": None},
 }
 _BUFFERS = io.BufferedWriter, io.BufferedRandom
-#: SQLITE_READ, _SELECT, _TRANSACTION, _FUNCTION and _RECURSIVE.
-_READING_ACTIONS = {20, 21, 22, 31, 33}
-
-
-class _Checked:
-    """Stands in for a function, a method or a class."""
-
-    def __init__(self, writer: Any, file_of: Callable[..., Any] | None) -> None:
-        self.__wrapped__, self._file_of = writer, file_of
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if running_guard() is not None:
-            if self._file_of is None:
-                return None
-            check_change(self._file_of(*args, **kwargs))
-        return self.__wrapped__(*args, **kwargs)
-
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else functools.partial(self, instance)
-
-    def __instancecheck__(self, instance: Any) -> bool:
-        return isinstance(instance, self.__wrapped__)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__wrapped__, name)
 
 
 @contextlib.contextmanager
-def libraries_checked() -> Iterator[None]:
+def libraries_wrapped(wrapper_for: WrapperFor) -> Iterator[None]:
+    """Wrap the table's writers, both in the libraries that are loaded and in those that are imported meanwhile."""
     with contextlib.ExitStack() as stack:
 
         class Finder:
-            """A hook may be the first to import a library."""
-
             @staticmethod
             def find_spec(name: str, path: Any = None, target: Any = None) -> Any:
                 spec: Any = importlib.machinery.PathFinder.find_spec(name, path) if name in _WRITERS else None
                 if spec is not None and spec.loader is not None:
                     load = spec.loader.exec_module
 
-                    def load_and_patch(module: Any) -> None:
+                    def load_and_wrap(module: Any) -> None:
                         load(module)
                         if Finder in sys.meta_path:
-                            _patch(name, stack)
+                            _wrap_libraries({name}, wrapper_for, stack)
 
-                    spec.loader.exec_module = load_and_patch
+                    spec.loader.exec_module = load_and_wrap
                 return spec
 
-        for name in _WRITERS.keys() & sys.modules.keys():
-            _patch(name, stack)
+        _wrap_libraries(_WRITERS.keys() & sys.modules.keys(), wrapper_for, stack)
         sys.meta_path.insert(0, Finder)
         stack.callback(sys.meta_path.remove, Finder)
         yield
 
 
-def _patch(module: str, stack: contextlib.ExitStack) -> None:
-    for path, file_of in _WRITERS[module].items():
-        *owners, name = path.split(".")
-        owner = functools.reduce(lambda outer, part: getattr(outer, part, None), owners, sys.modules.get(module))
-        if (writer := getattr(owner, name, None)) is None or type(writer) is _Checked:
-            continue  # Another version of the library may lack it.
-        checked = _Checked(writer, file_of)
-        if owners:
-            stack.enter_context(mock.patch.object(owner, name, checked))
-        else:
-            _rebind(name, writer, checked)
-            stack.callback(_rebind, name, checked, writer)
+def _wrap_libraries(modules: set[str], wrapper_for: WrapperFor, stack: contextlib.ExitStack) -> None:
+    replaced = []
+    for module in modules:
+        for path, file_of in _WRITERS[module].items():
+            *owners, name = path.split(".")
+            owner = functools.reduce(lambda outer, part: getattr(outer, part, None), owners, sys.modules.get(module))
+            if (writer := getattr(owner, name, None)) is not None:
+                stack.callback(patch.wrap_attribute(owner, name, wrapper_for(file_of)))
+                if not owners:
+                    replaced.append((name, writer, getattr(owner, name)))
+    stack.callback(_replace_imports, [(name, new, old) for name, old, new in reversed(replaced)])
+    _replace_imports(replaced)
 
 
-def _rebind(name: str, old: Any, new: Any) -> None:
-    """Other modules may have imported it by name."""
+def _replace_imports(replacements: list[tuple[str, Any, Any]]) -> None:
+    """Any module may hold a writer through `from library import writer`."""
     for module in list(sys.modules.values()):
         if issubclass(type(module), type(sys)):
             names = object.__getattribute__(module, "__dict__")  # Any other way would load a lazy module.
-            if names.get(name) is old:
-                names[name] = new
+            for name, old, new in replacements:
+                if name in names and names[name] is old:
+                    names[name] = new
 
 
 @contextlib.contextmanager
-def open_files_checked(objects: list[Any]) -> Iterator[None]:
-    """These files and SQLite connections refuse a guarded thread's writes."""
+def open_files_wrapped(objects: list[Any], wrapper_for: WrapperFor, authorize: Callable[..., int]) -> Iterator[None]:
+    """`objects` are open files, whose methods are wrapped, and SQLite connections, which get `authorize`."""
     # A buffer may flush what other threads wrote, so the raw file under it is left alone.
     buffered = {id(_attempt(getattr, item, "raw")) for item in objects if issubclass(type(item), _BUFFERS)}
     database = getattr(sys.modules.get("sqlite3"), "Connection", ())
     with contextlib.ExitStack() as stack:
         for item in objects:
             if issubclass(type(item), database):
-                _attempt(item.set_authorizer, _authorize)
-                stack.callback(_attempt, item.set_authorizer, None if sys.version_info >= (3, 11) else _authorize)
+                _attempt(item.set_authorizer, authorize)
+                stack.callback(_attempt, item.set_authorizer, None if sys.version_info >= (3, 11) else authorize)
             elif type(item) is io.TextIOWrapper:
-                # Text then reaches the buffer at once, in the thread that wrote it, even from a `csv.writer`.
-                if _attempt(item.writable) and not _is_a_standard_stream(item):
+                if _is_a_writable_file(item):
+                    # Text then reaches the buffer at once, in the thread that wrote it, even from a `csv.writer`.
                     stack.callback(_attempt, item.reconfigure, write_through=item.write_through)
                     _attempt(item.reconfigure, write_through=True)
-                    _check_file(item.buffer, stack)
+                    _wrap_file(item.buffer, wrapper_for, stack)
             elif id(item) not in buffered:
-                _check_file(item, stack)
+                _wrap_file(item, wrapper_for, stack)
         yield
 
 
-def _check_file(file: Any, stack: contextlib.ExitStack) -> None:
-    is_a_file = issubclass(type(file), (*_BUFFERS, io.FileIO))
-    if is_a_file and "write" not in vars(file) and _attempt(file.writable) and not _is_a_standard_stream(file):
+def _wrap_file(file: Any, wrapper_for: WrapperFor, stack: contextlib.ExitStack) -> None:
+    if issubclass(type(file), (*_BUFFERS, io.FileIO)) and _is_a_writable_file(file):
         descriptor = _attempt(file.fileno)
         for name in ("write", "truncate", "close"):
-            setattr(file, name, _Checked(getattr(file, name), lambda *_: descriptor))
-            stack.callback(delattr, file, name)
+            stack.callback(patch.wrap_attribute(file, name, wrapper_for(lambda *_: descriptor)))
 
 
-def _is_a_standard_stream(file: Any) -> bool:
-    return _attempt(file.fileno) in (1, 2)
-
-
-def _authorize(action: int, *_: Any) -> int:
-    if action not in _READING_ACTIONS:
-        stop("change an SQLite database")  # SQLite takes an error as a refusal.
-    return 0
+def _is_a_writable_file(file: Any) -> bool:
+    """Standard output and standard error do not count."""
+    return bool(_attempt(file.writable)) and _attempt(file.fileno) not in (1, 2)
 
 
 def _attempt(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

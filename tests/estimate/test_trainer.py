@@ -1,4 +1,4 @@
-"""What a module gets when it turns to the rehearsal's Trainer: the card in `setup`, other cards, and the rest."""
+"""What a module gets when it turns to the dry run's Trainer: the card in `setup`, other cards, and the rest."""
 
 from pathlib import Path
 
@@ -98,10 +98,10 @@ def test_max_steps_and_the_log_folder_can_be_used():
         (lambda module: module.misspelt, False),
     ],
 )
-def test_an_error_says_what_the_stand_in_lacks(ask, is_blamed):
+def test_an_error_says_what_the_trainer_lacks(ask, is_blamed):
     with pytest.raises(ValueError, match="raised AttributeError") as caught:
         peak(with_hook("on_train_start", ask))
-    assert ("the Trainer is a stand-in" in str(caught.value)) == is_blamed
+    assert ("a dry run has a Trainer of its own" in str(caught.value)) == is_blamed
 
 
 def test_a_loader_is_not_a_batch():

@@ -1,0 +1,259 @@
+"""Makes dry runs. In each, a real Trainer takes a copy of the module through a few steps on fake tensors."""
+
+import contextlib
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from lightning_utilities.core.overrides import is_overridden
+from torch import nn
+from torch.nn.parameter import is_lazy
+from torch.utils.data import DataLoader, Dataset
+
+from lightning_gpustats._core.callback import Monitor
+from lightning_gpustats._core.stacks import line_that_raised, running_line
+from lightning_gpustats._estimate.as_on_cuda import as_on_cuda
+from lightning_gpustats._estimate.branches import UsersFunctions
+from lightning_gpustats._estimate.fake_tensors import fake_batch, fake_copies, first_dimensions
+from lightning_gpustats._estimate.files import read_only
+from lightning_gpustats._estimate.isolation import SharedState, repeatable
+from lightning_gpustats._estimate.modes import AllocateOnly, Placement, saving_checked
+from lightning_gpustats._estimate.operator_memory import ShapeCache
+from lightning_gpustats._estimate.record import DryRun, NoEstimate, Provenance, depends_on_data
+from lightning_gpustats._estimate.settings import CardSpec, Settings, lightning_of
+from lightning_gpustats._estimate.trainer import (
+    DryRunCallback,
+    Finished,
+    ValidationLoader,
+    asks_for_what_trainer_lacks,
+    make_trainer,
+)
+from lightning_gpustats._format.blocks import heaviest_repeats, is_numbered
+from lightning_gpustats._torch.estimating import inside_compiled_module
+
+_PARTIAL_EPILOGUE = "Validation and the end of an epoch are not fully counted."
+_LIGHTNING_PACKAGES = ("lightning.pytorch.", "pytorch_lightning.")
+#: These callbacks keep nothing on the card. They write files, print, or act on losses that a dry run does not compute.
+_IDLE = {
+    *("Checkpoint", "EarlyStopping", "Timer", "ModelSummary", "LearningRateFinder"),
+    *("BatchSizeFinder", "DeviceStatsMonitor", "LearningRateMonitor", "ThroughputMonitor"),
+}
+#: These callbacks change memory later in training than a dry run goes.
+_LATE = {
+    "BaseFinetuning": "unfreezes weights in later epochs. Estimate the module with those unfrozen instead",
+    "StochasticWeightAveraging": "puts a second model on the card in a later epoch",
+    "GradientAccumulationScheduler": "changes accumulation in later epochs. Pass accumulate_grad_batches instead",
+    "ModelPruning": "adds masks in later epochs",
+    "BatchSizeFinder": "changes the batch size",
+}
+
+
+def build_with_fake_tensors(function: Callable[[], Any], card: CardSpec) -> Any:
+    """Call a function so that the weights of the modules which it makes are fake, as is all it computes from them."""
+    mode = AllocateOnly(DryRun(), card, ShapeCache(), is_building=True)
+    with (
+        read_only(SharedState(function).open_files),
+        repeatable(),
+        _explained(mode.run, is_building=True),
+        saving_checked(mode),
+        Placement(mode),
+        mode,
+    ):
+        return function()
+
+
+class DryRunner:
+    """Makes dry runs of one module and one batch, under any settings."""
+
+    def __init__(self, module: Any, batch: Any, card: CardSpec, val_batch: Any = None, callbacks: Any = None) -> None:
+        """`module` is a LightningModule or a function that builds one."""
+        for name, given in (("batch", batch), ("val_batch", val_batch)):
+            if isinstance(given, DataLoader | Dataset):
+                raise TypeError(f"{name} must be one batch, such as next(iter(loader)), not a {type(given).__name__}")
+            if first_dimensions(given)[:1] == [0]:
+                raise ValueError(f"{name} has no samples")
+        if callable(module) and not isinstance(module, nn.Module):
+            module = build_with_fake_tensors(module, card)
+        self._original = inside_compiled_module(module)
+        self._is_compiled = self._original is not module
+        if (lightning := lightning_of(self._original)) is None:
+            found = type(self._original).__name__
+            raise TypeError(f"module must be a LightningModule or a function that builds one, not a {found}")
+        self._callbacks = _as_list(callbacks)
+        if strangers := [type(one).__name__ for one in self._callbacks if not isinstance(one, lightning.Callback)]:
+            raise TypeError(f"callbacks must be instances of {lightning.__name__}.Callback, not a {strangers[0]}")
+        validates, has_loader, has_own_callbacks = (
+            is_overridden(hook, self._original, lightning.LightningModule)
+            for hook in ("validation_step", "val_dataloader", "configure_callbacks")
+        )
+        if val_batch is not None and not validates:
+            raise ValueError("val_batch was given, but the module has no validation_step")
+        self.validates = validates
+        self._shapes, self._batch, self._val_batch = ShapeCache(), batch, val_batch
+        self._state = SharedState(self._original, self._callbacks)
+        self.first_dimensions = first_dimensions(batch)
+        self.batch_size = self.first_dimensions[0] if self.first_dimensions else None
+        #: Set once the step has called torch.distributed, which needs other processes. It then sees a single card.
+        self._calls_distributed = False
+        self._has_callbacks, self._skips_callbacks = has_own_callbacks or bool(self._callbacks), False
+        #: What every dry run leaves out.
+        self._left_out: list[str] = []
+        #: Is told the purpose of each dry run just before it starts, for a progress display.
+        self.on_start: Callable[[str], None] = lambda purpose: None
+        self._functions = UsersFunctions()
+        self._functions.add_hooks_of(self._original)
+        if validates and val_batch is None and has_loader:
+            self._left_out.append("The batches of the module's val_dataloader were not seen. Pass one as val_batch.")
+
+    def run_first(self, settings: Settings) -> DryRun:
+        """The first dry run also finds out what all later ones must leave out."""
+        with self._functions:
+            try:
+                run = self.run(settings, "the given settings")
+            except NoEstimate as error:
+                if not self._has_callbacks:
+                    raise
+                self._skips_callbacks = True
+                self._left_out.append(f"The callbacks are not counted, because the estimate fails with them. {error}")
+                run = self.run(settings, "without the callbacks")
+        self._check_shapes_are_fixed(run, settings)
+        return run
+
+    def run(self, settings: Settings, purpose: str = "", *, variant: bool = False) -> DryRun:
+        self.on_start(purpose)
+        if not self._calls_distributed:
+            try:
+                return self._run(settings, settings.devices, variant)
+            except NoEstimate as error:
+                if settings.devices == 1 or "init_process_group" not in str(error):
+                    raise
+                self._calls_distributed = True
+        return self._run(settings, 1, variant)
+
+    def _run(self, settings: Settings, world_size: int, variant: bool) -> DryRun:
+        run = DryRun(devices=settings.devices, functions=self._functions, left_out=list(self._left_out))
+        run.uses_compiler = self._is_compiled
+        run.validates_on_training_batch = self.validates and self._val_batch is None
+        mode = AllocateOnly(run, settings.card, self._shapes, variant=variant)
+
+        def make_batch() -> Any:
+            return fake_batch(self._batch, self.batch_size, settings.batch_size)
+
+        def make_val_batch() -> Any:
+            return make_batch() if self._val_batch is None else fake_batch(self._val_batch, None, None)
+
+        with self._state.protected() as guard, repeatable(), tempfile.TemporaryDirectory() as folder:
+            stopped_before = len(guard.stopped)
+            given = [] if self._skips_callbacks else _taking_part(self._callbacks, run)
+            module, callbacks = fake_copies(self._original, given)
+            callback = DryRunCallback(mode, settings, make_batch)
+            trainer = make_trainer(module, callback, world_size, self.validates, folder)
+            trainer.callbacks += callbacks
+            own_callbacks = module.configure_callbacks
+            module.configure_callbacks = lambda: [] if self._skips_callbacks else _taking_part(own_callbacks(), run)
+            run.history.is_setting_up = True
+            try:
+                with (
+                    _explained(run),
+                    saving_checked(mode),
+                    as_on_cuda(run, settings.card),
+                    Placement(mode),
+                    mode,
+                    contextlib.suppress(Finished),
+                ):
+                    trainer.fit(module, callback, ValidationLoader(make_val_batch) if self.validates else None)
+            except NoEstimate as error:
+                if run.trained_at is None:
+                    raise
+                run.left_out.append(f"{_PARTIAL_EPILOGUE} {error}")
+            else:
+                if stopped := guard.stopped[stopped_before:]:
+                    run.left_out.append(f"A write at {stopped[0]} was stopped, and what would follow it did not run.")
+            finally:
+                run.history.is_recording = run.history.is_setting_up = False
+        if callback.labels is None or not run.has_run_backward:
+            raise NoEstimate("training_step never led to a backward pass, so there is no training to estimate.")
+        if world_size != settings.devices:
+            run.left_out.append(
+                "On several cards the step calls torch.distributed, so the dry run had a world_size of 1. "
+                "Whatever it gathers is not counted, and may need much more."
+            )
+        run.classes, run.is_automatic = callback.labels.classes, module.automatic_optimization
+        run.repeated_class = next((type(block).__name__ for block in repeated_blocks(module)), None)
+        checkpointable = repeated_blocks(module, callback.labels.is_differentiated)
+        run.checkpointable = [name for name, member in module.named_modules() if member in checkpointable]
+        run.checkpointable_class = next((type(block).__name__ for block in checkpointable), None)
+        return run
+
+    def _check_shapes_are_fixed(self, run: DryRun, settings: Settings) -> None:
+        """If the step reads numbers from tensors, give it others, and see whether it asks for the same memory."""
+        reads = run.reads
+        if not any(read.is_number for read in reads):
+            return
+        try:
+            other = self.run(settings, "checking that no shape depends on data", variant=True)
+        except NoEstimate:
+            return  # The other numbers failed one of the step's own checks.
+        for index, (first, second) in enumerate(zip(run.history.allocations, other.history.allocations, strict=False)):
+            if first.nbytes != second.nbytes:
+                cause = next((read for read in reversed(reads) if read.after <= index and read.is_number), reads[0])
+                error = depends_on_data(cause.line, "a value is read from a tensor")
+                if run.trained_at is None or index < run.trained_at:
+                    raise error
+                for left_out in (self._left_out, run.left_out):
+                    left_out.append(f"{_PARTIAL_EPILOGUE} {error}")
+                return
+
+
+def repeated_blocks(root: nn.Module, is_eligible: Callable[[nn.Module], bool] = lambda _: True) -> list[nn.Module]:
+    """The blocks that people shard and checkpoint: of the heaviest repeats, the most numerous."""
+    blocks = {
+        name: module
+        for name, module in root.named_modules()
+        if is_numbered(name) and list(module.children()) and not isinstance(module, nn.ModuleList)
+        if is_eligible(module)
+    }
+    sizes = {name: sum(one.numel() for one in block.parameters() if not is_lazy(one)) for name, block in blocks.items()}
+    repeats = heaviest_repeats({name: type(block) for name, block in blocks.items()}, sizes)
+    with_own_class = [names for names in repeats if type(blocks[names[0]]) is not nn.Sequential]
+    return [blocks[name] for name in max(with_own_class or repeats, key=len, default=[])]
+
+
+def _as_list(callbacks: Any) -> list[Any]:
+    return [] if callbacks is None else list(callbacks) if isinstance(callbacks, Sequence) else [callbacks]
+
+
+def _taking_part(callbacks: Any, run: DryRun) -> list[Any]:
+    """The user's own subclass of an idle callback may do more, and takes part. Monitors and progress bars never do."""
+    chosen = []
+    for callback in _as_list(callbacks):
+        kind = type(callback)
+        lightnings = {cls.__name__ for cls in kind.__mro__ if cls.__module__.startswith(_LIGHTNING_PACKAGES)}
+        run.left_out.extend(f"{kind.__name__} {_LATE[name]}." for name in _LATE.keys() & lightnings)
+        is_idle = kind.__module__.startswith(_LIGHTNING_PACKAGES) and not _IDLE.isdisjoint(lightnings)
+        if not (is_idle or isinstance(callback, Monitor) or "ProgressBar" in lightnings):
+            run.functions.add_hooks_of(callback)
+            chosen.append(callback)
+    return chosen
+
+
+@contextlib.contextmanager
+def _explained(run: DryRun, *, is_building: bool = False) -> Iterator[None]:
+    """Turns an error into a `NoEstimate` that names the user's line, and raises a refusal that their code caught."""
+    callers_line = running_line()  # A value that Lightning itself reads is recorded under this line.
+    try:
+        yield
+    except Exception as error:
+        if run.refusal is None:
+            what, line = "Building the module" if is_building else "The step", line_that_raised(error)
+            message = f"{what} failed in a dry run: at {line} it raised {type(error).__name__}: {error}"
+            if not is_building and asks_for_what_trainer_lacks(error):
+                message += (
+                    "\nThat may be because a dry run has a Trainer of its own: it has no datamodule, data set or "
+                    "checkpoint callback, and its loaders have only a length."
+                )
+            if guesses := [r for r in run.reads if r.provenance >= Provenance.GUESSED and r.line != callers_line]:
+                message += f"\nThat may be because it depends on data: the value read at {guesses[-1].line} is made up."
+            raise NoEstimate(message) from error
+    if run.refusal is not None:
+        raise run.refusal
