@@ -1,4 +1,4 @@
-"""The one queue of rows. A closed window waits here until the device has passed it, so that the host never has to."""
+"""The queue of rows. A closed window waits here until the device has finished its work, so the host need not wait."""
 
 import time
 from collections import deque
@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from lightning_gpustats._core.loggers import log_metrics, log_window
 from lightning_gpustats._core.loop import Loop
-from lightning_gpustats._core.probe import Metrics, Window
-from lightning_gpustats._core.probe_set import ProbeSet
+from lightning_gpustats._core.probe import Metrics, Probe, ProbeSet, Window
 from lightning_gpustats._core.stopwatch import PLAIN, Stopwatch
 from lightning_gpustats._core.writer import Writer
 
@@ -26,7 +25,7 @@ class Backlog:
 
     def add_window(self, window: Window) -> None:
         window.time = time.time()
-        self._probes.collect("window_closed", window)
+        self._probes.collect(Probe.window_closed, window)
         self.rows.append(window)
 
     def add_late(self, step: int, metrics: Metrics) -> None:
@@ -45,13 +44,13 @@ class Backlog:
             self.write_ready()
 
     def write_all(self) -> None:
-        """With whatever is known of each row."""
+        """Write each row with whatever is known of it, whether or not the device has finished its work."""
         while self.rows:
             self._write(self.rows.popleft())
 
     def _write(self, row: Window | _LateRow) -> None:
         if isinstance(row, Window):
-            self._probes.collect("window_timed", row)
+            self._probes.collect(Probe.window_timed, row)
             self._writer.write_window(row)
             with self._stopwatch.during(PLAIN["logging"]):
                 log_window(self._loop, row)

@@ -17,7 +17,7 @@ class Loop(Protocol):
     rank: int
     world_size: int
     device: torch.device
-    #: Names the run that the loop goes on with. The session sets it, and a loop that can keeps it in its checkpoints.
+    #: The id and folder of the run that the loop continues. The session sets it, and a Trainer's checkpoints keep it.
     run_mark: str | None
 
     @property
@@ -88,7 +88,7 @@ class Loop(Protocol):
 
     @property
     def batches_fetched(self) -> int:
-        """So far in this epoch. It is asked only around a step that fetches for itself."""
+        """The count for this epoch. It is read only around a step that takes `dataloader_iter`."""
 
     def fetched_batch(self) -> Any:
         """The running batch, where it was not yet known as it started. Otherwise None."""

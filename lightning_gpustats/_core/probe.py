@@ -1,23 +1,26 @@
-"""What a callback does during one `fit`, `validate`, `test` or `predict`, and what it is told.
+"""A probe does one callback's work during one `fit`, `validate`, `test` or `predict`.
 
-The one schedule of which batches are counted or traced, and so of which are steady.
-
-A callback's `every_n_steps`, on top of the loop's logging steps.
+This file has the methods that a probe may override, the records that those get, and the set that calls them. It also
+has the schedule through which probes agree on the batches that they count or trace.
 """
 
+import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from types import FunctionType
+from typing import Any, Literal, TypeVar
 
 from lightning_gpustats._core.budget import Delay, WindowTimes
+from lightning_gpustats._core.guard import never_raises
 from lightning_gpustats._core.loop import Loop
 from lightning_gpustats._core.tensors import BatchArrays
 from lightning_gpustats._format.schema import Stage as Stage
-from lightning_gpustats._log import inform_once
-from lightning_gpustats._torch import private
+from lightning_gpustats._log import inform_once, warn_of_failure
 from lightning_gpustats._torch.compiler import Recompilations, compiled_graphs
 
 Metrics = Mapping[str, float]
+_Argument = TypeVar("_Argument")
 
 
 @dataclass(slots=True)
@@ -25,7 +28,7 @@ class Step:
     """One batch. Keep no reference to its tensors."""
 
     stage: Stage
-    #: None after the batch has ended, and until its end where the step fetches it itself.
+    #: None once the batch has ended. If the step takes `dataloader_iter`, it is also None until `batch_ended`.
     batch: Any
     #: Batches of this stage before this one, in this run.
     number: int
@@ -33,23 +36,24 @@ class Step:
     group: int
     #: Whether this is the first batch since an optimizer step. Always true without accumulation.
     starts_group: bool
+    #: The sequence number of the batch's first autograd node.
+    first_node: int = 0
     #: Whether the optimizer steps in this batch. Known when the batch ends.
     ends_group: bool = True
     #: Whether its time is typical. The `Schedule` clears this for a batch that is counted or traced.
     steady: bool = True
-    #: The time budget charges to this whatever the batch takes beyond a usual one.
+    #: Why the batch is slow. The time budget charges its time beyond that of a usual batch to this cause.
     slowed_by: Delay | None = None
     #: None once the batch has ended.
     phase: Literal["forward", "backward", "after backward", "optimizer"] | None = "forward"
     #: Backward passes so far.
     passes: int = 0
-    #: The number of the batch's first autograd node, and how many it had made when the latest backward began.
-    first_node: int = field(default_factory=lambda: private.next_node_number())
+    #: The autograd nodes that the batch had made when its latest backward pass began.
     forward_nodes: int = 0
     _arrays: BatchArrays | None = None
 
     def arrays(self) -> BatchArrays:
-        """As they were when first asked for. Ask only while `batch` is known."""
+        """The batch's tensors and arrays, as they were at the first call. Call only while `batch` is not None."""
         if self._arrays is None:
             self._arrays = BatchArrays(self.batch)
         return self._arrays
@@ -71,13 +75,13 @@ class Window:
     steady_batches: int = 0
     #: Seconds since the epoch, as the host closed it.
     time: float = 0.0
-    #: Filled by the time of `window_timed`.
+    #: Complete only once `Probe.window_timed` is called.
     times: WindowTimes = field(default_factory=WindowTimes)
     #: Totals of this process for the row in metrics.jsonl, such as "samples".
     totals: dict[str, float] = field(default_factory=dict)
-    #: The row waits until each of these is true, as for a figure on its way from the device.
+    #: The row is held back until each of these returns True, such as when a copy from the device has arrived.
     awaited: list[Callable[[], bool]] = field(default_factory=list)
-    #: For a probe to carry what it needs from `window_closed` to `window_timed`, under itself as the key.
+    #: A probe keeps here, with itself as the key, what it needs to carry from `window_closed` to `window_timed`.
     carried: dict["Probe", Any] = field(default_factory=dict)
     metrics: dict["Probe", dict[str, float]] = field(default_factory=dict)
 
@@ -105,7 +109,7 @@ class Probe:
         """After the closure, before clipping and the update."""
 
     def optimizer_ended(self, step: Step) -> None:
-        """Only where another forward may follow in the same batch."""
+        """Called only where another forward pass may follow in the same batch."""
 
     def batch_ended(self, step: Step) -> None: ...
 
@@ -130,6 +134,77 @@ class Probe:
 
     def close(self) -> None:
         """Release everything. Called once, possibly in the middle of a batch."""
+
+
+class _GuardedProbe:
+    """An error in a probe turns off that probe alone."""
+
+    def __init__(self, name: str, device_error: Callable[[], Exception | None]) -> None:
+        self._name, self._device_error = name, device_error
+        self.probe: Probe | None = None
+        self.is_off = False
+
+    @never_raises
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return function(*arguments)
+
+    def give_up(self, error: Exception) -> None:
+        # On a failed device every CUDA call raises. The probe is not to blame, and stays to record how the run ends.
+        if self._device_error() is None:
+            warn_of_failure(self._name, error)
+            self.close()
+
+    def close(self) -> None:
+        probe, self.probe = self.probe, None
+        if probe is not None:
+            self.call(probe.close)
+        self.is_off = True
+
+
+class ProbeSet:
+    """A run's probes. No method raises."""
+
+    def __init__(self, device_error: Callable[[], Exception | None]) -> None:
+        self._device_error = device_error
+        self._probes: list[_GuardedProbe] = []
+        #: For each method of `Probe`, the probes that override it, each with its override.
+        self._overrides: defaultdict[object, list[tuple[_GuardedProbe, Callable[..., Any]]]] = defaultdict(list)
+
+    def add(self, name: str, make_probe: Callable[[], Probe | None]) -> None:
+        guarded = _GuardedProbe(name, self._device_error)
+        guarded.probe = probe = guarded.call(make_probe)
+        if probe is not None:
+            self._probes.append(guarded)
+            for attribute, method in vars(Probe).items():
+                if isinstance(method, FunctionType) and getattr(type(probe), attribute) is not method:
+                    self._overrides[method].append((guarded, getattr(probe, attribute)))
+
+    def call(self, method: Callable[[Probe, _Argument], None], argument: _Argument) -> None:
+        """Call a method of `Probe`, such as `Probe.batch_started`, on each probe."""
+        for guarded, override in self._overrides[method]:
+            guarded.call(override, argument)
+
+    def run_ending(self) -> None:
+        for guarded, override in self._overrides[Probe.run_ending]:
+            guarded.call(override)
+
+    def collect(self, method: Callable[[Probe, Window], Metrics | None], window: Window) -> None:
+        """Like `call`, and adds to the window the metrics that each probe returns."""
+        for guarded, override in self._overrides[method]:
+            guarded.call(_add_metrics, guarded.probe, override, window)
+
+    def close(self) -> None:
+        self._overrides.clear()
+        while self._probes:
+            self._probes.pop().close()
+
+
+def _add_metrics(probe: Probe, method: Callable[[Window], Metrics | None], window: Window) -> None:
+    """A value that is not a finite number is left out."""
+    if metrics := method(window):
+        if not math.isfinite(sum(metrics.values())):
+            metrics = {key: value for key, value in metrics.items() if math.isfinite(value)}
+        window.metrics.setdefault(probe, {}).update(metrics)
 
 
 Purpose = Literal["count FLOPs", "trace memory", "trace time"]
@@ -166,9 +241,9 @@ class Schedule:
         self._graphs = compiled_graphs()
 
     def batch_started(self, step: Step) -> None:
-        if not step.number:  # It loads kernels and fills caches.
+        if not step.number:  # A stage's first batch loads kernels and fills caches.
             step.steady, step.slowed_by = False, "startup" if step.stage == "train" else None
-        elif self._has_just_compiled:  # It records any CUDA graphs.
+        elif self._has_just_compiled:  # The batch after a compilation records any CUDA graphs.
             step.steady, step.slowed_by = False, "compilation"
 
     def batch_ended(self, step: Step) -> None:

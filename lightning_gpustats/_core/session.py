@@ -3,8 +3,8 @@
 import contextlib
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -12,9 +12,9 @@ from lightning_gpustats import _log as log
 from lightning_gpustats._core.backlog import Backlog
 from lightning_gpustats._core.budget import Activity, TimeBudget
 from lightning_gpustats._core.ending import Ending, point_to_report
+from lightning_gpustats._core.guard import never_raises
 from lightning_gpustats._core.loop import Loop
-from lightning_gpustats._core.probe import Probe, Schedule, Stage, Step, Window
-from lightning_gpustats._core.probe_set import ProbeSet
+from lightning_gpustats._core.probe import Probe, ProbeSet, Schedule, Stage, Step, Window
 from lightning_gpustats._core.stopwatch import FORWARD, OPTIMIZER, PLAIN, Stopwatch
 from lightning_gpustats._core.timeline import lasting_error
 from lightning_gpustats._core.watchdog import Position, Watchdog
@@ -26,28 +26,14 @@ from lightning_gpustats._torch import private
 #: A callback's name, and a function that makes its probe, or None if it has nothing to do on this rank.
 ProbeFactory = tuple[str, Callable[["Session"], Probe | None]]
 
-_NO_STEP = Step("train", None, number=-1, group=0, starts_group=True, phase=None, first_node=0)
-_Event = TypeVar("_Event", bound=Callable[..., None])
-
-
-def _event(method: _Event) -> _Event:
-    """An event never raises: an error of ours closes the session with one warning, and later events do nothing."""
-
-    @functools.wraps(method)
-    def guarded(session: "Session", *arguments: Any, **options: Any) -> None:
-        if not session.is_closed:
-            try:
-                method(session, *arguments, **options)
-            except Exception as error:
-                session.give_up(error)
-
-    return cast(_Event, guarded)
+_NO_STEP = Step("train", None, number=-1, group=0, starts_group=True, phase=None)
 
 
 class Session:
     """One session drives the probes of all our callbacks, so their order makes no difference.
 
-    A loop reports its events in the order of the methods below, all on the training thread.
+    A loop reports its events in the order of the methods below, all on the training thread. No event raises: an
+    error of ours closes the session with one warning, and later events do nothing.
     """
 
     def __init__(self, loop: Loop, factories: Sequence[ProbeFactory], evaluated: Counter[str] | None = None) -> None:
@@ -62,7 +48,8 @@ class Session:
         self._device: torch.device | None = None
         self._probes = ProbeSet(self._device_error)
         self.backlog = Backlog(loop, self._probes, self.stopwatch, self.writer)
-        self.is_closed = False
+        #: Whether the session has been closed.
+        self.is_off = False
         #: Whether the run failed before any stage began. Probes are then made only to explain that.
         self.has_failed_early = False
         #: The latest batch of any stage. It is running while it has a phase.
@@ -83,7 +70,7 @@ class Session:
         return lasting_error(self._device)
 
     def _position(self) -> Position:
-        """The watchdog's thread calls this too."""
+        """Where the loop is. The watchdog's thread calls this too."""
         step, activity = self.step, self.stopwatch.activity
         return Position(
             next(iter(self._stages[-1:]), "setup" if step is _NO_STEP else "teardown"),
@@ -92,19 +79,19 @@ class Session:
             step.number,
         )
 
-    @_event
-    def stage_started(self, stage: Stage, loaders: Iterable[object] = ()) -> None:
-        """Validation may start and end inside training. `loaders` are the training loaders, where they are known."""
+    @never_raises
+    def stage_started(self, stage: Stage) -> None:
+        """Validation may start and end inside training."""
         self.abandon_batch()
         self._ending.forget()
         if not self._has_probes:
             self._start_probes()
         if stage == "train":
-            self.writer.run.train_loaders = [describe_loader(loader) for loader in loaders]
+            self.writer.run.train_loaders = [describe_loader(loader) for loader in self.loop.train_loaders]
         self._stages.append(stage)
         self._windows[stage] = Window(stage)
         self.schedule.stage_started()
-        self._probes.tell("stage_started", stage)
+        self._probes.call(Probe.stage_started, stage)
         self.stopwatch.cut(stage)
         self.stopwatch.switch(self._between_batches())
 
@@ -133,50 +120,51 @@ class Session:
         # Outside any stage the loop is setting up, or undoing that, as when it moves the model off the device.
         return PLAIN["other" if self._stages else "startup"]
 
-    @_event
+    @never_raises
     def batch_started(self, batch: Any) -> None:
-        """`batch` is None where it is not known until it ends."""
+        """`batch` is None if the step fetches the batch itself. `batch_ended` then supplies it."""
         if self.step.phase is not None:
             self.abandon_batch()
         stage = self._stages[-1]
         before = self._latest_steps.get(stage, _NO_STEP)
         starts_group = self._starts_group or stage != "train"
-        step = Step(stage, batch, before.number + 1, before.group + starts_group, starts_group)
+        number, group = before.number + 1, before.group + starts_group
+        step = Step(stage, batch, number, group, starts_group, first_node=private.next_node_number())
         self.step = self._latest_steps[stage] = step
         self.schedule.batch_started(step)
         self.stopwatch.batch_started()
-        self._probes.tell("batch_started", step)
+        self._probes.call(Probe.batch_started, step)
 
-    @_event
+    @never_raises
     def backward_started(self) -> None:
         if (step := self.step).phase is not None:
             step.phase, step.forward_nodes = "backward", private.next_node_number() - step.first_node
             step.passes += 1
             self.stopwatch.backward_started()
-            self._probes.tell("backward_started", step)
+            self._probes.call(Probe.backward_started, step)
 
-    @_event
+    @never_raises
     def backward_ended(self) -> None:
         if (step := self.step).phase is not None:
             step.phase = "after backward"
-            self._probes.tell("backward_ended", step)
+            self._probes.call(Probe.backward_ended, step)
             self.stopwatch.switch(OPTIMIZER)
 
-    @_event
+    @never_raises
     def optimizer_started(self) -> None:
         if (step := self.step).phase is not None:
             step.phase = "optimizer"
             self.stopwatch.switch(OPTIMIZER)
-            self._probes.tell("optimizer_started", step)
+            self._probes.call(Probe.optimizer_started, step)
 
-    @_event
+    @never_raises
     def optimizer_ended(self) -> None:
         """Needed only where another forward may follow in the same batch."""
         if self.step.phase is not None:
-            self._probes.tell("optimizer_ended", self.step)
+            self._probes.call(Probe.optimizer_ended, self.step)
             self.stopwatch.switch(FORWARD)
 
-    @_event
+    @never_raises
     def batch_ended(self, batch: Any, ends_group: bool = True, is_stopping: bool = False) -> None:
         """`ends_group`: whether the optimizer has stepped. `is_stopping` makes that a logging step, as in Lightning."""
         step, window = self.step, self._windows[self._stages[-1]]
@@ -185,10 +173,10 @@ class Session:
         if step.phase is not None:  # Lightning ends a batch that is None without starting it.
             step.batch, step.ends_group = batch, ends_group
             self.schedule.batch_ended(step)
-            # Only logging steps and disturbed batches give us enough to do for a piece of time of its own.
+            # Our own work is worth timing only at a logging step, or after a batch that was counted or traced.
             has_work = is_due or not step.steady
             self.stopwatch.batch_ended(step, window.times, window.step, PLAIN["monitoring"] if has_work else following)
-            self._probes.tell("batch_ended", step)
+            self._probes.call(Probe.batch_ended, step)
             step.end()
             if step.slowed_by == "recompilation":
                 self.writer.run.recompilations = self.schedule.recompilations.describe()
@@ -213,18 +201,18 @@ class Session:
         every = self.loop.log_every_n_steps
         return ends_group and every > 0 and ((window.step + 1) % every == 0 or is_stopping)
 
-    @_event
+    @never_raises
     def group_ended(self) -> None:
-        """The optimizer has stepped after all, since a training batch ended with `ends_group` false."""
+        """The optimizer has stepped, although the last training batch ended with `ends_group` false."""
         if self._advance(self._windows["train"], ends_group=True, is_stopping=False):
             self._close_window("train")
 
-    @_event
+    @never_raises
     def abandon_batch(self) -> None:
         """The running batch, if there is one, will not end."""
         if (step := self.step).phase is not None:
             self.stopwatch.batch_abandoned(self._between_batches())
-            self._probes.tell("batch_abandoned", step)
+            self._probes.call(Probe.batch_abandoned, step)
             step.end()
 
     def _close_window(self, stage: Stage) -> None:
@@ -237,32 +225,40 @@ class Session:
         """A context manager, which can be reused and nested, whose time goes to `bucket` and to the hook `name`."""
         return Section(self, Activity(bucket, name))
 
-    @_event
+    @never_raises
+    def enter_section(self, activity: Activity) -> None:
+        self.stopwatch.enter(activity)
+
+    @never_raises
+    def leave_section(self) -> None:
+        self.stopwatch.leave()
+
+    @never_raises
     def switch_to(self, bucket: Bucket) -> None:
         """Between batches: until the next one starts, time that no section claims goes to `bucket`."""
         if self.step.phase is None:
             self.stopwatch.switch(PLAIN[bucket])
 
-    @_event
+    @never_raises
     def epoch_ended(self) -> None:
-        """Starting the loader again is a real wait, so the next one counts even if it follows validation."""
+        """Restarting the loader is a real wait, so the wait for the next batch counts even if it follows validation."""
         self.abandon_batch()
         self.stopwatch.cut(self._stages[-1] if self._stages else None, ends_epoch=True)
 
-    @_event
+    @never_raises
     def checkpoint_saving(self) -> None:
-        """For a save that has no section of its own: the section or the batch that it is part of stands for it."""
+        """Lightning 2.2 has no span for some saves, so book the enclosing section or batch as a checkpoint."""
         if not self.stopwatch.reassign_section("checkpoints") and self.step.phase is not None:
             self.step.steady, self.step.slowed_by = False, "checkpoints"
 
-    @_event
+    @never_raises
     def stage_ended(self) -> None:
         self.abandon_batch()
         stage = self._stages.pop()
         self.stopwatch.cut(self._stages[-1] if self._stages else None)
         self.stopwatch.switch(PLAIN["monitoring"])
         self._close_window(stage)
-        self._probes.tell("stage_ended", stage)
+        self._probes.call(Probe.stage_ended, stage)
         if self._stages or stage == "sanity":
             self.backlog.write_ready()
         else:
@@ -275,18 +271,18 @@ class Session:
     def _stop_probes(self) -> None:
         """Write every row that is left, with whatever is known of it, and take the probes off the model."""
         self.stopwatch.use_host()
-        self._probes.tell("run_ending")
+        self._probes.run_ending()
         self.backlog.write_all()
         self._probes.close()
         self._has_probes = False
         self.backlog.write_all()  # A probe may add a last row as it closes.
 
-    @_event
+    @never_raises
     def exception_rising(self, exception: BaseException) -> None:
         """The exception may yet be caught. It counts as the run's end if the process exits with no other event."""
         self._ending.record(exception, self._position(), self._device_error())
 
-    @_event
+    @never_raises
     def failed(self, exception: BaseException | None) -> None:
         """The user's exception ends the run. Nothing here waits for the device, which may be what hangs."""
         self.watchdog.stop()
@@ -298,7 +294,7 @@ class Session:
         if exception is not None and not self._has_probes:
             self.has_failed_early = True
             self._add_probes()
-        self._probes.tell("run_failed", exception)
+        self._probes.call(Probe.run_failed, exception)
         self._ending.write(self.writer.folder)
         try:
             self.abandon_batch()
@@ -308,19 +304,19 @@ class Session:
         finally:
             self._close(self._ending.status)
 
-    @_event
+    @never_raises
     def end_stages(self) -> None:
         """End any stage that has not ended, while the loggers still take rows."""
-        while self._stages and not self.is_closed:
+        while self._stages and not self.is_off:
             self.stage_ended()
 
-    @_event
+    @never_raises
     def finished(self) -> None:
         """The run is over, and so is any stage that has not ended."""
         self.end_stages()
         if (error := self._device_error()) is None:
             self._close("finished")
-        elif not self.is_closed:  # The user's code has made no CUDA call since, or has caught the error.
+        elif not self.is_off:  # The user's code has made no CUDA call since, or has caught the error.
             log.warn_once("device-failed", f"The GPU has failed, so the run counts as failed. {error}", this_rank=True)
             self.failed(error)
 
@@ -335,14 +331,14 @@ class Session:
             self.close()
 
     def close(self) -> None:
-        """Release everything, where the run has neither finished nor failed in our sight. Safe to repeat."""
+        """Release everything, although the run has not been seen to finish or fail. Safe to repeat."""
         with contextlib.suppress(Exception):
             self._close(self._ending.status)
 
     def _close(self, status: Status) -> None:
-        if self.is_closed:
+        if self.is_off:
             return
-        self.is_closed = True
+        self.is_off = True
         self._ending.cancel()
         self.watchdog.stop()
         self.step.end()
@@ -361,15 +357,7 @@ class Section:
         self._session, self._activity = session, activity
 
     def __enter__(self) -> None:
-        if not (session := self._session).is_closed:
-            try:
-                session.stopwatch.enter(self._activity)
-            except Exception as error:
-                session.give_up(error)
+        self._session.enter_section(self._activity)
 
     def __exit__(self, *_: object) -> None:
-        if not (session := self._session).is_closed:
-            try:
-                session.stopwatch.leave()
-            except Exception as error:
-                session.give_up(error)
+        self._session.leave_section()

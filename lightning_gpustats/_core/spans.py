@@ -9,11 +9,12 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
+from lightning_gpustats._core.guard import never_raises
 from lightning_gpustats._core.session import Session
+from lightning_gpustats._torch.lightning import MODULES_OF_EMPTY_HOOKS
 
+#: Such as "[Callback]EarlyStopping.on_validation_end".
 _SPAN = re.compile(r"\[(?P<kind>\w+)\](?P<owner>.*)\.(?P<hook>\w+)", re.DOTALL)
-#: Hooks defined in these modules do nothing, or are ours.
-_IDLE_MODULES = (".callbacks.callback", ".core.hooks", ".core.module", "lightning_gpustats._core.callback")
 _PASSED_ON = ("profile", "start", "stop")
 
 Span = AbstractContextManager[Any]
@@ -23,7 +24,7 @@ class SpanListener:
     """Stands in for the Trainer's profiler during a run, and passes every call on to it.
 
     Most spans are of empty hooks, and cost less here than in Lightning's own default profiler. Attributes are read and
-    set on the user's profiler, so ours have private names that cannot hide any of them.
+    set on the user's profiler, so this class mangles the names of its own, which must not hide any of those.
     """
 
     def __init__(self, trainer: Any, session: Session, on_exception: Callable[[BaseException], None]) -> None:
@@ -41,19 +42,19 @@ class SpanListener:
         trainer.profiler = self
 
     def after_teardown(self, action: Callable[[], None]) -> None:
-        """The last thing that Lightning does in a call is to have the profiler describe it."""
+        """Call `action` after the profiler's `describe`, which is the last thing that Lightning does in a run."""
         self.__on_described = action
 
     @property
     def describe(self) -> Callable[[], None]:
-        """The profiler's method is looked up first, so that a replacement for it may call what this returns."""
+        """A property, so that code which patches `describe` and calls the old method does not recurse for ever."""
         describe = self.__profiler.describe
 
-        def describe_and_tell() -> None:
+        def describe_and_finish() -> None:
             describe()
             self.__on_described()
 
-        return describe_and_tell
+        return describe_and_finish
 
     def remove(self) -> None:
         self.__on_described = lambda: None
@@ -87,7 +88,7 @@ class SpanListener:
         return getattr(self.__profiler, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # A replacement for one of our methods stays here: it may call that method, which calls the profiler's.
+        # A patch of one of our methods stays on this object. On the profiler it would recurse, if it called our method.
         if name.startswith("_SpanListener__") or name in _PASSED_ON:
             object.__setattr__(self, name, value)
         else:
@@ -113,68 +114,69 @@ class SpanListener:
         match = _SPAN.fullmatch(name) if isinstance(name, str) else None
         if match is None:
             return None
-        try:
-            span = self._span_for(*match.groups())
-        except Exception as error:
-            self.__session.give_up(error)
-            span = None
+        span = _span_for_hook(self.__session, self.__trainer, self.__on_exception, *match.groups())
         self.__spans[name] = span or contextlib.nullcontext(name)
         return self.__spans[name]
-
-    def _span_for(self, kind: str, owner_name: str, hook: str) -> Span | None:
-        """None where the time belongs to whatever surrounds the span."""
-        session = self.__session
-        if hook == "on_exception":  # If an earlier callback raises in this hook, Lightning never calls ours.
-            return _Cue(on_enter=self._exception_raised)
-        if hook == "on_validation_model_zero_grad":  # The only notice before validation starts its loader's workers.
-            return _Cue(on_enter=lambda: session.switch_to("evaluation"))
-        if hook == "train_dataloader_next":
-            return session.section("data")
-        if hook == "batch_to_device":
-            return session.section("transfer")
-        if not (hook.startswith("on_") or hook in ("train_dataloader", "teardown")) or hook == "on_save_checkpoint":
-            return None
-        owner = next((owner for owner in self._owners(kind, owner_name) if _has_work_in(owner, hook)), None)
-        if owner is None:
-            return None
-        if hook in ("on_train_start", "teardown"):
-            section = session.section("startup")
-        elif any(owner is callback for callback in self.__trainer.checkpoint_callbacks):
-            section = session.section("checkpoints")
-        else:
-            section = session.section("hooks", f"{type(owner).__name__}.{hook}")
-
-        def leave_with(exception: BaseException) -> None:
-            """In a spawned worker, nothing else tells of an exception that is raised after the last epoch."""
-            session.exception_rising(exception)
-            section.__exit__()
-
-        return _Cue(section.__enter__, section.__exit__, leave_with)
-
-    def _owners(self, kind: str, name: str) -> list[Any]:
-        trainer = self.__trainer
-        if kind == "Callback":
-            return [callback for callback in trainer.callbacks if callback.state_key == name]
-        return {"LightningModule": [trainer.lightning_module], "LightningDataModule": [trainer.datamodule]}.get(
-            kind, []
-        )
 
     def _epoch_ended(self) -> None:
         self.__session.epoch_ended()
         self.__session.switch_to("logging")  # Apart from hooks, Lightning now logs the epoch's metrics.
 
-    def _exception_raised(self) -> None:
+
+@never_raises
+def _span_for_hook(
+    session: Session, trainer: Any, on_exception: Callable[[BaseException], None], kind: str, owner_name: str, hook: str
+) -> Span | None:
+    """None where the time belongs to whatever surrounds the span."""
+
+    def report_exception() -> None:
         if (exception := sys.exc_info()[1]) is not None:
-            self.__on_exception(exception)
+            on_exception(exception)
+
+    if hook == "on_exception":  # If an earlier callback raises in this hook, Lightning never calls ours.
+        return _Cue(on_enter=report_exception)
+    if hook == "on_validation_model_zero_grad":  # No other hook precedes the start of the loader's workers.
+        return _Cue(on_enter=lambda: session.switch_to("evaluation"))
+    if hook == "train_dataloader_next":
+        return session.section("data")
+    if hook == "batch_to_device":
+        return session.section("transfer")
+    if not (hook.startswith("on_") or hook in ("train_dataloader", "teardown")) or hook == "on_save_checkpoint":
+        return None
+    owner = next((owner for owner in _owners(trainer, kind, owner_name) if _has_work_in(owner, hook)), None)
+    if owner is None:
+        return None
+    if hook in ("on_train_start", "teardown"):
+        section = session.section("startup")
+    elif any(owner is callback for callback in trainer.checkpoint_callbacks):
+        section = session.section("checkpoints")
+    else:
+        section = session.section("hooks", f"{type(owner).__name__}.{hook}")
+
+    def leave_with(exception: BaseException) -> None:
+        """In a spawned worker, nothing else reports an exception that is raised after the last epoch."""
+        session.exception_rising(exception)
+        section.__exit__()
+
+    return _Cue(section.__enter__, section.__exit__, leave_with)
+
+
+def _owners(trainer: Any, kind: str, name: str) -> list[Any]:
+    """The objects whose hook a span may belong to."""
+    if kind == "Callback":
+        return [callback for callback in trainer.callbacks if callback.state_key == name]
+    return {"LightningModule": [trainer.lightning_module], "LightningDataModule": [trainer.datamodule]}.get(kind, [])
 
 
 def _has_work_in(owner: object, hook: str) -> bool:
+    """False for a hook that is missing, is one of Lightning's empty ones, or is ours."""
     function = getattr(owner, hook, None)
-    return function is not None and not str(getattr(function, "__module__", "")).endswith(_IDLE_MODULES)
+    module = str(getattr(function, "__module__", ""))
+    return not (function is None or module.endswith(MODULES_OF_EMPTY_HOOKS) or module.startswith("lightning_gpustats."))
 
 
 class _Cue:
-    """A span that takes no time of its own, but tells us that something has happened."""
+    """A span that takes no time of its own, and calls a function as it starts, ends or raises."""
 
     def __init__(
         self,

@@ -1,7 +1,4 @@
-"""What a Trainer and a Fabric tell in the same way, under either of their import paths.
-
-A Trainer as a `Loop`. All that a session learns of a Trainer comes through here.
-"""
+"""A Trainer as a `Loop`, and the helpers that a Fabric shares with it. Both of Lightning's import paths work."""
 
 import os
 import sys
@@ -12,6 +9,7 @@ import torch
 
 from lightning_gpustats._format.keys import Bucket
 from lightning_gpustats._format.schema import Function, LoopKind
+from lightning_gpustats._torch import lightning
 
 _PACKAGES = ("lightning", "pytorch_lightning", "lightning_fabric")
 
@@ -31,22 +29,17 @@ def version_of(runner: Any) -> str | None:
     return next((sys.modules[name].__version__ for name in packages if name in _PACKAGES), None)
 
 
-#: The mark of each Trainer's run. It outlasts a session, for later calls and for a checkpoint saved after `fit`.
+#: Each Trainer's `Loop.run_mark`. It outlasts a session, for later calls and for a checkpoint saved after `fit`.
 run_marks: "weakref.WeakKeyDictionary[Any, str | None]" = weakref.WeakKeyDictionary()
 
 
 class TrainerLoop:
-    """Works with the Trainers of both `lightning.pytorch` and `pytorch_lightning`, so it checks no class.
-
-    A Trainer keeps its settings as it got them, so any of them may be a numpy integer.
-    """
+    """A Trainer keeps its settings as it got them, so any of them may be a numpy integer and needs converting."""
 
     kind: LoopKind = "trainer"
 
     def __init__(self, trainer: Any, *, is_set_up: bool = True) -> None:
         self._trainer, self._is_set_up = trainer, is_set_up
-        self._fit_loop = trainer.fit_loop
-        self._epoch_loop = trainer.fit_loop.epoch_loop
         self.function: Function = trainer.state.fn.value
         self.rank = int(trainer.global_rank)
         self.world_size = int(trainer.world_size)
@@ -62,15 +55,15 @@ class TrainerLoop:
 
     @property
     def loggers(self) -> Any:
-        """No logger counts until Lightning has started them, since to ask one for its run would make a run."""
+        """Empty until Lightning has started the loggers, since asking one for its run's id would create a run."""
         return self._trainer.loggers if self._is_set_up else []
 
     @property
     def log_dir(self) -> str | None:
         """The first logger's folder. Only rank zero knows it: a logger on another rank picks the next version.
 
-        `trainer.log_dir` is avoided: it is a collective, and for MLflow it names the store, which takes any folder in
-        it for a broken experiment.
+        `trainer.log_dir` is avoided: it is a collective, and for MLflow it names the tracking store, where a
+        folder of ours would be taken for a broken experiment.
         """
         folder = getattr(next(iter(self._trainer.loggers), None), "log_dir", None)
         return os.fspath(folder) if isinstance(folder, str | os.PathLike) else None
@@ -114,17 +107,11 @@ class TrainerLoop:
 
     @property
     def logger_step(self) -> int:
-        """The step at which `self.log` writes during training. It is not `global_step`, which counts optimizers."""
-        return int(self._epoch_loop._batches_that_stepped)
+        return lightning.logger_step(self._trainer)
 
     @property
     def is_resuming(self) -> bool:
         return bool(self._trainer.global_step)
-
-    @property
-    def is_tearing_down(self) -> bool:
-        """False where the user's own code calls a monitor's `teardown`, to stop it in mid-run."""
-        return getattr(self._trainer.lightning_module, "_current_fx_name", None) == "teardown"
 
     @property
     def optimizer_steps(self) -> int:
@@ -132,12 +119,12 @@ class TrainerLoop:
 
     @property
     def may_step_optimizer(self) -> bool:
-        # Manual optimization allows no accumulation, and `_should_accumulate` is slow.
-        return bool(self._trainer.accumulate_grad_batches == 1 or not self._fit_loop._should_accumulate())
+        # Manual optimization allows no accumulation, and asking Lightning is slow.
+        return bool(self._trainer.accumulate_grad_batches == 1 or not lightning.is_accumulating(self._trainer))
 
     @property
     def is_last_batch(self) -> bool:
-        trainer, progress = self._trainer, self._epoch_loop.batch_progress
+        trainer, progress = self._trainer, self._trainer.fit_loop.epoch_loop.batch_progress
         if progress.is_last_batch or progress.current.ready >= trainer.num_training_batches:
             epochs = trainer.max_epochs
             if epochs is not None and 0 <= epochs <= trainer.current_epoch + 1:
@@ -146,7 +133,7 @@ class TrainerLoop:
         return bool((is_last_step or trainer.should_stop) and self.may_step_optimizer)
 
     def fetched_batch(self) -> Any:
-        return getattr(self._data_fetcher(), "_batch", None)
+        return lightning.fetched_batch(self._trainer)
 
     def bucket_between_batches(self, is_logging_step: bool) -> Bucket:
         # Lightning has a span for fetching, for the copy and for each hook, but none for its loggers.
@@ -171,16 +158,8 @@ class TrainerLoop:
 
     @property
     def train_loaders(self) -> list[Any]:
-        combined = self._fit_loop._combined_loader
-        return [] if combined is None else list(combined.flattened)
-
-    def step_fetches_its_batch(self) -> bool:
-        """Whether the current stage's step takes `dataloader_iter`, so that its batch is known only when it ends."""
-        return type(self._data_fetcher()).__name__ == "_DataLoaderIterDataFetcher"
+        return lightning.train_loaders(self._trainer)
 
     @property
     def batches_fetched(self) -> int:
-        return int(getattr(self._data_fetcher(), "fetched", 0))
-
-    def _data_fetcher(self) -> Any:
-        return getattr(self._trainer._active_loop, "_data_fetcher", None)
+        return lightning.batches_fetched(self._trainer)

@@ -24,7 +24,7 @@ _Method = TypeVar("_Method", bound=Callable[..., None])
 def _never_raises(method: _Method) -> _Method:
     @functools.wraps(method)
     def guarded(driver: "Driver", *arguments: Any) -> None:
-        if not driver.session.is_closed:
+        if not driver.session.is_off:
             try:
                 method(driver, *arguments)
             except Exception as error:
@@ -230,7 +230,7 @@ class Driver:
             self.session.failed(exception)
 
     def _warn_of_nothing_seen(self) -> None:
-        if self.session.is_closed:
+        if self.session.is_off:
             return
         if not self._has_seen_batch:
             log.warn_once("loop:no-step", "monitor() saw no step. Put each batch's work in `with run.step(batch):`.")

@@ -8,7 +8,6 @@ import os
 import sys
 
 from lightning_gpustats import _log as log
-from lightning_gpustats._core.fallbacks import as_fallback
 
 VARIABLE = "GPUSTATS"
 TRACE_TIME = "trace-time"
@@ -27,6 +26,7 @@ def monitors_from_environment() -> list[object]:
             )
         return []
     try:
+        from lightning_gpustats._core.callback import as_fallback
         from lightning_gpustats._flops.callback import MFUMonitor
         from lightning_gpustats._gpu.callback import GPUStatsMonitor
         from lightning_gpustats._memory.callback import MemoryTracerCallback

@@ -11,7 +11,7 @@ import lightning.pytorch as pl
 import pytest
 
 from lightning_gpustats._cli.main import main
-from lightning_gpustats._core import probe_set
+from lightning_gpustats._core.probe import ProbeSet
 from lightning_gpustats._core.stopwatch import Stopwatch
 from lightning_gpustats._core.writer import Writer
 from lightning_gpustats._memory.module_tracker import CallStack
@@ -119,7 +119,7 @@ def train_with_a_bug(folder, callbacks, plain_weights, messages):
 @pytest.mark.parametrize("name", EVERY_NAME)
 @pytest.mark.parametrize("event", ["creation", "batch_started", "backward_ended", "batch_ended", "window_closed"])
 def test_a_bug_in_one_callback_turns_off_that_one(tmp_path, monkeypatch, plain_weights, messages, name, event):
-    add = probe_set.ProbeSet.add
+    add = ProbeSet.add
 
     def add_with_bug(probes, probe_name, make_probe):
         def make_buggy_probe():
@@ -137,7 +137,7 @@ def test_a_bug_in_one_callback_turns_off_that_one(tmp_path, monkeypatch, plain_w
 
         return buggy
 
-    monkeypatch.setattr(probe_set.ProbeSet, "add", add_with_bug)
+    monkeypatch.setattr(ProbeSet, "add", add_with_bug)
     curves = train_with_a_bug(tmp_path, monitors(), plain_weights, messages)
     assert len(messages.containing("planted")) == 1
     assert SIGNS[name] not in curves

@@ -1,0 +1,55 @@
+"""Every private name of Lightning that the package uses. Each was tested on Lightning 2.2.1 and 2.6.
+
+Classes and modules go by their names, which serves both `lightning.pytorch` and `pytorch_lightning`. If a release drops
+an attribute that is read here, monitoring stops with one warning.
+"""
+
+from typing import Any
+
+#: The class that `Fabric.setup` wraps a model in.
+FABRIC_MODULE = "_FabricModule"
+#: The modules that define the empty hooks which callbacks, LightningModules and data modules inherit.
+MODULES_OF_EMPTY_HOOKS = (".callbacks.callback", ".core.hooks", ".core.module")
+
+
+def logger_step(trainer: Any) -> int:
+    """The step at which `self.log` writes during training. It is not `global_step`, which counts each optimizer."""
+    return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
+
+
+def is_accumulating(trainer: Any) -> bool:
+    """Whether the running batch leaves the optimizer's step to a later batch."""
+    return bool(trainer.fit_loop._should_accumulate())
+
+
+def running_hook(trainer: Any) -> str | None:
+    """The name of the hook that Lightning is calling."""
+    return getattr(trainer.lightning_module, "_current_fx_name", None)
+
+
+def spawns_workers(trainer: Any) -> bool:
+    """Whether the strategy trains in processes that `multiprocessing` starts, as `ddp_spawn` and `ddp_fork` do."""
+    return hasattr(trainer.strategy.launcher, "_start_method")
+
+
+def train_loaders(trainer: Any) -> list[Any]:
+    combined = trainer.fit_loop._combined_loader
+    return [] if combined is None else list(combined.flattened)
+
+
+def step_takes_iterator(trainer: Any) -> bool:
+    """Whether the running stage's step takes `dataloader_iter`, and so fetches its batch itself."""
+    return type(_data_fetcher(trainer)).__name__ == "_DataLoaderIterDataFetcher"
+
+
+def fetched_batch(trainer: Any) -> Any:
+    """The batch that a step last took from its `dataloader_iter`, or None."""
+    return getattr(_data_fetcher(trainer), "_batch", None)
+
+
+def batches_fetched(trainer: Any) -> int:
+    return int(getattr(_data_fetcher(trainer), "fetched", 0))
+
+
+def _data_fetcher(trainer: Any) -> Any:
+    return getattr(trainer._active_loop, "_data_fetcher", None)
