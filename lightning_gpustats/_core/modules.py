@@ -1,7 +1,4 @@
-"""Module and parameter names as the user wrote them.
-
-The modules that a trace tells apart.
-"""
+"""The modules of a model that a trace tells apart, under the names that the user gave them."""
 
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -15,15 +12,16 @@ from lightning_gpustats._torch import private
 from lightning_gpustats._torch.compiler import has_compiled_code, is_compiled, is_compiled_method
 from lightning_gpustats._torch.module_calls import has_own_call
 
-
-def users_name(qualified_name: str) -> str:
-    return ".".join(part for part in qualified_name.split(".") if part not in private.WRAPPER_ATTRIBUTES)
-
-
 ModuleFilter = Callable[[str, nn.Module], bool]
 
+#: A module is known by its index in the list from `find_modules`.
 ROOT = 0
 NO_MODULE = -1
+
+
+def users_name(qualified_name: str) -> str:
+    """The name without the attributes that wrappers such as torch.compile and FSDP put into it."""
+    return ".".join(part for part in qualified_name.split(".") if part not in private.WRAPPER_ATTRIBUTES)
 
 
 @dataclass(slots=True, eq=False)
@@ -37,6 +35,7 @@ class TracedModule:
     module: nn.Module
     parent: int
     compiled: bool
+    #: All the modules that count as this one, each with its name.
     members: list[tuple[str, nn.Module]] = field(default_factory=list)
 
     def named_parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
@@ -49,8 +48,9 @@ class TracedModule:
 def find_modules(root: nn.Module, keep: ModuleFilter | None) -> list[TracedModule]:
     """Parents come before their children. The root, named after its class, stands for the step's own code."""
     compiled = is_compiled(root) or is_compiled_method(root, "training_step")
-    units = [TracedModule(type(root).__name__, root, root, NO_MODULE, compiled)]
-    # With only `forward` compiled, `training_step` may still call the children one by one.
+    found = [TracedModule(type(root).__name__, root, root, NO_MODULE, compiled)]
+    # The children of a sealed module run inside its compiled code, so they are not told apart. The root is not sealed
+    # if only its `forward` is compiled, since `training_step` may still call the children one by one.
     sealed = is_compiled_method(root, "training_step")
     seen: set[int] = set()
     waiting: list[tuple[str, nn.Module, int, bool, bool]] = [("", root, ROOT, sealed, True)]
@@ -61,25 +61,25 @@ def find_modules(root: nn.Module, keep: ModuleFilter | None) -> list[TracedModul
         seen.add(id(module))
         compiled = module is not root and is_compiled(module)
         if is_wrapped:
-            if units[index].name == name:
-                units[index].module = module
-                units[index].compiled |= compiled
+            if found[index].name == name:
+                found[index].module = module
+                found[index].compiled |= compiled
         elif not sealed and (keep is None or keep(name, _unwrapped(module))):
-            units.append(TracedModule(name, module, module, index, compiled))
-            index = len(units) - 1
-        units[index].members.append((name, module))
+            found.append(TracedModule(name, module, module, index, compiled))
+            index = len(found) - 1
+        found[index].members.append((name, module))
         for attribute, child in reversed(private.own_children(module).items()):
             if child is not None:
                 wraps = not users_name(attribute)
                 child_name = name if wraps else f"{name}.{attribute}" if name else attribute
                 waiting.append((child_name, child, index, sealed or compiled, wraps))
-    return units
+    return found
 
 
-def safe_to_watch(units: Sequence[TracedModule]) -> list[nn.Module]:
-    """The modules whose calls can be heard without making compiled code compile again. The root is left out."""
+def safe_to_watch(modules: Sequence[TracedModule]) -> list[nn.Module]:
+    """The modules that can be hooked without making compiled code compile again. The root is left out."""
     may_be_guarded = has_compiled_code()
-    return [unit.called for unit in units[1:] if unit.compiled or not (may_be_guarded and has_own_call(unit.called))]
+    return [one.called for one in modules[1:] if one.compiled or not (may_be_guarded and has_own_call(one.called))]
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:

@@ -1,11 +1,8 @@
-"""The one walk through batches, modules' outputs and operators' arguments.
+"""Finds the tensors in a batch or a module's output, the memory behind them, and the samples and tokens they hold.
 
-It runs none of the user's code. A property, a `__getitem__` or a `__torch_function__` may draw random numbers, load a
-file or use up an iterator, so only what an object already stores is read, through the methods of the built-in type.
-
-From a tensor to the memory behind it on this rank. No code of a tensor's subclass runs.
-
-What a batch's shapes say of it. Nothing here reads a value from the device, or runs the user's code.
+Nothing here reads a value from the device or runs the user's code. A property, a `__getitem__` or a
+`__torch_function__` may draw random numbers, load a file or use up an iterator. So only what an object already stores
+is read, through the methods of the built-in type.
 """
 
 import contextlib
@@ -28,19 +25,24 @@ from lightning_gpustats._torch.unseen import own_operators
 
 #: The keys, indices and field names that lead to a value.
 KeyPath = tuple[str | int, ...]
-Items = Iterable[tuple[str | int, Any]]
+Shapes = tuple[tuple[int, ...], ...]
 
-#: Cycles end at this depth.
+#: The walk stops at this depth, which also ends any cycle.
 _DEEPEST = 8
 _SCALARS = frozenset({type(None), bool, int, float, str})
 #: A longer list that starts and ends with numbers is taken to hold nothing else, since walking it would be slow.
 _LONGEST_MIXED_LIST = 16
-#: Where a TensorDict and the storage of a PyTorch Geometric graph keep their entries.
-_ENTRY_ATTRIBUTES = ("_tensordict", "_mapping")
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_TOKEN_NAMES = frozenset({"input_ids", "decoder_input_ids", "token_ids", "tokens"})
+_NOT_AN_INPUT = re.compile("label|target|mask|position|type")
+_ID_DTYPES = frozenset({torch.int64, torch.int32, torch.int16, torch.uint16, torch.uint32})
+
+
+# The one walk through nested containers.
 
 
 def is_a(value: object, classes: type | tuple[type, ...]) -> bool:
-    """`isinstance` would go on to ask the object for its `__class__`, which makes a lazy proxy load."""
+    """Like `isinstance`, which would go on to ask the object for its `__class__` and so make a lazy proxy load."""
     return issubclass(type(value), classes)
 
 
@@ -50,7 +52,7 @@ def bare(tensor: Tensor) -> Any:
 
 
 def find(value: object, is_wanted: Callable[[Any], bool]) -> list[tuple[KeyPath, Any]]:
-    """What is wanted within nested sequences, mappings and dataclasses, in order. What is found is not opened."""
+    """The wanted items of nested sequences, mappings and dataclasses, in order. A wanted item is not searched."""
     if is_wanted(value):
         return [((), value)]
     found: list[tuple[KeyPath, Any]] = []
@@ -70,8 +72,8 @@ def _search(
             _search(item, (*path, key), is_wanted, found)
 
 
-def items_of(value: object) -> Items:
-    """What a container stores, each with its key. Anything else holds nothing."""
+def items_of(value: object) -> Iterable[tuple[str | int, Any]]:
+    """The items that a container stores, each with its key. Any other object has none."""
     cls = type(value)
     if issubclass(cls, (list, tuple)):
         items = elements_of(value)
@@ -85,7 +87,7 @@ def items_of(value: object) -> Items:
 
 
 def elements_of(value: Any) -> list[Any] | tuple[Any, ...]:
-    """The elements of a list or a tuple, as one of the built-in type. Anything else has none."""
+    """The elements of a list or a tuple, as a plain list or tuple. Any other object has none."""
     cls = type(value)
     if cls is list or cls is tuple:
         return value  # type: ignore[no-any-return]
@@ -95,16 +97,16 @@ def elements_of(value: Any) -> list[Any] | tuple[Any, ...]:
 
 
 def _entries_of(mapping: Any) -> Iterable[tuple[Any, Any]]:
-    """A mapping that keeps more than a dict may be a view of a whole data set, so it counts as empty."""
+    """A mapping that stores anything beside one dict may be a view of a whole data set, so it counts as empty."""
     if is_a(mapping, dict):
         return dict.items(mapping)
     stored = attributes_of(mapping)
-    names = ("data",) if is_a(mapping, UserDict) else stored if len(stored) == 1 else _ENTRY_ATTRIBUTES
+    names = ("data",) if is_a(mapping, UserDict) else stored if len(stored) == 1 else private.ENTRY_ATTRIBUTES
     return next((dict.items(stored[name]) for name in names if is_a(stored.get(name), dict)), ())
 
 
 def _plain_key(key: Any, position: int) -> str | int:
-    """Paths are printed and compared, which must not call a key's own methods."""
+    """Printing or comparing a path must not call a key's own methods, so an unusual key becomes its position."""
     return str.__str__(key) if is_a(key, str) else key if type(key) is int else position
 
 
@@ -121,7 +123,7 @@ def attributes_of(value: object) -> dict[str, Any]:
 
 @functools.lru_cache(maxsize=256)
 def _storage_of(cls: type) -> list[tuple[str, Any]]:
-    """The interpreter's own descriptors for what instances store. A proxy would pass even those on, so it has none."""
+    """The built-in descriptors of a class's slots and `__dict__`. A proxy would forward even those, so it gets none."""
     if _class_attribute(cls, "__class__") is not vars(object)["__class__"]:
         return []
     return [
@@ -154,12 +156,12 @@ def named_tensors(value: object, path: str = "") -> Iterator[tuple[str, Tensor]]
         yield ".".join(map(str, start + keys)), tensor
 
 
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+# From a tensor to the memory behind it on this rank.
 
 
-def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """The ordinary tensors that hold its data: a DTensor's local shard, a sparse tensor's indices and values."""
-    parts: list[torch.Tensor] = []
+def dense_parts(tensor: Tensor) -> list[Tensor]:
+    """The plain tensors that hold a tensor's data, such as a DTensor's shard or a sparse one's indices and values."""
+    parts: list[Tensor] = []
     waiting, wrappers = [tensor], set()
     with private.without_torch_function():
         for part in waiting:
@@ -171,8 +173,8 @@ def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     return parts
 
 
-def _is_wrapper(tensor: torch.Tensor) -> bool:
-    """A wrapper subclass has a storage of the full size that points nowhere. A lazy parameter has none yet."""
+def _is_wrapper(tensor: Tensor) -> bool:
+    """A wrapper subclass has a storage of the full size that points nowhere. A lazy parameter has no storage yet."""
     if type(tensor) in _PLAIN_TYPES:
         return False
     if is_a(tensor, (UninitializedParameter, UninitializedBuffer)) or hasattr(type(tensor), "__tensor_flatten__"):
@@ -183,9 +185,9 @@ def _is_wrapper(tensor: torch.Tensor) -> bool:
         return True
 
 
-def _sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+def _sparse_parts(tensor: Tensor) -> list[Tensor]:
     sparse = bare(tensor)
-    # With autograd on, reading these would add nodes to the user's graph; and they are not the user's operators.
+    # With autograd on, reading these would add nodes to the user's graph. Nor may their profiler see these calls.
     with torch.no_grad(), own_operators():
         if sparse.layout is torch.sparse_coo:
             return [private.sparse_indices(sparse), private.sparse_values(sparse)]
@@ -196,29 +198,25 @@ def _sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     return []
 
 
-def storages_on(device: torch.device, tensors: Iterable[torch.Tensor | None]) -> list[torch.UntypedStorage]:
+def storages_on(device: torch.device, tensors: Iterable[Tensor | None]) -> list[torch.UntypedStorage]:
     storages = []
     with private.without_torch_function():
         for part in (bare(part) for tensor in tensors if tensor is not None for part in dense_parts(tensor)):
             if part.device == device:
                 try:
                     storages.append(part.untyped_storage())
-                except RuntimeError:  # The wrappers of `torch.func` have none.
+                except RuntimeError:  # The wrappers of `torch.func` have no storage.
                     continue
     return storages
 
 
-def own_bytes(device: torch.device, tensor: torch.Tensor) -> int:
+def own_bytes(device: torch.device, tensor: Tensor) -> int:
     """Bytes of a tensor's own elements. Its storage may hold more, as with FSDP's flat parameters."""
     with private.without_torch_function():
         return sum(part.nbytes for part in map(bare, dense_parts(tensor)) if part.device == device)
 
 
-Shapes = tuple[tuple[int, ...], ...]
-
-_TOKEN_NAMES = frozenset({"input_ids", "decoder_input_ids", "token_ids", "tokens"})
-_NOT_AN_INPUT = re.compile("label|target|mask|position|type")
-_ID_DTYPES = frozenset({torch.int64, torch.int32, torch.int16, torch.uint16, torch.uint32})
+# What a batch's shapes say about its samples and tokens.
 
 
 def shapes_of(batch: Any) -> Shapes:
@@ -245,7 +243,7 @@ class BatchArrays:
 
 
 def _opened(batch: Any) -> Any:
-    """A batch may be of any class. Objects inside it stay closed, since one could lead to a whole data set."""
+    """A batch may be of any class, so its attributes are read. Those of objects in it might lead to a data set."""
     return batch if is_a(batch, (list, tuple, Tensor, np.ndarray, Mapping)) else attributes_of(batch)
 
 
@@ -265,13 +263,13 @@ def _shape_and_dtype(array: Any) -> tuple[tuple[Any, ...], torch.dtype | None]:
         return tuple(tensor.shape), tensor.dtype
     if is_a(array, PackedSequence):
         data, batch_sizes = map(bare, elements_of(array)[:2])
-        sequences = batch_sizes.tolist()[0]  # Always on the host.
+        sequences = batch_sizes.tolist()[0]  # `batch_sizes` is always on the host.
         return (sequences, data.size(0) / sequences, *data.shape[1:]), data.dtype
     return vars(np.ndarray)["shape"].__get__(array) if is_a(array, np.ndarray) else (len(elements_of(array)),), None
 
 
 class BatchSizes:
-    """Samples and tokens, each None where the batch does not show it."""
+    """Counts the samples and the tokens in each batch of a run. Either is None where the batch does not show it."""
 
     def __init__(self, *, model_embeds_ids: bool) -> None:
         self._model_embeds_ids = model_embeds_ids
@@ -294,7 +292,7 @@ class BatchSizes:
             tokens = sum(round(math.prod(shape)) for shape in ids)
         elif self._has_seen_tokens and shapes and not any(len(shapes[at]) > 1 for at, _, has_ids in tensors if has_ids):
             tokens = 0  # This is a batch of another task, such as audio between batches of text.
-        if is_graph:  # Its rows are nodes. PyTorch Geometric's `ptr` holds where each graph starts, and the end.
+        if is_graph:  # The rows are nodes. PyTorch Geometric's `ptr` holds each graph's start, and the last one's end.
             return by_name["ptr"][0] - 1 if by_name.get("ptr") else None, tokens
         return self._samples(batch, shapes, ids, loaders), tokens
 

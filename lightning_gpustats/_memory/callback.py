@@ -1,20 +1,65 @@
-"""MemoryTracerCallback."""
+"""MemoryTracerCallback, and the probe that decides which batches it records and publishes their traces."""
 
 import inspect
+import logging
+import math
+import time
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
+from msgspec.structs import replace
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from lightning_gpustats import _log as log
 from lightning_gpustats._core import arguments
 from lightning_gpustats._core.callback import Monitor
-from lightning_gpustats._core.probe import Probe
+from lightning_gpustats._core.devices import capacity_bytes
+from lightning_gpustats._core.loop import Loop
+from lightning_gpustats._core.modules import find_modules
+from lightning_gpustats._core.probe import Metrics, Probe, Stage, Step, Window
 from lightning_gpustats._core.session import Session
+from lightning_gpustats._core.tensors import Shapes
+from lightning_gpustats._format import codec, keys, runfiles
+from lightning_gpustats._format.memory import sample_elements
+from lightning_gpustats._format.runfiles import RunFolder
+from lightning_gpustats._format.schema import MemoryGroup, MemoryTrace, SampleElements
+from lightning_gpustats._format.units import MIB
+from lightning_gpustats._memory.allocations import BrokenLogError, StorageLog
 from lightning_gpustats._memory.module_tracker import OperatorHook, OperatorHooks
-from lightning_gpustats._memory.probe import MemoryProbe
+from lightning_gpustats._memory.oom import OomWatch
+from lightning_gpustats._memory.recorder import GraphRecorder, ModelTensors, Recorder, choose_log
 from lightning_gpustats._memory.stats import MemStats
+from lightning_gpustats._memory.trace import describe_batch, heaviest, merge, trace_batch
+
+#: A step's first batch has no gradients yet, and its second is like all that follow. The last is recorded too.
+_LEADING_BATCHES = 2
+#: Most runs that do not fit fail in the first step, or in the second, which is the first with optimizer state.
+_WATCHED_STEPS = 2
+#: How many times in a row a trace is put off because its step compiled.
+_MOST_RETRIES = 3
+#: If this many recorded batches in a row compile, our hooks on modules are taken to be the cause, and are left off.
+_MOST_RECOMPILATIONS = 3
+LARGEST_FILE = 16 * MIB
+
+_FROM_CAPTURE = "Later steps replay CUDA graphs, whose memory cannot be seen. This is the batch that recorded them."
+_REPLAYS = (
+    "MemoryTracerCallback leaves out steps that replay CUDA graphs: a replay allocates nothing, so its figures would "
+    "be far too low."
+)
+
+_KEYS: dict[MemoryGroup, str] = {
+    "model_data": keys.MODEL_DATA,
+    "non_model_data": keys.NON_MODEL_DATA,
+    "parameters": keys.PARAMETERS,
+    "gradients": keys.GRADIENTS,
+    "optimizer": keys.OPTIMIZER_STATE,
+    "buffers": keys.BUFFERS,
+    "activations": keys.ACTIVATIONS,
+    "kept": keys.KEPT,
+    "temporary": keys.TEMPORARY,
+}
 
 
 class MemoryTracerCallback(Monitor):
@@ -108,12 +153,14 @@ class MemoryTracerCallback(Monitor):
         loop = session.loop
         traces = loop.function == "fit" and (loop.rank == 0 or self.all_ranks)
         reports_oom = self.oom_report and loop.device.type == "cuda"
-        return MemoryProbe(self, session, traces=traces, reports_oom=reports_oom) if traces or reports_oom else None
+        if not (traces or reports_oom):
+            return None
+        return MemoryProbe(self, self._operator_hooks, session, traces=traces, reports_oom=reports_oom)
 
     def _make_probe_for_early_failure(self, session: Session) -> Probe | None:
         if not self.oom_report or session.loop.device.type != "cuda" or not torch.cuda.is_initialized():
             return None
-        return MemoryProbe(self, session, traces=False, reports_oom=True)
+        return MemoryProbe(self, self._operator_hooks, session, traces=False, reports_oom=True)
 
 
 def _check_takes_name_and_module(name: str, function: Callable[..., object] | None) -> None:
@@ -125,3 +172,227 @@ def _check_takes_name_and_module(name: str, function: Callable[..., object] | No
         raise TypeError(f"{name} must take two arguments, a module's name and the module") from None
     except ValueError:  # Some built-in functions have no signature.
         return
+
+
+class _RecordingPlan:
+    """A step is recorded to be *traced* for the loggers and files, or only *watched* for the out-of-memory report."""
+
+    def __init__(self, loop: Loop, tracer: MemoryTracerCallback, *, traces: bool, watches: bool) -> None:
+        self._loop, self._warmup, self._every_n_steps = loop, tracer.warmup, tracer.every_n_steps or math.inf
+        self._watched_steps = _WATCHED_STEPS if watches else 0
+        self._due_step = 0 if traces else math.inf
+        #: True until the first trace, which even a run that is shorter than the warm-up must get.
+        self._owes_a_trace = traces
+        self._batches_in_step = self._retries = 0
+        self.is_tracing = False
+
+    def records(self, step: Step) -> bool:
+        """Call as a training batch starts."""
+        if step.starts_group:
+            self._batches_in_step = 0
+            self.is_tracing = step.group >= self._due_step and step.number >= self._warmup
+        self._batches_in_step += 1
+        if self._owes_a_trace and self._loop.is_last_batch:
+            self.is_tracing = True
+        if not self.is_tracing and step.group > self._watched_steps:
+            return False
+        return self._batches_in_step <= _LEADING_BATCHES or self._loop.may_step_optimizer
+
+    def publishes(self, step: Step, *, compiled: bool) -> bool:
+        """Call as a recorded step ends. If the step compiled, its trace is dropped in favour of the next step's."""
+        if not self.is_tracing:
+            return False
+        if compiled and self._retries < _MOST_RETRIES and not self._loop.is_last_batch:
+            self._retries += 1
+            return False
+        self._owes_a_trace, self._retries, self._due_step = False, 0, step.group + self._every_n_steps
+        return True
+
+
+class MemoryProbe(Probe):
+    def __init__(
+        self,
+        tracer: MemoryTracerCallback,
+        operator_hooks: Mapping[int, OperatorHooks],
+        session: Session,
+        *,
+        traces: bool,
+        reports_oom: bool,
+    ) -> None:
+        self._tracer, self._operator_hooks = tracer, operator_hooks
+        loop, writer = session.loop, session.writer
+        self._loop, self._writer, self._schedule = loop, writer, session.schedule
+        self._plan = _RecordingPlan(loop, tracer, traces=traces, watches=reports_oom)
+        self._recorder: Recorder | None = None
+        #: The batches of this step that have been recorded so far.
+        self._trace: MemoryTrace | None = None
+        self._step_started = 0.0
+        self._step_compiled = self._step_replayed_graphs = self._log_broke = False
+        #: The latest batch that captured CUDA graphs, until it is published in place of a step that replays them.
+        self._capturing_batch: MemoryTrace | None = None
+        self._recompilations = 0
+        self._logged_modules: set[str] | None = None
+        self._metrics: Metrics | None = None
+        self._follows_shapes = traces and loop.rank == 0 and loop.device.type == "cuda"
+        self._latest_shapes: Shapes = ()
+        #: The fewest and the most elements in one training sample so far.
+        self._extent = (math.inf, 0.0)
+        self._oom = OomWatch(loop, writer.folder, self._model_tensors) if reports_oom else None
+
+    def stage_started(self, stage: Stage) -> None:
+        if self._oom is not None:
+            self._oom.stage_started(stage)
+
+    def stage_ended(self, stage: Stage) -> None:
+        self.stage_started("train" if self._loop.function == "fit" else stage)
+
+    def batch_started(self, step: Step) -> None:
+        if self._oom is not None:
+            self._oom.batch_started(step)
+        if step.stage != "train":
+            return
+        # Advice on the batch size must allow for the largest sample, which a traced step need not have.
+        if self._follows_shapes and step.batch is not None and (shapes := step.arrays().shapes) != self._latest_shapes:
+            self._latest_shapes = shapes
+            if elements := sample_elements(shapes):
+                self._extent = min(self._extent[0], elements), max(self._extent[1], elements)
+                self._writer.run.sample_elements = SampleElements(*self._extent)
+        if self._schedule.allows(step, "trace memory") and self._plan.records(step):
+            self._schedule.claim(step)
+            self._start_recording(step)
+
+    def backward_started(self, step: Step) -> None:
+        if self._recorder is not None:
+            self._recorder.backward_started()
+
+    def backward_ended(self, step: Step) -> None:
+        if self._recorder is not None:
+            self._recorder.end_backward()
+
+    def optimizer_started(self, step: Step) -> None:
+        if self._recorder is not None:
+            self._recorder.optimizer_started()
+
+    def batch_ended(self, step: Step) -> None:
+        if self._recorder is not None:
+            self._finish_recording(self._recorder, step)
+
+    def batch_abandoned(self, step: Step) -> None:
+        self._stop_recording()
+
+    def window_closed(self, window: Window) -> Metrics | None:
+        if window.stage != "train":
+            return None
+        metrics, self._metrics = self._metrics, None
+        return metrics
+
+    def run_failed(self, exception: BaseException | None) -> None:
+        if self._oom is not None:
+            self._oom.run_failed(exception)
+
+    def close(self) -> None:
+        if self._oom is not None:
+            self._oom.close()
+        self._stop_recording()
+
+    def _model_tensors(self) -> ModelTensors:
+        loop = self._loop
+        return ModelTensors(loop.device, find_modules(loop.module, self._tracer.module_filter), loop.optimizers)
+
+    def _start_recording(self, step: Step) -> None:
+        if step.starts_group or self._trace is None:
+            self._trace, self._step_started = None, time.perf_counter()
+            self._step_compiled = self._step_replayed_graphs = False
+        hooks = list(self._operator_hooks.values()) if self._plan.is_tracing else []
+        model = self._model_tensors()
+        memory_log = choose_log(
+            model.device,
+            profile_cpu=self._tracer.profile_cpu,
+            is_first_batch=step.number == 0,
+            last_log_broke=self._log_broke,
+        )
+        if isinstance(memory_log, StorageLog):
+            self._recorder = GraphRecorder(model, memory_log, hooks)
+        else:
+            self._recorder = Recorder(model, memory_log, hooks)
+        self._recorder.record(step.batch, tells_modules_apart=self._recompilations < _MOST_RECOMPILATIONS)
+        if self._oom is not None:
+            self._oom.recorder = self._recorder
+
+    def _stop_recording(self) -> None:
+        recorder, self._recorder = self._recorder, None
+        if self._oom is not None:
+            self._oom.recorder = None
+        if recorder is not None:
+            recorder.stop()
+
+    def _finish_recording(self, recorder: Recorder, step: Step) -> None:
+        recorder.finish()
+        self._stop_recording()
+        try:
+            trace = trace_batch(recorder, self._step_started)
+        except BrokenLogError:  # The trace is still due, and the next step's is made with a simpler log.
+            self._log_broke = True
+            return
+        trace.step = self._loop.logger_step
+        describe_batch(trace, self._loop.device, step.batch, self._loop.train_loaders)
+        if recorder.graphs.replayed_older:
+            self._step_replayed_graphs = True
+        else:
+            if recorder.graphs.has_captured:
+                self._capturing_batch = replace(trace, limits=[*trace.limits, _FROM_CAPTURE])
+            if self._oom is not None:
+                self._oom.remember(recorder, trace, step)
+        self._step_compiled |= recorder.met_compiler
+        if step.number > 0 and recorder.tells_modules_apart:
+            self._recompilations = self._recompilations + 1 if recorder.met_compiler else 0
+        self._trace = trace if self._trace is None else merge(self._trace, trace)
+        if step.ends_group:
+            trace, self._trace, self._log_broke = self._trace, None, False
+            if self._plan.publishes(step, compiled=self._step_compiled):
+                self._publish(trace, recorder.model)
+
+    def _publish(self, trace: MemoryTrace, model: ModelTensors) -> None:
+        if self._step_replayed_graphs:
+            if self._capturing_batch is None:
+                if self._tracer.stats.step is None:
+                    log.warn_once("memory:graphs", _REPLAYS)
+                return
+            trace, self._capturing_batch = self._capturing_batch, None
+        trace.time, trace.rank, trace.capacity_bytes = time.time(), self._loop.rank, capacity_bytes(model.device)
+        members = (member for traced in model.modules for member in traced.members)
+        self._tracer.stats = MemStats._from_trace(trace, members)
+        self._metrics = self._as_metrics(trace)
+        if self._writer.folder is not None:
+            _append_trace(self._writer.folder, trace)
+        for limit in trace.limits:
+            log.inform_once(f"memory-limit:{limit}", f"MemoryTracerCallback: {limit}")
+        log.say(logging.DEBUG, f"Traced the memory of step {trace.step}: peak {trace.peak_bytes / MIB:.1f} MiB.")
+
+    def _as_metrics(self, trace: MemoryTrace) -> Metrics:
+        if self._logged_modules is None:  # A key that came later would make CSVLogger rewrite its whole file.
+            self._logged_modules = {row.name for row in heaviest(trace.modules, self._tracer.top_modules)}
+        metrics = {keys.MEMORY_PEAK: trace.peak_bytes / MIB}
+        metrics.update({key: trace.kinds[kind] / MIB for kind, key in _KEYS.items() if kind in trace.kinds})
+        for row in trace.modules:
+            if row.name in self._logged_modules:
+                metrics[keys.MODULE_MEMORY.format(name=keys.name_for_key(row.name))] = row.total_mib
+        return metrics
+
+
+def _append_trace(folder: RunFolder, trace: MemoryTrace) -> None:
+    name = runfiles.MEMORY.format(rank=trace.rank)
+    is_too_large = folder.append_lines(name, [trace]) and folder.size(name) > LARGEST_FILE
+    if is_too_large and (content := folder.read_bytes(name)):
+        folder.write_bytes(name, b"".join(thinned(content.splitlines(keepends=True), LARGEST_FILE * 3 // 4)))
+
+
+def thinned(lines: list[bytes], most_bytes: int) -> list[bytes]:
+    """Drop every second trace until the rest fit. The latest and the highest always stay, and the first if it fits."""
+    peaks = [(codec.decode(line, MemoryTrace) or MemoryTrace()).peak_bytes for line in lines]
+    last = len(lines) - 1
+    staying = {last, max(range(last, -1, -1), key=peaks.__getitem__)}
+    others = [index for index in range(last) if index not in staying]
+    while others and sum(len(lines[index]) for index in (*staying, *others)) > most_bytes:
+        others = others[::2] if len(others) > 1 else []
+    return [lines[index] for index in sorted((*staying, *others))]

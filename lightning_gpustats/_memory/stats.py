@@ -1,12 +1,17 @@
 """`MemStats`: a trace in the form that code which schedules offloading needs."""
 
+import contextlib
 import os
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
-from lightning_gpustats._format.memory import traces_newest_first
+from lightning_gpustats._format import codec
+from lightning_gpustats._format.schema import MemoryTrace
 from lightning_gpustats._torch import private
+
+#: Damage in any other section of a trace does not change the stats.
+_NEEDED = {"step", "device_type", "peak_bytes", "parameter_aliases", "modules", "events"}
 
 
 class MemStats:
@@ -58,39 +63,41 @@ class MemStats:
         with file_system.open(location, "rb") as file:
             lines = file.read().splitlines()
         steps = []
-        for trace in traces_newest_first(lines, path):
-            if step in (None, trace.get("step")):
-                try:
-                    return cls._from_trace(trace, ())
-                except (LookupError, TypeError, ValueError) as error:
-                    raise ValueError(f"{path} holds a damaged trace ({error!r})") from None
-            steps.append(trace.get("step"))
+        for line in reversed(lines):
+            damaged: list[str] = []
+            trace = codec.decode(line, MemoryTrace, path, damaged)
+            if trace is None or not (b'"events"' in line or trace.peak_bytes):
+                continue  # This is the half line that a killed run leaves, or a record of another kind.
+            if step in (None, trace.step):
+                with contextlib.suppress(LookupError, ValueError):  # The events' columns may not match.
+                    if trace.device_type and trace.peak_bytes and trace.events.module and not _NEEDED & set(damaged):
+                        return cls._from_trace(trace, ())
+                raise ValueError(f"{path} holds a damaged trace")
+            steps.append(trace.step)
         if steps:
             raise ValueError(f"{path} has no trace of step {step!r}; it has steps {steps[::-1]}")
         raise ValueError(f"{path} holds no memory trace")
 
     @classmethod
-    def _from_trace(cls, trace: Mapping[str, Any], named_modules: Iterable[tuple[str, Any]]) -> "MemStats":
+    def _from_trace(cls, trace: MemoryTrace, named_modules: Iterable[tuple[str, Any]]) -> "MemStats":
         stats = cls()
-        stats.step, stats.device_type, stats._peak = trace["step"], trace["device_type"], trace["peak_bytes"]
-        stats._aliases = dict(trace["parameter_aliases"])
+        stats.step, stats.device_type, stats._peak = trace.step, trace.device_type, trace.peak_bytes
+        stats._aliases = dict(trace.parameter_aliases)
         stats._live_names = {
             id(parameter): (weakref.ref(module), attribute, f"{prefix}.{attribute}" if prefix else attribute)
             for prefix, module in named_modules
             for attribute, parameter in private.own_parameters(module).items()
         }
-        uses = [row["uses"] for row in trace["modules"]]
-        columns = [trace["events"][name] for name in ("module", "edge", "allocated_bytes", "peak_bytes")]
-        sizes, model_data = stats._non_model_data, None
-        for module, edge, allocated, peak, model_data_now in zip(
-            *columns, trace["events"]["model_data_bytes"], strict=True
-        ):
+        events = trace.events
+        columns = (events.module, events.edge, events.allocated_bytes, events.peak_bytes, events.model_data_bytes)
+        sizes, model_data = stats._non_model_data, None  # The model data as the interval began; None between intervals.
+        for module, edge, allocated, peak, model_data_now in zip(*columns, strict=True):
             if model_data is not None:
                 sizes[-1] = max(sizes[-1], peak - model_data)
             if module < 0:
                 model_data = None
-            elif edge == "before" and uses[module]:
-                for name in uses[module]:
+            elif edge == "before" and (uses := trace.modules[module].uses):
+                for name in uses:
                     stats._intervals_of.setdefault(name, []).append(len(sizes))
                 model_data = model_data_now
                 sizes.append(allocated - model_data_now)
@@ -144,7 +151,7 @@ class MemStats:
             if id(param) not in self._live_names:
                 return ""
             module, attribute, name = self._live_names[id(param)]
-            param = name if getattr(module(), attribute, None) is param else ""  # An id can be used again.
+            param = name if getattr(module(), attribute, None) is param else ""  # Another object may have the id.
         return self._aliases.get(param, param)
 
     def _check(self, device_type: str) -> None:

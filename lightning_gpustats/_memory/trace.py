@@ -1,184 +1,307 @@
-"""A step's trace: the record that is one line of `memory-rank{r}.jsonl`."""
+"""Turns a recorded batch into a `MemoryTrace`, which is one line of `memory-rank{r}.jsonl`."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from msgspec.structs import astuple, replace
 from torch import nn
 
 from lightning_gpustats._core.modules import NO_MODULE, ROOT
 from lightning_gpustats._core.tensors import BatchSizes, bare, named_tensors, own_bytes, shapes_of
-from lightning_gpustats._memory.census import Census
-from lightning_gpustats._memory.curve import Curve, replay
-from lightning_gpustats._memory.ledger import KEPT, KINDS
-from lightning_gpustats._memory.module_tracker import BACKWARD, FORWARD, MOST_EVENTS, RECOMPUTE, UNLISTED
-from lightning_gpustats._memory.recorder import Recorder
+from lightning_gpustats._format.schema import MemoryEvents, MemoryGroup, MemoryTrace, ModuleMemory, OomReport
+from lightning_gpustats._memory.allocations import (
+    ACTIVATIONS,
+    GRADIENTS,
+    KEPT,
+    KINDS,
+    OPTIMIZER,
+    PARAMETERS,
+    TEMPORARY,
+    UNTAGGED,
+    Block,
+    Reading,
+)
+from lightning_gpustats._memory.module_tracker import (
+    BACKWARD,
+    BEFORE,
+    FORWARD,
+    MOST_EVENTS,
+    RECOMPUTE,
+    UNLISTED,
+    ModuleEvent,
+)
+from lightning_gpustats._memory.recorder import ModelTensors, Recorder
 from lightning_gpustats._torch import private
 from lightning_gpustats._torch.compiler import has_compiled_code
 from lightning_gpustats._torch.module_calls import DEEPEST_CALL
 
-#: docs/memory-tracer.md lists the fields.
-Trace = dict[str, Any]
-
 _MOST_SHAPES = 32
-_COMPILED = "A compiled region is traced as one unit."
-_UNSEEN = (
+_COMPILED = "A compiled region is traced as one module."
+_INSIDE_COMPILED = (
     "Modules that run only inside compiled code are marked as compiled, and their activations count as their caller's."
 )
 _MET_COMPILER = "This step compiled code: its memory may not be typical, and modules are not told apart from then on."
-_NO_HOOKS = "Modules are not told apart: watching them made compiled code compile again, or this torch allows no way."
+_NO_HOOKS = "Modules are not told apart: hooking them made compiled code compile again, or this torch cannot hook them."
 _TOO_MANY_EVENTS = f"Modules are not told apart after {MOST_EVENTS:,} events."
 _TOO_DEEP = f"Calls nested more than {DEEPEST_CALL} deep count as their caller's."
 
 
-def describe_batch(device: torch.device, batch: object, loaders: Sequence[Any]) -> dict[str, Any]:
-    tensors = [(path or "batch", tensor) for path, tensor in named_tensors(batch)]
-    return {
-        "batch_size": BatchSizes(model_embeds_ids=False).of(batch, shapes_of(batch), loaders)[0],
-        "batch_shapes": {path: _shape(tensor) for path, tensor in tensors[:_MOST_SHAPES]},
-        "batch_bytes": sum(own_bytes(device, tensor) for _, tensor in tensors),
-    }
+def trace_batch(recorder: Recorder, started: float, *, cut_short: bool = False) -> MemoryTrace:
+    """The trace of one batch, with times counted from `started` on `time.perf_counter`.
 
-
-def _shape(tensor: torch.Tensor) -> list[int]:
-    with private.without_torch_function():
-        plain = bare(tensor)
-        return [plain.size(0)] if plain.is_nested else list(plain.shape)  # The other sizes of a nested one vary.
-
-
-def describe_modules(census: Census) -> tuple[list[dict[str, Any]], dict[str, str]]:
-    """A row for each unit, and the first name of each parameter that has others. A tied one counts once."""
-    rows = []
-    first_names: dict[int, str] = {}
-    aliases: dict[str, str] = {}
-    for unit, parameters in zip(census.units, census.by_unit, strict=True):
-        nbytes = 0
-        for name, parameter in parameters.items():
-            if id(parameter) in first_names:
-                aliases[name] = first_names[id(parameter)]
-            else:
-                first_names[id(parameter)] = name
-                nbytes += own_bytes(census.device, parameter)
-        row = {"name": unit.name, "class": type(unit.module).__name__, "compiled": unit.compiled}
-        rows.append({**row, "parameter_bytes": nbytes, "activation_bytes": 0, "peak_bytes": 0, "rise_bytes": 0})
-    return rows, aliases
-
-
-def trace_batch(recorder: Recorder, started: float, *, cut_short: bool = False) -> Trace:
-    """The trace of one batch, with times counted from `started` on `time.perf_counter`."""
-    events = recorder.events
-    curve = replay(recorder.ledger.read(), events, recorder.batch_bytes, cut_short=cut_short)
-    modules, aliases = describe_modules(recorder.census)
-    for unit, nbytes in curve.activations.items():
-        modules[unit]["activation_bytes"] = nbytes
+    `cut_short` says that the batch has not ended, so that whatever forward holds now is taken to be for backward.
+    """
+    events, readings = recorder.events, recorder.log.readings()
+    modules, aliases = describe_modules(recorder.model)
+    curve = _Curve(readings, _find_activations(readings, events, modules, cut_short), recorder.batch_bytes)
     for event, start, peak in zip(events, curve.allocated, curve.peaks[1:], strict=False):
-        if event.next_unit != NO_MODULE:
-            row = modules[event.next_unit]
-            row["peak_bytes"] = max(row["peak_bytes"], peak)
-            row["rise_bytes"] = max(row["rise_bytes"], peak - start)
-    unseen = _assign_uses(recorder, modules, aliases)
-    before_peak = events[max(0, curve.peak_event - 1)]
-    kinds = KINDS if recorder.ledger.has_totals else KINDS[:KEPT]
-    most, at_peak, at_end = (dict(zip(kinds, held, strict=False)) for held in (curve.most, curve.at_peak, curve.at_end))
+        if event.next_module != NO_MODULE:
+            row = modules[event.next_module]
+            row.peak_bytes, row.rise_bytes = max(row.peak_bytes, peak), max(row.rise_bytes, peak - start)
+    ran_inside_compiled = _assign_uses(recorder, modules, aliases)
     limits = {
-        _COMPILED: any(unit.compiled for unit in recorder.census.units),
-        _UNSEEN: unseen,
+        _COMPILED: any(traced.compiled for traced in recorder.modules),
+        _INSIDE_COMPILED: ran_inside_compiled,
         _MET_COMPILER: recorder.met_compiler,
         _NO_HOOKS: not recorder.tells_modules_apart,
         _TOO_MANY_EVENTS: recorder.is_full,
         _TOO_DEEP: recorder.met_deep_calls,
     }
-    return {
-        "device_type": recorder.census.device.type,
-        "batches": 1,
-        "start_bytes": curve.allocated[0],
-        "peak_bytes": curve.peak,
-        "peak_module": None if before_peak.next_unit == NO_MODULE else modules[before_peak.next_unit]["name"],
-        "peak_phase": BACKWARD if before_peak.next_phase == RECOMPUTE else before_peak.next_phase,
-        "kinds": {**most, "model_data": curve.most_model_data, "non_model_data": curve.most_non_model_data},
-        "at_peak": at_peak,
-        "at_end": at_end,
-        "modules": modules,
-        "parameter_aliases": aliases,
-        "events": _event_columns(recorder, curve, started),
-        "limits": [*recorder.ledger.limits, *(limit for limit, applies in limits.items() if applies)],
-    }
+    before_peak = events[max(0, curve.peak_event - 1)]
+    kinds = KINDS if recorder.log.has_totals else KINDS[:KEPT]
+    most: dict[MemoryGroup, int] = dict(zip(kinds, curve.most, strict=False))
+    return MemoryTrace(
+        device_type=recorder.model.device.type,
+        start_bytes=curve.allocated[0],
+        peak_bytes=curve.peak,
+        peak_module=None if before_peak.next_module == NO_MODULE else modules[before_peak.next_module].name,
+        peak_phase=BACKWARD if before_peak.next_phase == RECOMPUTE else before_peak.next_phase,
+        kinds={**most, "model_data": curve.most_model_data, "non_model_data": curve.most_non_model_data},
+        at_peak=dict(zip(kinds, curve.at_peak, strict=False)),
+        at_end=dict(zip(kinds, curve.held, strict=False)),
+        modules=modules,
+        parameter_aliases=aliases,
+        events=_event_columns(recorder, curve, started),
+        limits=[*recorder.log.limits, *(limit for limit, applies in limits.items() if applies)],
+    )
 
 
-def _event_columns(recorder: Recorder, curve: Curve, started: float) -> dict[str, list[Any]]:
+def describe_modules(model: ModelTensors) -> tuple[list[ModuleMemory], dict[str, str]]:
+    """A row for each module, and the first name for each other name of a tied parameter, which counts only once."""
+    rows = []
+    first_names: dict[int, str] = {}
+    aliases: dict[str, str] = {}
+    for traced, parameters in zip(model.modules, model.by_module, strict=True):
+        rows.append(row := ModuleMemory(traced.name, type(traced.module).__name__, traced.compiled))
+        for name, parameter in parameters.items():
+            if id(parameter) in first_names:
+                aliases[name] = first_names[id(parameter)]
+            else:
+                first_names[id(parameter)] = name
+                row.parameter_bytes += own_bytes(model.device, parameter)
+    return rows, aliases
+
+
+def _find_activations(
+    readings: Sequence[Reading], events: Sequence[ModuleEvent], modules: list[ModuleMemory], cut_short: bool
+) -> set[Block]:
+    """The blocks that were allocated in forward and are alive as a backward begins. Sets `activation_bytes` too."""
+    activations: set[Block] = set()
+    seen: set[Block] = set()
+    #: The live blocks of forward, each with its module, and their total by module.
+    candidates: dict[Block, int] = {}
+    totals: Counter[int] = Counter()
+    #: A batch may have a thousand backward passes, so each looks only at the blocks that are new since the last.
+    new_blocks: list[Block] = []
+
+    def backward_begins() -> None:
+        for block in new_blocks:
+            if (index := candidates.get(block)) is not None:
+                activations.add(block)
+                modules[index].activation_bytes = max(modules[index].activation_bytes, totals[index])
+        new_blocks.clear()
+
+    running, phase = NO_MODULE, ""
+    for reading, event in zip(readings, events, strict=False):
+        for block in reading.changes:
+            if block not in seen:
+                seen.add(block)
+                if phase == FORWARD and block.kind == UNTAGGED:
+                    candidates[block] = running
+                    totals[running] += block.nbytes
+                    new_blocks.append(block)
+            elif block in candidates:
+                totals[candidates.pop(block)] -= block.nbytes
+        if event.module == ROOT and event.phase == BACKWARD and event.edge == BEFORE:
+            backward_begins()
+        running, phase = event.next_module, event.next_phase
+    if cut_short and phase == FORWARD:
+        backward_begins()
+    return activations
+
+
+class _Curve:
+    """Allocated memory over one batch, from replaying its allocations and frees."""
+
+    def __init__(self, readings: Sequence[Reading], activations: set[Block], batch_bytes: int) -> None:
+        #: The batch is allocated before its step begins, but is not kept from an earlier step.
+        self._batch_bytes = batch_bytes
+        #: These three have an entry for each event. A peak is the most allocated since the previous event.
+        self.allocated: list[int] = []
+        self.peaks: list[int] = []
+        self.model_data: list[int] = []
+        #: Bytes in the order of KINDS: the latest, each kind's own maximum, and those at the peak.
+        self.held, self.most, self.at_peak = ([0] * len(KINDS) for _ in range(3))
+        self.most_model_data = self.most_non_model_data = 0
+        self.peak = -1
+        #: The event that ends the interval in which the peak was first reached.
+        self.peak_event = 0
+        self._replay(readings, activations)
+
+    def _replay(self, readings: Sequence[Reading], activations: set[Block]) -> None:
+        alive: dict[Block, int] = {}
+        held, total = self.held, 0
+        for index, reading in enumerate(readings):
+            peak, is_rising = total, False
+            for block in reading.changes:
+                kind = alive.pop(block, None)
+                if kind is None:
+                    kind = ACTIVATIONS if block in activations else TEMPORARY if block.kind == UNTAGGED else block.kind
+                    alive[block] = kind
+                    total += block.footprint
+                    held[kind] += block.nbytes
+                    is_rising = is_rising or block.footprint > 0
+                    continue
+                if is_rising:  # Every maximum comes just before a free, or at a reading.
+                    peak, is_rising = max(peak, total), False
+                    self._update_maxima(total, index)
+                total -= block.footprint
+                held[kind] -= block.nbytes
+            has_changed = bool(reading.changes) or not index
+            if reading.allocated is not None:
+                has_changed = has_changed or reading.allocated != total
+                total = reading.allocated
+                if reading.new_peak > peak:
+                    peak = reading.new_peak
+                    self._update_maxima(peak, index)
+            if has_changed:
+                self._update_maxima(total, index)
+            self.allocated.append(total)
+            self.peaks.append(max(total, peak))
+            self.model_data.append(held[PARAMETERS] + held[GRADIENTS] + held[OPTIMIZER])
+        self._update_maxima(total, len(readings) - 1)
+
+    def _update_maxima(self, total: int, event: int) -> None:
+        held = self.held
+        parameters, buffers, gradients, optimizer, activations, _, kept = held
+        model_data = parameters + gradients + optimizer
+        # The rest includes the allocator's padding, and tensors that were not tracked.
+        rest = max(0, total - model_data - buffers - activations)
+        # The part of the rest that has been allocated ever since the batch began is kept from earlier steps.
+        held[KEPT] = max(0, rest - self._batch_bytes) if self.peak < 0 else min(kept, rest)
+        held[TEMPORARY] = rest - held[KEPT]
+        for kind, nbytes in enumerate(held):
+            if nbytes > self.most[kind]:
+                self.most[kind] = nbytes
+        self.most_model_data = max(self.most_model_data, model_data)
+        self.most_non_model_data = max(self.most_non_model_data, total - model_data)
+        if total > self.peak:
+            self.peak, self.at_peak, self.peak_event = total, held[:], event
+
+
+def _event_columns(recorder: Recorder, curve: _Curve, started: float) -> MemoryEvents:
+    """An unlisted event has no row, so its peak goes to the next row, or else to the last."""
     events, peaks = recorder.events, curve.peaks[:]
     listed = []
     for index, event in enumerate(events):
         if event.edge != UNLISTED:
             listed.append(index)
-        elif index + 1 < len(events):
-            peaks[index + 1] = max(peaks[index : index + 2])
         else:
-            peaks[listed[-1]] = max(peaks[listed[-1]], peaks[index])
-    return {
-        "time_ms": [round((recorder.times[index] - started) * 1e3, 3) for index in listed],
-        "module": [events[index].unit for index in listed],
-        "phase": [events[index].phase for index in listed],
-        "edge": [events[index].edge for index in listed],
-        "allocated_bytes": [curve.allocated[index] for index in listed],
-        "peak_bytes": [peaks[index] for index in listed],
-        "model_data_bytes": [curve.model_data[index] for index in listed],
-    }
+            heir = index + 1 if index + 1 < len(events) else listed[-1]
+            peaks[heir] = max(peaks[heir], peaks[index])
+    return MemoryEvents(
+        time_ms=[round((recorder.times[index] - started) * 1e3, 3) for index in listed],
+        module=[events[index].module for index in listed],
+        phase=[events[index].phase for index in listed],
+        edge=[events[index].edge for index in listed],
+        allocated_bytes=[curve.allocated[index] for index in listed],
+        peak_bytes=[peaks[index] for index in listed],
+        model_data_bytes=[curve.model_data[index] for index in listed],
+    )
 
 
-def _assign_uses(recorder: Recorder, modules: list[dict[str, Any]], aliases: dict[str, str]) -> bool:
-    """List under each module the parameters that it uses. Returns whether any module ran unseen in compiled code.
+def _assign_uses(recorder: Recorder, rows: list[ModuleMemory], aliases: dict[str, str]) -> bool:
+    """List under each module the parameters that it uses. Returns whether any module ran only inside compiled code.
 
-    The parameters of a module that was never called may still be used, by the nearest caller above it.
+    The parameters of a module that was never called may still be used, by its nearest ancestor that was.
     """
-    units = recorder.census.units
-    called = {event.unit for event in recorder.events if event.phase == FORWARD} | {ROOT}
-    uses: list[dict[str, None]] = [{} for _ in units]
-    may_be_compiled, any_unseen = has_compiled_code() and recorder.tells_modules_apart, False
-    for index, (unit, parameters) in enumerate(zip(units, recorder.census.by_unit, strict=True)):
+    modules = recorder.modules
+    called = {event.module for event in recorder.events if event.phase == FORWARD} | {ROOT}
+    uses: list[dict[str, None]] = [{} for _ in modules]
+    may_be_compiled, any_compiled = has_compiled_code() and recorder.tells_modules_apart, False
+    for index, (traced, parameters) in enumerate(zip(modules, recorder.model.by_module, strict=True)):
         user = index
         while user not in called:
-            user = units[user].parent
-        is_borrowed = user != index and isinstance(units[unit.parent].module, nn.MultiheadAttention)
+            user = modules[user].parent
+        # MultiheadAttention uses the weights of its `out_proj` without calling it.
+        is_borrowed = user != index and isinstance(modules[traced.parent].module, nn.MultiheadAttention)
         names = [name for name, p in parameters.items() if user == index or is_borrowed or id(p) in recorder.trained]
         uses[user].update(dict.fromkeys(aliases.get(name, name) for name in names))
-        if names and user != index and may_be_compiled and not is_borrowed and _has_forward(unit.module):
-            modules[index]["compiled"] = any_unseen = True
-    for row, names_in_order in zip(modules, uses, strict=True):
-        row["uses"] = list(names_in_order)
-    return any_unseen
+        if names and user != index and may_be_compiled and not is_borrowed and _has_forward(traced.module):
+            rows[index].compiled = any_compiled = True
+    for row, names_in_order in zip(rows, uses, strict=True):
+        row.uses = list(names_in_order)
+    return any_compiled
 
 
 def _has_forward(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward
 
 
-def merge(earlier: Trace, later: Trace) -> Trace:
-    """One trace of two batches of the same step."""
-    if [row["name"] for row in earlier["modules"]] != [row["name"] for row in later["modules"]]:
+def describe_batch(
+    record: MemoryTrace | OomReport, device: torch.device, batch: object, loaders: Sequence[Any]
+) -> None:
+    """Fill in the record's `batch_size`, `batch_shapes` and `batch_bytes`."""
+    tensors = [(path or "batch", tensor) for path, tensor in named_tensors(batch)]
+    record.batch_size = BatchSizes(model_embeds_ids=False).of(batch, shapes_of(batch), loaders)[0]
+    record.batch_shapes = {path: _shape(tensor) for path, tensor in tensors[:_MOST_SHAPES]}
+    record.batch_bytes = sum(own_bytes(device, tensor) for _, tensor in tensors)
+
+
+def _shape(tensor: torch.Tensor) -> list[int]:
+    with private.without_torch_function():
+        plain = bare(tensor)
+        return [plain.size(0)] if plain.is_nested else list(plain.shape)  # A nested tensor's other sizes vary.
+
+
+def merge(earlier: MemoryTrace, later: MemoryTrace) -> MemoryTrace:
+    """One trace of two batches of the same step. It describes the batch with the higher peak."""
+    if [row.name for row in earlier.modules] != [row.name for row in later.modules]:
         return later
     modules = [
-        {
-            **second,
-            **{key: max(first[key], second[key]) for key in ("activation_bytes", "peak_bytes", "rise_bytes")},
-            "uses": list(dict.fromkeys(first["uses"] + second["uses"])),
-        }
-        for first, second in zip(earlier["modules"], later["modules"], strict=True)
+        replace(
+            second,
+            activation_bytes=max(first.activation_bytes, second.activation_bytes),
+            peak_bytes=max(first.peak_bytes, second.peak_bytes),
+            rise_bytes=max(first.rise_bytes, second.rise_bytes),
+            uses=list(dict.fromkeys((first.uses or []) + (second.uses or []))),
+        )
+        for first, second in zip(earlier.modules, later.modules, strict=True)
     ]
-    return {
-        **max(earlier, later, key=lambda trace: trace["peak_bytes"]),
-        "batches": earlier["batches"] + later["batches"],
-        "start_bytes": earlier["start_bytes"],
-        "kinds": {kind: max(nbytes, later["kinds"][kind]) for kind, nbytes in earlier["kinds"].items()},
-        "modules": modules,
-        "events": {name: column + later["events"][name] for name, column in earlier["events"].items()},
-        "limits": list(dict.fromkeys(earlier["limits"] + later["limits"])),
-    }
+    columns = zip(astuple(earlier.events), astuple(later.events), strict=True)
+    return replace(
+        max(earlier, later, key=lambda trace: trace.peak_bytes),
+        step=later.step,
+        batches=earlier.batches + later.batches,
+        start_bytes=earlier.start_bytes,
+        kinds={kind: max(nbytes, later.kinds[kind]) for kind, nbytes in earlier.kinds.items()},
+        modules=modules,
+        events=MemoryEvents(*(first + second for first, second in columns)),
+        limits=list(dict.fromkeys(earlier.limits + later.limits)),
+    )
 
 
-def weight_of(row: dict[str, Any]) -> int:
-    return int(row["parameter_bytes"] + row["activation_bytes"])
-
-
-def heaviest(modules: Sequence[dict[str, Any]], count: int) -> list[dict[str, Any]]:
-    return sorted(filter(weight_of, modules), key=weight_of, reverse=True)[:count]
+def heaviest(modules: Sequence[ModuleMemory], count: int) -> list[ModuleMemory]:
+    return sorted((row for row in modules if row.total_mib), key=lambda row: -row.total_mib)[:count]

@@ -182,8 +182,13 @@ sparse_indices: Callable[[torch.Tensor], torch.Tensor] = methodcaller("_indices"
 sparse_values: Callable[[torch.Tensor], torch.Tensor] = methodcaller("_values")
 #: The attributes that torch.compile, DDP, FSDP and checkpoint wrappers put between a module and its children.
 WRAPPER_ATTRIBUTES = frozenset({"_orig_mod", "_forward_module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
+#: Where a TensorDict and the storage of a PyTorch Geometric graph keep their entries.
+ENTRY_ATTRIBUTES = ("_tensordict", "_mapping")
 #: Functions of torch that are recognised on a stack.
 RUNS_BACKWARD, CALLS_MODULE = "_engine_run_backward", "_call_impl"
+#: Functions of Lightning that are recognised on a stack, to say what a run was doing before training.
+MOVES_MODEL = ("model_to_device", "_setup_model", "configure_ddp")
+LOADS_CHECKPOINT = ("restore_model", "restore_training_state")
 
 
 def locate(name: str) -> tuple[Any, str]:

@@ -12,11 +12,10 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from torch import nn
 
 from lightning_gpustats import MemoryTracerCallback, MemStats
+from lightning_gpustats._memory import callback
 from lightning_gpustats._memory import module_tracker as tracker
-from lightning_gpustats._memory import tracefile
-from lightning_gpustats._memory.cpu_ledger import CpuLedger
+from lightning_gpustats._memory.allocations import ProfilerLog, StorageLog
 from lightning_gpustats._memory.module_tracker import CallStack
-from lightning_gpustats._memory.storage_ledger import StorageLedger
 from tests.memory.support import (
     DIVISOR_BYTES,
     KINDS,
@@ -196,19 +195,19 @@ def test_the_users_error_in_a_traced_step_passes_and_leaves_nothing(tmp_path, de
         (CallStack, "enter"),
         (CallStack, "leave"),
         (CallStack, "move_backward_to"),
-        (CpuLedger, "show"),
-        (CpuLedger, "mark"),
-        (CpuLedger, "read"),
-        (StorageLedger, "show"),
-        (StorageLedger, "show_in_flight"),
-        (StorageLedger, "postpone_marks"),
-        (StorageLedger, "read"),
+        (ProfilerLog, "track"),
+        (ProfilerLog, "take_reading"),
+        (ProfilerLog, "readings"),
+        (StorageLog, "track"),
+        (StorageLog, "track_flowing"),
+        (StorageLog, "postpone_readings"),
+        (StorageLog, "readings"),
     ],
 )
 def test_an_error_of_ours_is_one_warning(tmp_path, monkeypatch, messages, owner, name):
     monkeypatch.setattr(owner, name, lambda *_, **__: 1 / 0)
     task = Task()
-    trainer = make_trainer(tmp_path, [MemoryTracerCallback(every_n_steps=1, profile_cpu=owner is CpuLedger)])
+    trainer = make_trainer(tmp_path, [MemoryTracerCallback(every_n_steps=1, profile_cpu=owner is ProfilerLog)])
     trainer.fit(task, Repeat(BATCH, 6))
     assert trainer.global_step == 6
     (warning,) = messages.warnings
@@ -226,7 +225,7 @@ def test_the_number_of_events_is_bounded(tmp_path, monkeypatch):
 
 
 def test_the_file_stays_bounded_and_keeps_the_first_the_highest_and_the_latest_trace(tmp_path, monkeypatch):
-    monkeypatch.setattr(tracefile, "LARGEST_FILE", 30_000)
+    monkeypatch.setattr(callback, "LARGEST_FILE", 30_000)
     path, sizes = tmp_path / "gpustats" / "memory-rank0.jsonl", []
     measure = At(end=lambda index: sizes.append(path.stat().st_size))
 

@@ -15,12 +15,12 @@ from torch.cuda import _memory_viz
 from torch.utils.checkpoint import checkpoint
 
 from lightning_gpustats import MemoryTracerCallback, load_report
-from lightning_gpustats._memory import oom_scene
-from lightning_gpustats._memory.baseline import Baseline
-from lightning_gpustats._memory.model_data import foresee
+from lightning_gpustats._memory import oom
+from lightning_gpustats._memory.oom_cause import Baseline, foresee
 from tests.memory.support import MIB, At, Spike, attached, mlp, parameter_bytes
-from tests.support import Repeat, Task, in_new_process, make_trainer, read_run_file
+from tests.support import ROOT, Repeat, Task, in_new_process, make_trainer, read_run_file
 
+PACKAGE = ROOT / "lightning_gpustats"
 TOO_MUCH = 2**40
 LATE_STEP = 61
 #: The first step, the second (both watched), a traced one, one with nothing attached, and a late one.
@@ -250,7 +250,8 @@ def test_nothing_of_the_failed_step_is_kept(tmp_path, phase, step):
     with pytest.raises(torch.OutOfMemoryError) as raised:
         trainer.fit(task, Repeat(torch.ones(64, 8), 64))
     assert raised.value.__context__ is raised.value.__cause__ is None
-    assert not any("lightning_gpustats" in Path(str(entry.path)).parts[-3:] for entry in raised.traceback)
+    ours = {Path(entry.path).name for entry in raised.traceback if Path(entry.path).is_relative_to(PACKAGE)}
+    assert ours <= {"module_calls.py"}  # A recorded module's call passes through there. No handler of ours re-raised.
     error = weakref.ref(raised.value)
     del raised
     gc.collect()
@@ -421,7 +422,7 @@ def test_no_file_when_turned_off_or_in_a_fast_dev_run(tmp_path, messages, option
 @pytest.mark.cuda
 @pytest.mark.plants_failure
 def test_an_error_of_ours_does_not_replace_the_users(tmp_path, monkeypatch, messages):
-    monkeypatch.setattr(oom_scene, "_read_stack", lambda *_: 1 / 0)
+    monkeypatch.setattr(oom, "_read_stack", lambda *_: 1 / 0)
     trainer = make_trainer(tmp_path, [MemoryTracerCallback()], accelerator="cuda")
     with pytest.raises(torch.OutOfMemoryError):
         trainer.fit(Task(spiky("forward", 4)), Repeat(torch.ones(4, 8), 8))

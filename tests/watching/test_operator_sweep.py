@@ -7,7 +7,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from lightning_gpustats._flops.counter import FlopCounter
-from lightning_gpustats._memory.cpu_ledger import CpuLedger
+from lightning_gpustats._memory.allocations import ProfilerLog
 from tests.support import in_new_process
 
 CPU = torch.device("cpu")
@@ -57,13 +57,13 @@ def sweep():
     cases = list(repeatable_cases())
     counter, differing, faulty = FlopCounter(CPU, halves_causal=True), set(), {}
     for group in (cases[start : start + 100] for start in range(0, len(cases), 100)):
-        ledger = CpuLedger()
+        memory_log = ProfilerLog()
         counter.start()
-        ledger.start()
+        memory_log.start()
         try:
             watched = [outcome(operator, sample) for operator, sample, _ in group]
         finally:
-            ledger.stop()
+            memory_log.stop()
             counter.stop()
         faulty |= counter.count().faulty_formulas
         differing |= {case[0].name for case, got in zip(group, watched, strict=True) if not are_identical(got, case[2])}
