@@ -16,6 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from lightning_gpustats._format import codec, schema
 from lightning_gpustats._format import keys as _metrics
 
 MODULES = 10_000
@@ -68,8 +69,7 @@ def write_run(folder, rows, traces):
     files = folder / "gpustats"
     files.mkdir(parents=True)
     card = {"index": 0, "name": "synthetic", "memory_mib": 81_559, "compute_capability": [9, 0]}
-    description = {"run": "a1b2c3d4", "accelerator": "cuda", "devices": [card], "world_size": 1}
-    (files / "run.json").write_text(json.dumps({"format_version": 1, **description}))
+    totals = schema.Totals()
     with open(files / "memory-rank0.jsonl", "w") as file:
         file.writelines(json.dumps(trace(500 * number), separators=(",", ":")) + "\n" for number in range(traces))
     fixed = fixed_metrics()
@@ -84,6 +84,12 @@ def write_run(folder, rows, traces):
                 f'"metrics":{{"{STEP}":{ms},"{ENERGY}":{joules},{as_json}}}\n'
             )
             csv.write(f"{ms},{joules},{as_csv},{row}\n")
+            counts = {"batches": 1, "samples": SAMPLES, "tokens": SAMPLES * 1024}
+            totals.add(
+                schema.Row(time=1.7e9 + row / 7, stage="train", step=row, **counts, metrics={ENERGY: joules}), "trainer"
+            )
+    description = {"run": "a1b2c3d4", "accelerator": "cuda", "devices": [card], "world_size": 1}
+    (files / "run.json").write_text(json.dumps({"format_version": 1, **description, "totals": codec.to_dict(totals)}))
 
 
 def measure(*arguments, python=sys.executable):

@@ -27,6 +27,7 @@ from lightning_gpustats._format.schema import (
     Totals,
 )
 from lightning_gpustats._report.read.ending import Liveness
+from lightning_gpustats._report.read.migration import migrate
 
 # No thread renews a claim, and setup may take hours. To respect a dead job's claim only costs a folder.
 _CLAIM_LASTS_S = 24 * 3600
@@ -52,10 +53,8 @@ class _Stored(NamedTuple):
     def read(cls, folder: RunFolder) -> "_Stored":
         damaged: list[str] = []
         run = folder.read_json(runfiles.RUN, RunFile, damaged) or RunFile()
-        if not run.calls and run.has_trained and run.status:  # Release 0.1.0 kept one status for all calls.
-            run.calls = {"fit": run.status}
+        migrate(run)
         # A sum that has lost a part is no base to add to.
-        run.totals = None if "totals" in damaged else run.totals
         run.time_budget = None if "time_budget" in damaged else run.time_budget
         return cls(folder, run)
 

@@ -9,6 +9,7 @@ None is written as null, except in a class with `omit_defaults`, where it leaves
 """
 
 import copy
+import functools
 from collections.abc import Mapping
 from typing import Annotated, Literal, TypeVar
 
@@ -110,6 +111,12 @@ class StageTotals(Struct):
 _ENERGY, _PEAK = (f"/{keys.short_name(key)}" for key in (keys.ENERGY, keys.TORCH_PEAK))
 
 
+@functools.lru_cache(maxsize=64)
+def _running_keys(logged_keys: tuple[str, ...]) -> list[str]:
+    """Most rows of a run have the same keys."""
+    return [key for key in logged_keys if key.endswith((_ENERGY, _PEAK))]
+
+
 class Totals(Struct):
     """The figures that need every row, so that the report can read only a sample of a long run's rows.
 
@@ -120,7 +127,7 @@ class Totals(Struct):
     - Each flush passes its rows to `add` in order, then appends them to metrics.jsonl, and then writes run.json.
 
     A kill can fall between those two writes, so the reader adds any rows that are later than `until`. Where there are
-    no totals, it passes all the rows to `add` itself.
+    no totals, its migration passes all the rows to `add`.
     """
 
     #: What rank zero trained on. None once a training window has had no count.
@@ -144,7 +151,7 @@ class Totals(Struct):
     def add_readings(self, stage: str, metrics: Mapping[str, float], loop: LoopKind) -> None:
         """The part of `add` that a CSV file's row is enough for: energy and the allocator's peak."""
         peaks = self.stages.setdefault(stage, StageTotals()).peaks_mib
-        for logged_key in [key for key in metrics if key.endswith((_ENERGY, _PEAK))]:
+        for logged_key in _running_keys(tuple(metrics)):
             key, value = logged_key.removeprefix(f"{stage}/"), metrics[logged_key]
             if not 0 <= value < LARGEST:
                 continue
@@ -589,7 +596,7 @@ class OomReport(Struct, omit_defaults=True):
 
     rank: Count = _always(0)
     time: Amount = _always(0.0)
-    step: Count = _always(0)
+    step: Count | None = None
     stage: Literal[Stage, "setup"] = _always("train")
     #: A phase of the step, or "between batches". In setup, a hook, "moving the model" or "loading the checkpoint".
     phase: str = _always("")

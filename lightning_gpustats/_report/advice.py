@@ -1,8 +1,6 @@
 """The advice that depends on the kind of loop: only a Trainer has a Trainer's arguments and hooks."""
 
-from typing import Literal, NamedTuple
-
-LoopKind = Literal["trainer", "fabric", "plain"]
+from typing import NamedTuple
 
 
 class Wording(NamedTuple):

@@ -8,6 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from lightning_gpustats._format import schema
+from lightning_gpustats._report.read.files import RowLimit
+from lightning_gpustats._report.read.load import THOROUGH, load_run
 from tests.report.support import report
 
 RUNS = Path(__file__).parent / "runs"
@@ -34,3 +37,13 @@ def test_a_stored_run_gives_the_figures_that_it_gave_in_0_2_0(name):
     assert found["run"]["status"] == expected["run"]["status"]
     assert [entry["id"] for entry in found["findings"]] == [entry["id"] for entry in expected["findings"]]
     assert not [note for note in found["notes"] if "damaged" in note]
+
+
+def test_the_migration_fills_in_what_0_1_0_did_not_store():
+    """The run trained for 40 steps on batches of 8 x 2048 tokens."""
+    few_rows = THOROUGH._replace(rows=RowLimit(rows=4, bytes=2**20))
+    description = load_run(str(RUNS / "format-1"), few_rows).description
+
+    assert description.calls == {"fit": "finished"}
+    assert description.sample_elements == schema.SampleElements(2048, 2048)
+    assert (description.totals.samples, description.totals.stages["train"].last_step) == (40 * 8, 39)

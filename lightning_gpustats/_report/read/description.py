@@ -13,9 +13,8 @@ _Setting = TypeVar("_Setting", int, bool)
 
 
 class RunDescription(schema.RunFile):
-    @property
-    def exists(self) -> bool:
-        return self != RunDescription()
+    #: False where the run has no readable run.json.
+    exists: bool = True
 
     @property
     def wording(self) -> Wording:

@@ -1,11 +1,10 @@
 """From a path to a Run. The files may be unfinished or cut short, and the memory snapshot is never unpickled."""
 
-import contextlib
 import itertools
 import math
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -19,6 +18,7 @@ from lightning_gpustats._report.read.ending import RankFailure, RankStall, Recor
 from lightning_gpustats._report.read.files import RowLimit, blocks_of_lines, read_document, read_excerpt, read_tail
 from lightning_gpustats._report.read.locate import CSV, locate, run_files_folder
 from lightning_gpustats._report.read.metrics_csv import read_csv
+from lightning_gpustats._report.read.migration import migrate
 from lightning_gpustats._report.read.run import LoggedWindow, MetricsLog, Run, measurement
 from lightning_gpustats._report.read.spellings import recognise
 from lightning_gpustats._report.read.traces import FailedStep, TimeProfile, TracedStep
@@ -125,13 +125,17 @@ def _load_run_files(run: Run, folder: Path, limits: ReadLimits) -> None:
     flops = run.description.flops
     first_part = [folder / runfiles.METRICS] if os.path.exists(folder / runfiles.METRICS) else []
     if parts := first_part + list(_by_number(folder, runfiles.MORE_METRICS).values()):
-        run.log = _read_rows(parts, run.description, limits)
-        _drop_earlier_peak(run)
-    if flops.absent_because:
-        run.notes.append(f"FLOPs and MFU are absent, because {flops.absent_because}.")
+        run.log = _read_rows(parts, run.description, limits.rows)
     if path := next(iter(_by_number(folder, runfiles.MEMORY).values()), None):
         traces = codec.decode_lines(read_tail(path, limits.trace_bytes), TracedStep, path)
         run.traces = [trace for trace in traces if trace.peak_bytes]
+    is_long = run.log.share_read < 1
+    migrate(run.description, run.traces, _all_rows(parts, run.description) if is_long and limits.exact_totals else None)
+    if is_long:
+        _complete_totals(run.log, parts[-1], run.description)
+    _drop_earlier_peak(run)
+    if flops.absent_because:
+        run.notes.append(f"FLOPs and MFU are absent, because {flops.absent_because}.")
     if path := next(iter(_by_number(folder, runfiles.TIME).values()), None):
         profiles = codec.decode_lines(reversed(read_tail(path, _PROFILE_BYTES)), TimeProfile, path)
         run.profile = next((profile for profile in profiles if profile.span_ms), None)
@@ -161,7 +165,7 @@ def _read_ranks(folder: Path, pattern: str, kind: type[_RankRecord], most: int, 
 def _load_ending(folder: Path, limits: ReadLimits, notes: list[str]) -> tuple[RunDescription, RunEnding]:
     # A job that ends writes run.json and then removes its heartbeat. Read in this order, it never seems to have died.
     heartbeat = read_document(folder / runfiles.HEARTBEAT, schema.Heartbeat, notes)
-    description = read_document(folder / runfiles.RUN, RunDescription, notes) or RunDescription()
+    description = read_document(folder / runfiles.RUN, RunDescription, notes) or RunDescription(exists=False)
     failures = _read_ranks(folder, runfiles.FAILURE, RankFailure, limits.rank_files, notes)
     stalls = _read_ranks(folder, runfiles.STALL, RankStall, limits.rank_files, notes)
     return description, work_out_ending(description.status, heartbeat, failures, stalls, runfiles.inode_of(folder))
@@ -179,8 +183,8 @@ def _read_card_errors(folder: Path) -> list[RecordedError]:
     return sorted(found.values(), key=lambda recorded: recorded.time)
 
 
-def _read_rows(parts: list[Path], description: RunDescription, limits: ReadLimits) -> MetricsLog:
-    excerpt = read_excerpt(parts, limits.rows)
+def _read_rows(parts: list[Path], description: RunDescription, limit: RowLimit) -> MetricsLog:
+    excerpt = read_excerpt(parts, limit)
     log = MetricsLog(share_read=excerpt.share)
     previous: dict[str, schema.Row] = {}
     damaged = 0
@@ -197,8 +201,6 @@ def _read_rows(parts: list[Path], description: RunDescription, limits: ReadLimit
             log.totals.add(row, description.loop)
     if damaged:
         log.notes.append(f"Left out {units.counted(damaged, 'unfinished or damaged line')} of {parts[0].name}.")
-    if excerpt.share < 1:
-        _complete_totals(log, parts, description, limits)
     return log
 
 
@@ -221,22 +223,23 @@ def _seconds_between(before: schema.Row | None, row: schema.Row) -> float | None
     return row.time - before.time if 0 < row.step - before.step <= (row.batches or 0) else None
 
 
-def _complete_totals(log: MetricsLog, parts: list[Path], description: RunDescription, limits: ReadLimits) -> None:
+def _complete_totals(log: MetricsLog, last_part: Path, description: RunDescription) -> None:
     """Replace the totals of an excerpt with those of the whole run."""
-    if (totals := description.totals) is not None:
-        last_rows = codec.decode_lines(read_tail(parts[-1], _UNCOUNTED_ROW_BYTES), schema.Row, parts[-1])
-        uncounted: Iterable[schema.Row] = [row for row in last_rows if row.batches and (row.time or 0) > totals.until]
-    elif limits.exact_totals:  # Releases up to 0.2.0 stored no totals.
-        totals, uncounted = schema.Totals(), _all_rows(parts)
-    else:
+    totals = description.totals
+    if totals is None:
         log.totals.samples = log.totals.tokens = None
         return
-    for row in uncounted:
-        if _is_of_run(row, description):
-            totals.add(row, description.loop)
+    # A kill or a running job may have left rows that run.json does not count yet.
+    rows = codec.decode_lines(reversed(read_tail(last_part, _UNCOUNTED_ROW_BYTES)), schema.Row, last_part)
+    newest_first = (row for row in rows if row.batches and _is_of_run(row, description))
+    uncounted = list(itertools.takewhile(lambda row: (row.time or 0) > totals.until, newest_first))
+    for row in reversed(uncounted):
+        totals.add(row, description.loop)
     log.totals = totals
     # The excerpt may lack a stage's last step and its highest peak. A window without batches stands in for them.
-    for stage, stored in totals.stages.items():
+    for stage in keys.STAGE_PREFIXES:
+        if (stored := totals.stages.get(stage)) is None:
+            continue
         windows = [window for window in log.windows if window.stage == stage]
         peaks = {
             key: mib
@@ -249,11 +252,15 @@ def _complete_totals(log: MetricsLog, parts: list[Path], description: RunDescrip
             log.windows.append(LoggedWindow(stage, stored.last_step, peaks, batches=0, is_steady=False))
 
 
-def _all_rows(parts: list[Path]) -> Iterator[schema.Row]:
+def _all_rows(parts: list[Path], description: RunDescription) -> Iterator[schema.Row]:
     decode = msgspec.json.Decoder(schema.Row).decode  # This is faster than `codec`, which also mends damaged rows.
     for line in itertools.chain.from_iterable(blocks_of_lines(parts)):
-        with contextlib.suppress(ValueError):
-            yield decode(line)
+        try:
+            row = decode(line)
+        except ValueError:
+            continue
+        if _is_of_run(row, description):
+            yield row
 
 
 def _drop_earlier_peak(run: Run) -> None:

@@ -163,7 +163,7 @@ class MetricsLog:
 class Run:
     path: Path
     log: MetricsLog
-    description: RunDescription = field(default_factory=RunDescription)
+    description: RunDescription = field(default_factory=lambda: RunDescription(exists=False))
     traces: list[TracedStep] = field(default_factory=list)
     oom_reports: list[FailedStep] = field(default_factory=list)
     #: This also counts the ranks whose reports were not read.

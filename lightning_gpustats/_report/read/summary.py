@@ -151,7 +151,7 @@ def heaviest_blocks(run: Run, most: int) -> list[BlockGroup]:
 
 
 def time_split(summary: dict[str, float]) -> dict[str, float]:
-    """Each part's share of a batch. Release 0.1.0 sampled the phases, so they are scaled to fill the step."""
+    """Each part's share of a batch. The phases may be means of fewer batches, so they are scaled to fill the step."""
     batch_ms, step_ms = summary.get("batch_ms"), summary.get("step_ms")
     if not batch_ms or not step_ms:
         return {}

@@ -252,12 +252,13 @@ def out_of_memory(run: Run) -> Outcome:
             return needs(MEMORY_TRACER, run)
         return None if run.ending.status == "finished" and run.is_on_gpu is not False else NOT_APPLICABLE
     report = min(run.oom_reports, key=lambda report: report.time or math.inf)
+    at_step = "" if report.step is None else f" at step {report.step:,}"
     is_past = _went_on_after(run, report)
     others = run.ranks_out_of_memory - 1
     return Finding(
         "info" if is_past else "critical",
         f"{'An earlier attempt' if is_past else 'The run'} ran out of memory"
-        + (" before training began" if report.stage == "setup" else f" at step {report.step:,}")
+        + (" before training began" if report.stage == "setup" else at_step)
         + (f" on rank {report.rank}" if report.rank or others else "")
         + (f" and {units.counted(others, 'other')}" if others else ""),
         _SAID_IN_THE_TITLE.sub("It was ", report.explanation) or "The report gives no explanation.",
@@ -280,6 +281,6 @@ def out_of_memory(run: Run) -> Outcome:
 
 
 def _went_on_after(run: Run, report: FailedStep) -> bool:
-    if not (report.time and run.log.written_at and run.windows) or run.ending.status == "failed":
+    if report.step is None or not (report.time and run.log.written_at and run.windows) or run.ending.status == "failed":
         return False
     return run.log.written_at > report.time and run.windows.all[-1].step > report.step

@@ -490,9 +490,6 @@ def _largest_sample(run: Run, trace: TracedStep, step: ScalableStep) -> _Largest
     highest = run.latest_attempt.highest(run.own_card_key(keys.TORCH_PEAK)) or 0.0
     measured = step.largest_scale(highest) if highest > _SAME_PEAK * trace.peak_mib else 1.0
     smallest, largest = run.description.sample_elements.fewest, run.description.sample_elements.most
-    if not largest:  # Older runs have only their traces' shapes.
-        sizes = [other.sample_elements for other in run.traces]
-        smallest, largest = min(sizes), max(sizes)
     if smallest == largest or not trace.sample_elements:
         return _LargestSample(measured, shapes_vary=False)
     return _LargestSample(UNSEEN_SHAPES * max(measured, largest / trace.sample_elements), shapes_vary=True)
