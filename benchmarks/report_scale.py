@@ -34,9 +34,9 @@ CLOSING = (
 
 
 def fixed_metrics():
-    keys = [metric.key for name in ("GPUStatsMonitor", "MFUMonitor") for metric in _metrics.BY_CALLBACK[name]]
+    keys = [key for key, callback in _metrics.SHARED.items() if callback in ("GPUStatsMonitor", "MFUMonitor")]
     keys = [key.format(i=0) for key in keys if not key.startswith("ranks/") and key != _metrics.BUCKET_SECONDS]
-    keys += _metrics.BUCKET_KEYS.values()
+    keys += [*_metrics.BUCKET_KEYS.values(), "gpu0/sm.active_pct", "gpu0/tensor.active_pct"]
     return {key: 50 + number / 7 for number, key in enumerate(keys) if key not in (STEP, ENERGY)}
 
 

@@ -7,16 +7,15 @@ import torch
 
 from benchmarks.harness import Spread, Workload, train, verdict
 from lightning_gpustats._core.devices import card_uuid
-from lightning_gpustats._gpu.nvml import Nvml
+from lightning_gpustats._gpu.nvml import sensor_keys
 from lightning_gpustats._gpu.sampler import Sampler
-from lightning_gpustats._gpu.vendor import SENSORS
 
 TARGET_PCT = 1.0
 
 
 def measure(steps: int, rounds: int) -> dict[str, Any]:
     cards = {index: card_uuid(torch.device("cuda", index)) for index in range(torch.cuda.device_count())}
-    sampler = Sampler(Nvml(), cards, [key for sensor in SENSORS for key in sensor.keys], interval_s=0.1)
+    sampler = Sampler(cards, sensor_keys(), interval_s=0.1)
     thread_clock = time.pthread_getcpuclockid(sampler._thread.ident)
     shares = []
     for _ in range(rounds):

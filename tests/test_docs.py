@@ -2,15 +2,18 @@
 
 import importlib
 import re
+from typing import get_args
 
 import pytest
 import torch
+from lightning.pytorch.strategies import DDPStrategy
+from torch.utils.checkpoint import checkpoint
 
 import lightning_gpustats
-from lightning_gpustats._format import keys as _metrics
+from lightning_gpustats._format.keys import DECLARED, Callback
 from lightning_gpustats._report.rules.catalogue import RULES
-from tests.every_callback.kit import SIGNS, Model, data, monitors
-from tests.support import ROOT, make_trainer, read_csv, read_run_file
+from tests.every_callback.kit import EVERY_NAME, SIGNS, Model, data, monitors, tokens
+from tests.support import ROOT, Repeat, in_new_process, make_trainer, read_csv, read_run_file
 
 README, CHANGELOG, FINDINGS = ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "docs" / "findings.md"
 DOCS = sorted((ROOT / "docs").rglob("*.md"))
@@ -101,22 +104,61 @@ def test_the_findings_give_the_thresholds_of_the_code():
     assert missing == []
 
 
-def test_the_metrics_page_equals_the_code():
+def documented_metrics():
+    """The callback, the key's template and the unit of each row of the metrics page."""
     sections = re.split(r"^## ", text_of(ROOT / "docs" / "metrics.md"), flags=re.MULTILINE)[1:]
-    documented = {
-        section.split()[0]: re.findall(r"^\| `(.*?)` \| (.*?) \| (.*) \|$", section, re.MULTILINE)
-        for section in sections
+    rows = re.compile(r"^\| `(.+?)` \| (.+?) \| .+ \|$", re.MULTILINE)
+    return [(section.split()[0], key, unit) for section in sections for key, unit in rows.findall(section)]
+
+
+def test_each_callback_declares_the_keys_that_the_metrics_page_gives_it():
+    monitors(get_args(Callback))  # A callback declares its keys as it is imported.
+    documented = [(key, callback) for callback, key, _ in documented_metrics()]
+    assert sorted(documented) == sorted(DECLARED.items())
+
+
+class Padded(Model):
+    """It recomputes its activations, and its batches have a mask, so that every key has a reason to be logged."""
+
+    def loss(self, batch):
+        return checkpoint(super().loss, batch["input_ids"], use_reentrant=False)
+
+
+def fit_with_everything(folder, **options):
+    callbacks = [lightning_gpustats.GPUStatsMonitor(all_ranks=True, sample_interval_s=0.02), *monitors(EVERY_NAME[1:])]
+    callbacks.append(lightning_gpustats.TimeTracerCallback(warmup=3, steps=1))
+    batch = {"input_ids": tokens(1), "attention_mask": torch.ones_like(tokens(1))}
+    make_trainer(folder, callbacks, **options).fit(Padded(), Repeat(batch, 15, 0.02), Repeat(batch, 3))
+
+
+def rows_and_strays(folder):
+    """The documented templates that a run has logged, and its keys that have no row."""
+    logged = {key.removeprefix("val/") for row in read_run_file(folder, "metrics.jsonl") for key in row["metrics"]}
+    assert logged == {key.removeprefix("val/") for key in read_csv(folder)} - {"loss"}
+    matches = {
+        template: {key for key in logged if re.fullmatch(re.sub(r"\\\{\w+\\\}", r"[\\w.-]+", re.escape(template)), key)}
+        for _, template, _ in documented_metrics()
     }
-    assert documented == _metrics.BY_CALLBACK
+    return {template for template, keys in matches.items() if keys}, logged.difference(*matches.values())
 
 
-@pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def test_every_logged_key_is_a_documented_one(tmp_path, accelerator):
-    callbacks = monitors()
-    callbacks[0].all_ranks = True
-    make_trainer(tmp_path, callbacks, accelerator=accelerator).fit(Model(), data(), data(3))
-    templates = [re.escape(metric.key) for metrics in _metrics.BY_CALLBACK.values() for metric in metrics]
-    documented = re.compile("(val/)?(" + re.sub(r"\\\{\w+\\\}", r"[\\w.-]+", "|".join(templates)) + ")", re.ASCII)
-    keys = set(read_csv(tmp_path)) - {"loss"}
-    assert len(keys) > 40
-    assert [key for key in keys if not documented.fullmatch(key)] == []
+@pytest.mark.slow
+def test_every_key_of_a_cpu_run_has_a_row(tmp_path):
+    fit_with_everything(tmp_path)
+    rows, strays = rows_and_strays(tmp_path)
+    assert strays == set()
+    assert len(rows) > 35
+
+
+@pytest.mark.simulator
+def test_every_key_of_a_gpu_run_has_a_row_and_every_row_is_logged(tmp_path):
+    fit_with_everything(tmp_path / "cpu")
+    in_new_process(fit_two_ranks, tmp_path / "gpu", SIMGPU_COUNT=2, SIMGPU_FAN_PCT=55)
+    (cpu_rows, _), (gpu_rows, strays) = rows_and_strays(tmp_path / "cpu"), rows_and_strays(tmp_path / "gpu")
+    assert strays == set()
+    assert {key for _, key, _ in documented_metrics()} - cpu_rows - gpu_rows == set()
+
+
+def fit_two_ranks(folder):
+    strategy = DDPStrategy(start_method="fork", process_group_backend="gloo")
+    fit_with_everything(folder, accelerator="cuda", devices=2, strategy=strategy)

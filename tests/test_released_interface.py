@@ -14,6 +14,7 @@ from lightning_gpustats._format import keys as metrics
 from lightning_gpustats._report.read.summary import FIGURES
 from lightning_gpustats._report.rules.catalogue import RULES
 from tests.report.support import STORED_RUN, command, report
+from tests.test_docs import documented_metrics
 
 RELEASED = json.loads(Path(__file__).with_name("release-0.1.0.json").read_text(encoding="utf-8"))
 
@@ -57,7 +58,7 @@ def test_commands_and_flags(name, flags, capsys):
 
 
 def test_metric_keys_and_their_units():
-    units = {metric.key: metric.unit for group in metrics.BY_CALLBACK.values() for metric in group}
+    units = {key: unit for _, key, unit in documented_metrics()}
 
     assert RELEASED["keys"].items() <= units.items()
     assert RELEASED["legacy_keys"] == metrics.LEGACY_KEYS

@@ -1,26 +1,23 @@
-"""What torch knows of a device. None of it creates a CUDA context.
+"""Asks a device about itself, its allocator and its tensors' values, without ever waiting for it.
 
-Figures from torch's allocator: host counters, so reading them waits for nothing and resets nothing.
-
-Brings numbers and small tensors from a device to the host without waiting for them.
+The allocator's figures are counters on the host. We never reset them, since the user's code may read them too.
 """
 
 import platform
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from numpy.typing import NDArray
 
-from lightning_gpustats._format import keys
 from lightning_gpustats._format.schema import Device
 from lightning_gpustats._format.units import MIB
-from lightning_gpustats._log import inform_once
 from lightning_gpustats._torch import private
 from lightning_gpustats._torch.unseen import own_operators
 
 
 def describe_device(device: torch.device) -> Device:
+    """This creates no CUDA context."""
     if device.type != "cuda":
         name = f"{platform.machine()} CPU" if device.type == "cpu" else device.type
         return Device(type=device.type, index=device.index, name=name)
@@ -49,7 +46,7 @@ def card_uuid(device: torch.device) -> str:
 
 
 def tf32_settings() -> dict[str, bool]:
-    """Whether float32 matrix products and cuDNN's convolutions and RNNs may use TF32."""
+    """Whether float32 matmuls and cuDNN's convolutions and RNNs may use TF32."""
     switches = _tf32_switches()
     if torch.version.hip:
         # cuDNN's switches are on by default here too, but torch does not pass them to MIOpen (pytorch#190711).
@@ -67,18 +64,14 @@ def _tf32_switches() -> dict[str, bool]:
     return {kind: owner.fp32_precision == "tf32" for kind, owner in owners.items()}
 
 
-_EARLIER = "dates from before this run"
-_AUTOTUNED = "is from a step in which cuDNN's autotuner tried the largest workspace that fitted"
-
-
 class AllocatorReading(NamedTuple):
     """In bytes."""
 
     allocated: int
     reserved: int
-    #: The process's high-water mark. Its reset is the user's business.
+    #: The process's high-water mark.
     peak: int
-    #: What the allocator has given back to the driver so far. None where it does not count that, as cudaMallocAsync.
+    #: What the allocator has given back to the driver so far. None for cudaMallocAsync, which does not count it.
     released: int | None
 
     @classmethod
@@ -100,7 +93,7 @@ def allocator_stats(device: torch.device) -> dict[str, Any]:
 
 
 def keeps_stats(device: torch.device) -> bool:
-    """A plugged-in allocator raises when it is asked."""
+    """A pluggable allocator keeps none, and raises when it is asked for them."""
     if device.type == "cuda":
         return torch.cuda.get_allocator_backend() != "pluggable"
     return hasattr(getattr(torch, device.type, None), "memory_stats_as_nested_dict")
@@ -124,55 +117,6 @@ def capacity_bytes(device: torch.device) -> int | None:
     return int(min(free + allocator_stats(device)["reserved_bytes"]["all"]["current"], share * total))
 
 
-def allocator_reader(device: torch.device) -> Callable[[], dict[str, float]] | None:
-    """A function that gives the `torch.*` metrics of a run that starts now, or None where torch keeps no figures."""
-    if device.type == "mps":
-        return lambda: {
-            keys.TORCH_ALLOCATED.format(i=0): torch.mps.current_allocated_memory() / MIB,
-            keys.TORCH_RESERVED.format(i=0): torch.mps.driver_allocated_memory() / MIB,
-        }
-    return _RunFigures(device).read if keeps_stats(device) else None
-
-
-class _RunFigures:
-    """Takes one run's figures from counters that cover the whole process."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._allocated_key, self._reserved_key, self._peak_key, self._retries_key = (
-            key.format(i=device.index or 0)
-            for key in (keys.TORCH_ALLOCATED, keys.TORCH_RESERVED, keys.TORCH_PEAK, keys.TORCH_RETRIES)
-        )
-        stats = allocator_stats(device)
-        self._latest = AllocatorReading.of(stats)
-        #: Why the high-water mark is not what this run needs. None while it is.
-        self._foreign_peak = _EARLIER if self._latest.peak > self._latest.allocated else None
-        counts_retries = device.type == "cuda" and torch.cuda.get_allocator_backend() == "native"
-        self._earlier_retries: int | None = stats["num_alloc_retries"] if counts_retries else None
-
-    def read(self) -> dict[str, float]:
-        stats = allocator_stats(self._device)
-        before, now = self._latest, AllocatorReading.of(stats)
-        self._latest = now
-        if now.peak != before.peak:
-            is_autotuned = self._device.type == "cuda" and now.may_have_autotuned_since(before)
-            self._foreign_peak = _AUTOTUNED if is_autotuned else None
-        metrics = {self._allocated_key: now.allocated / MIB, self._reserved_key: now.reserved / MIB}
-        if self._foreign_peak is None:
-            metrics[self._peak_key] = now.peak / MIB
-        else:
-            inform_once(
-                "allocator-peak",
-                f"{self._peak_key} is left out until the run passes the allocator's high-water mark, which "
-                f"{self._foreign_peak}. MemoryTracerCallback logs a step's own peak as {keys.MEMORY_PEAK}.",
-            )
-        if self._earlier_retries is not None:
-            if (retries := stats["num_alloc_retries"]) < self._earlier_retries:  # The user has reset the count.
-                self._earlier_retries = 0
-            metrics[self._retries_key] = float(retries - self._earlier_retries)
-        return metrics
-
-
 def may_copy(value: object) -> bool:
     """Whether `HostCopy` can take this value now, without a wait."""
     if type(value) is not torch.Tensor or value.is_nested or value.layout != torch.strided:
@@ -189,35 +133,35 @@ class HostCopy:
             if not tensor.is_cuda:
                 self._array = tensor.detach().cpu().numpy()
                 return
-            while _on_their_way and next(iter(_on_their_way)).has_arrived():
-                pass  # That lets go of any copies that nobody came back for.
+            while _in_flight and next(iter(_in_flight)).has_arrived():
+                pass  # `has_arrived` drops a finished copy from the set, also one that nobody came back for.
             self._array = _untracked_pinned_array(tensor)
-            _on_their_way.add(self)
+            _in_flight.add(self)
             torch.from_numpy(self._array).copy_(tensor.detach(), non_blocking=True)
         self._event = torch.cuda.current_stream(tensor.device).record_event()
 
     def has_arrived(self) -> bool:
         if self._event is not None and (torch.cuda.is_current_stream_capturing() or not self._event.query()):
             return False
-        _on_their_way.discard(self)
+        _in_flight.discard(self)
         return True
 
     def read(self) -> NDArray[Any]:
-        """It waits if the values have not arrived."""
+        """Waits if the values have not arrived."""
         if self._event is not None and not self.has_arrived():
             self._event.synchronize()
-            _on_their_way.discard(self)
+            _in_flight.discard(self)
         return self._array
 
 
 #: Keeps each copy's memory from being used again while the device may still write to it.
-_on_their_way: set[HostCopy] = set()
+_in_flight: set[HostCopy] = set()
 
 
 def _untracked_pinned_array(like: torch.Tensor) -> NDArray[Any]:
     """Pinned memory that torch does not recognise as its own, since it starts one element into a block.
 
-    As torch frees a block that it knows to have been in a copy, it records a CUDA event. On a device that has failed,
+    When torch frees a pinned block that it has used in a copy, it records a CUDA event. On a device that has failed,
     that throws inside a destructor, and the process aborts before the user sees any traceback.
     """
     block = torch.empty(like.numel() + 1, dtype=like.dtype, device="cpu", pin_memory=True)
@@ -238,7 +182,7 @@ class Readback:
         return all(copy.has_arrived() for copy in self._copies.values())
 
     def values(self) -> list[int]:
-        """In the order given. It waits for any that have not arrived."""
+        """The counts in the order given. Waits for any that have not arrived."""
         by_device = {device: iter(copy.read().tolist()) for device, copy in self._copies.items()}
         return [next(by_device[device]) for device in self._devices]
 

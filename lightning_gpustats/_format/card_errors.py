@@ -2,6 +2,8 @@
 
 from typing import Literal, NamedTuple
 
+from lightning_gpustats._format.schema import CardErrorKind
+
 Blame = Literal["card", "unclear", "program", "nobody"]
 
 # These follow the two "resolution" columns of NVIDIA's Xid catalogue, as leptonai/gpud copied it in October 2025.
@@ -44,8 +46,7 @@ _MEANINGS = {
 class CardError(NamedTuple):
     #: The CUDA index.
     card: int
-    #: "ecc", "xid" or "lost".
-    kind: str
+    kind: CardErrorKind
     xid: int | None = None
 
     @property

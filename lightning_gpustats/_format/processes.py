@@ -3,14 +3,16 @@
 import os
 from pathlib import Path
 
+import psutil
+
 from lightning_gpustats._format.schema import ProcessIdentity
 
 
 def identify_this_process() -> ProcessIdentity:
     """Empty where there is no /proc."""
     try:
-        return ProcessIdentity(machine=_machine(), pid=os.getpid(), started=_status(os.getpid())[1])
-    except (OSError, IndexError):
+        return ProcessIdentity(machine=_machine(), pid=os.getpid(), started=_started(os.getpid()))
+    except (OSError, psutil.Error):
         return ProcessIdentity()
 
 
@@ -20,13 +22,13 @@ def is_alive(identity: ProcessIdentity) -> bool | None:
     try:
         if pid is None or identity.machine != _machine():
             return None
-        os.kill(pid, 0)  # It sends nothing. Unlike /proc, it does not hide the processes of other users.
-        state, started = _status(pid)
+        os.kill(pid, 0)  # This sends nothing. psutil would take a process that /proc hides for one that has ended.
+        has_ended = psutil.Process(pid).status() in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
+        return not has_ended and _started(pid) == identity.started  # A pid can be used again.
     except ProcessLookupError:
         return False
-    except (OSError, IndexError):
+    except (OSError, psutil.Error):
         return None
-    return state not in ("Z", "X") and started == identity.started  # A pid can be used again.
 
 
 def _machine() -> str:
@@ -34,7 +36,7 @@ def _machine() -> str:
     return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}/{os.stat('/proc/self/ns/pid').st_ino}"
 
 
-def _status(pid: int) -> tuple[str, str]:
-    """The process's state and its start time, which are fields 3 and 22. Its name, before them, may hold anything."""
-    fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].decode().split()
-    return fields[0], fields[19]
+def _started(pid: int) -> str:
+    """In clock ticks since the boot, because a Unix time would move whenever the machine's clock is set."""
+    booted = psutil.boot_time()  # This comes first, since it refreshes the value that older releases of psutil cache.
+    return str(round((psutil.Process(pid).create_time() - booted) * os.sysconf("SC_CLK_TCK")))

@@ -12,8 +12,8 @@ from lightning_gpustats._core.devices import describe_device
 from lightning_gpustats._core.peaks import rated_peaks
 from lightning_gpustats._format.keys import short_name
 from lightning_gpustats._format.schema import CardCheckup, Checkup
+from lightning_gpustats._gpu import nvml
 from lightning_gpustats._gpu.sampler import Sampler
-from lightning_gpustats._gpu.vendor import SENSORS
 
 _SAMPLE_INTERVAL_S = 0.05
 # Long enough for the sampler to get past the calls that hang, one at a time.
@@ -46,11 +46,11 @@ def _read_nvml(cards: list[CardCheckup]) -> str | None:
 
     This uses GPUStatsMonitor's own sampler, so that what works here works in training.
     """
-    from lightning_gpustats._gpu.nvml import Nvml
-
-    wanted = [key for sensor in SENSORS for key in sensor.keys]
+    if nvml.IMPORT_ERROR is not None:
+        raise nvml.IMPORT_ERROR
+    wanted = nvml.sensor_keys()
     expected = {key.format(i=card.index) for card in cards for key in wanted}
-    sampler = Sampler(Nvml(), {card.index: card.uuid for card in cards}, wanted, _SAMPLE_INTERVAL_S)
+    sampler = Sampler({card.index: card.uuid for card in cards}, wanted, _SAMPLE_INTERVAL_S)
     deadline = time.monotonic() + _LONGEST_WAIT_S
     while time.monotonic() < deadline:
         sampler.check_for_hang()

@@ -1,43 +1,45 @@
-"""The training process's use of the host.
+"""The training process's use of the host: its CPU time, its memory with that of its loader workers, and the limits.
 
-How much host memory this process may use, and how much of that is left. Linux only.
-
-The host memory of the training process and its loader workers, read on a thread of its own. Linux only.
+All but the CPU time and the resident memory come from Linux's /proc and cgroups, on a thread of their own. psutil has
+neither the cgroups nor the split of a process's proportional size into anonymous and shared memory.
 """
 
 import contextlib
-import multiprocessing.process
 import re
 import shutil
 import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import psutil
 
 from lightning_gpustats._format import keys
 from lightning_gpustats._format.schema import Host
 from lightning_gpustats._format.units import MIB
-from lightning_gpustats._log import inform_once, warn_of_failure, warn_once
+from lightning_gpustats._log import inform_once, warn_of_failure
+from lightning_gpustats._torch import private
 
-# Reading it opens a file in /proc, which costs more than all the rest of a logging step.
+# Reading the resident memory opens a file in /proc, which costs more than all the rest of a logging step.
 _RSS_FRESH_S = 0.1
 
-
-def _this_process() -> Any:
-    try:
-        import psutil
-    except ImportError as error:  # A plain checkout on a machine that has only torch and Lightning.
-        warn_once("no-psutil", f"{keys.HOST_RSS} is absent: install psutil ({error}).")
-        return None
-    return psutil.Process()
+# With workers, the kernel walks every page to answer, at about 20 ms a GiB. The thread then rests for a multiple of
+# that cost. The multiple starts low, so that a short run still has a curve, and rises by one a second. After the first
+# 90 s, the thread therefore uses at most 1% of a core.
+_FIRST_REST_PER_COST, _LAST_REST_PER_COST = 15, 100
+# Where readings are cheap, the pause is a twentieth of the run so far, within these bounds.
+_PAUSE_PER_AGE = 0.05
+_SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 10.0
+_LONGEST_WAIT_S = 0.25
+_SHARED_MEMORY = "/dev/shm"
 
 
 class HostUsage:
     """CPU use from one `take` to the next, leaving out the time between `pause` and `resume`. It starts paused."""
 
     def __init__(self) -> None:
-        self._process = _this_process()
+        self._process = psutil.Process()
         self._cpu_s = self._wall_s = 0.0
         self._start: tuple[float, float] | None = None
         self._rss_mib = self._rss_fresh_until = 0.0
@@ -57,9 +59,9 @@ class HostUsage:
 
     def take(self) -> dict[str, float]:
         self._accumulate()
-        if self._process is not None and (now := time.monotonic()) >= self._rss_fresh_until:
+        if (now := time.monotonic()) >= self._rss_fresh_until:
             self._rss_mib, self._rss_fresh_until = self._process.memory_info().rss / MIB, now + _RSS_FRESH_S
-        metrics = {keys.HOST_RSS: self._rss_mib} if self._rss_mib else {}
+        metrics = {keys.HOST_RSS: self._rss_mib}
         if self._wall_s > 0:
             metrics[keys.HOST_CPU] = 100 * self._cpu_s / self._wall_s
         self._cpu_s = self._wall_s = 0.0
@@ -95,18 +97,17 @@ class HostLimits:
     """The machine limits a process, and so does its cgroup and each cgroup above that."""
 
     def __init__(self, root: Path = Path("/")) -> None:
-        self._meminfo = root / "proc/meminfo"
         self._cgroups: list[tuple[Path, _Names]] = []
         with contextlib.suppress(OSError, ValueError):  # The kernel has no cgroups.
             self._cgroups = list(_cgroups(root))
 
     def read(self) -> Allowance:
-        machine = read_table(self._meminfo)
-        limit, available = machine["MemTotal"], machine["MemAvailable"]
+        machine = psutil.virtual_memory()
+        limit, available = machine.total, machine.available
         for folder, names in self._cgroups:
             with contextlib.suppress(OSError, ValueError):  # A cgroup with no limit has no such file, or "max" in it.
                 # Version 1 writes "no limit" as a huge number.
-                if (allowed := int((folder / names.limit).read_text())) < machine["MemTotal"]:
+                if (allowed := int((folder / names.limit).read_text())) < machine.total:
                     limit = min(limit, allowed)
                     stat = read_table(folder / "memory.stat")
                     used = int((folder / names.usage).read_text()) - sum(stat.get(name, 0) for name in names.cache)
@@ -140,17 +141,6 @@ def _lines(path: Path) -> list[str]:
     return path.read_text(encoding="utf-8", errors="surrogateescape").splitlines()
 
 
-# With workers, the kernel walks every page to answer, at about 20 ms a GiB. The thread then rests for a multiple of
-# that cost, which rises by one a second from the first figure to the second, so that a short run still has a curve.
-# After the first 90 s, the thread therefore uses at most 1% of a core.
-_FIRST_REST_PER_COST, _LAST_REST_PER_COST = 15, 100
-# Otherwise the pause is a twentieth of the run so far, within these bounds.
-_PAUSE_PER_AGE = 0.05
-_SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 10.0
-_LONGEST_WAIT_S = 0.25
-_SHARED_MEMORY = "/dev/shm"
-
-
 def read_host_memory(limits: HostLimits) -> dict[str, float]:
     """Mapped files are left out, since the kernel drops their pages when it needs the room."""
     own = read_table(Path("/proc/self/status"))
@@ -182,35 +172,35 @@ def _read_workers() -> tuple[int, int]:
         try:
             workers.append(read_table(Path(f"/proc/{pid}/smaps_rollup")))
         except OSError as error:
-            if not isinstance(error, ProcessLookupError) and Path(f"/proc/{pid}").exists():
-                raise  # It has not ended, so a total without it would be wrong.
+            if not isinstance(error, ProcessLookupError) and psutil.pid_exists(pid):
+                raise  # The worker has not ended, so a total without it would be wrong.
     if not (workers := [worker for worker in workers if worker]):
         return 0, 0
     own = read_table(Path("/proc/self/smaps_rollup"))
     # The proportional sizes (Pss) charge each process an equal part of what it shares, so their sum counts each page
-    # once. What goes beyond our own pages is the workers', including the copies of ours that they have written to.
+    # once. What exceeds our own pages is the workers', including their copies of pages that they have written to.
     beyond_ours = sum(process["Pss_Anon"] for process in (own, *workers)) - own["Anonymous"]
-    # That is too little where we were forked ourselves and share pages with our parent. This is a second lower bound.
+    # That sum is too low if this process was forked and shares pages with its parent, so take a second lower bound.
     unshared = sum(max(0, worker["Anonymous"] - worker["Shared_Dirty"]) for worker in workers)
     return max(beyond_ours, unshared), sum(process["Pss_Shmem"] for process in (own, *workers))
 
 
 def _workers() -> list[int]:
-    """The children that `multiprocessing` started, by any method. Other ranks can be children too, but not these.
+    """The children that `multiprocessing` started, by any method.
 
-    The public `active_children` also reaps those that have ended, which would race with the loader's own `join`.
+    psutil's children would not do: they include the other ranks, and a fork server's workers are not among them.
     """
     pids = []
-    for child in list(multiprocessing.process._children):  # type: ignore[attr-defined]
-        with contextlib.suppress(ValueError):  # It has been closed.
+    for child in private.child_processes():
+        with contextlib.suppress(ValueError):  # The `Process` has been closed.
             pids.append(child.pid)
     return pids
 
 
 class HostMemorySampler:
     def __init__(self) -> None:
-        """It waits a moment for the first reading, so that every row has one."""
-        #: The latest `host/` memory figures. It is replaced whole, and is empty where they cannot be read.
+        """Waits a moment for the first reading, so that every row has one."""
+        #: The latest `host/` memory figures. The dict is replaced whole, and is empty where they cannot be read.
         self.latest: dict[str, float] = {}
         self._has_read = threading.Event()
         self._stopping = threading.Event()

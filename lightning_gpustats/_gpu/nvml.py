@@ -3,13 +3,19 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
-import pynvml
-
-from lightning_gpustats._format import keys, schema
+from lightning_gpustats._format import keys
+from lightning_gpustats._format.schema import NvmlCard
 from lightning_gpustats._format.units import MIB
-from lightning_gpustats._gpu.vendor import Failure
+
+#: Why the binding could not be imported. Nothing below may be called unless this is None.
+IMPORT_ERROR: ImportError | None = None
+try:
+    import pynvml
+except ImportError as error:
+    IMPORT_ERROR = error
 
 # Numbers, because the names of these constants differ between versions of the binding.
 _THERMAL_REASONS = 0x20 | 0x40
@@ -18,7 +24,8 @@ _HARDWARE_SLOWDOWN = 0x8
 _MEMORY_TEMPERATURE_FIELD = 82
 _SM_CLOCK = 1
 _CORE_SENSOR = 0
-_GPM_METRICS = {keys.SM_ACTIVE: 2, keys.TENSOR_ACTIVE: 5}
+#: NVML's ids of the metrics that `Card.activity` reads.
+_GPM_METRICS = {"gpu{i}/sm.active_pct": 2, "gpu{i}/tensor.active_pct": 5}
 _FIELD_VALUE_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
 _UNCORRECTED_ERRORS, _SINCE_DRIVER_LOADED = 1, 0
 _XID_EVENTS = 0x8
@@ -27,39 +34,74 @@ _MOST_EVENTS_AT_ONCE = 100
 _NOT_SUPPORTED, _NO_PERMISSION, _TIMEOUT, _FUNCTION_NOT_FOUND, _GPU_IS_LOST, _VERSION_MISMATCH = 3, 4, 10, 13, 15, 25
 
 
+Values = tuple[float, ...]
+_Read = Callable[["Card"], Values]
+
+
+@dataclass(frozen=True, eq=False)
+class Sensor:
+    """A method of `Card` that the sampler calls, and the keys of the values that it returns."""
+
+    keys: tuple[str, ...]
+    read: _Read
+    #: It is read in one round of this many. Each query takes driver locks, and hands the GIL over and back.
+    rounds: int
+    shortest_period_s: float
+
+
+#: In the order in which a round reads them.
+SENSORS: list[Sensor] = []
+
+
+def _sensor(*templates: str, rounds: int = 1, shortest_period_s: float = 0.0) -> Callable[[_Read], _Read]:
+    """Declares the keys of a method of `Card`, and has the sampler log the mean of each over a window."""
+
+    def register(read: _Read) -> _Read:
+        declared = tuple(keys.declare("GPUStatsMonitor", template) for template in templates)
+        SENSORS.append(Sensor(declared, read, rounds, shortest_period_s))
+        return read
+
+    return register
+
+
+def sensor_keys() -> list[str]:
+    return [key for sensor in SENSORS for key in sensor.keys]
+
+
 class Unavailable(Exception):
     """This machine will never give the reading."""
 
 
-class Nvml:
-    """The `Vendor` for NVIDIA's cards."""
+class Failure(NamedTuple):
+    """Why a call raised. After a "permanent" failure it is pointless to ask again, and "lost" is about the card."""
 
-    name = "NVML"
+    kind: Literal["passing", "permanent", "lost"]
+    reason: str
 
-    @contextlib.contextmanager
-    def opened(self) -> Iterator[None]:
-        """NVML counts its users across the process, so this leaves anyone else's use of it alone."""
-        pynvml.nvmlInit()
-        try:
-            yield
-        finally:
-            with contextlib.suppress(pynvml.NVMLError):
-                pynvml.nvmlShutdown()
 
-    def version(self) -> str | None:
-        with contextlib.suppress(Exception):
-            return str(pynvml.nvmlSystemGetDriverVersion())
-        return None
+@contextlib.contextmanager
+def opened() -> Iterator[None]:
+    """Every other call is made inside this. NVML counts its users, so anyone else's use of it is left alone."""
+    pynvml.nvmlInit()
+    try:
+        yield
+    finally:
+        with contextlib.suppress(pynvml.NVMLError):
+            pynvml.nvmlShutdown()
 
-    def card(self, cuda_index: int, uuid: str) -> "NvmlCard":
-        return NvmlCard(cuda_index, uuid)
 
-    def explain(self, error: Exception) -> Failure:
-        if isinstance(error, AttributeError):
-            return Failure("permanent", "nvidia-ml-py is too old")
-        code = _code(error)
-        reason = "the driver is too old" if code == _FUNCTION_NOT_FOUND else str(error) or type(error).__name__
-        return Failure("lost" if code == _GPU_IS_LOST else "permanent" if _is_permanent(error) else "passing", reason)
+def driver_version() -> str | None:
+    with contextlib.suppress(Exception):
+        return str(pynvml.nvmlSystemGetDriverVersion())
+    return None
+
+
+def explain(error: Exception) -> Failure:
+    if isinstance(error, AttributeError):
+        return Failure("permanent", "nvidia-ml-py is too old")
+    code = _code(error)
+    reason = "the driver is too old" if code == _FUNCTION_NOT_FOUND else str(error) or type(error).__name__
+    return Failure("lost" if code == _GPU_IS_LOST else "permanent" if _is_permanent(error) else "passing", reason)
 
 
 def _is_permanent(error: Exception) -> bool:
@@ -81,7 +123,7 @@ def _newer_or_older(newer: Callable[[], Any], older: Callable[[], Any]) -> Any:
     return older()
 
 
-class NvmlCard:
+class Card:
     """A CUDA device as NVML sees it. Under MIG, memory is the slice's, and the rest is the board's."""
 
     def __init__(self, cuda_index: int, uuid: str) -> None:
@@ -94,8 +136,8 @@ class NvmlCard:
         self._gpm_request: tuple[Any, list[Any]] | None = None
         self._events: Any = None
 
-    def describe(self) -> schema.NvmlCard:
-        description = schema.NvmlCard(mig=self.is_slice)
+    def describe(self) -> NvmlCard:
+        description = NvmlCard(mig=self.is_slice)
         with contextlib.suppress(pynvml.NVMLError):
             description.nvml_index = pynvml.nvmlDeviceGetIndex(self._board)
         with contextlib.suppress(pynvml.NVMLError):
@@ -111,11 +153,13 @@ class NvmlCard:
                 pynvml.nvmlGpmSampleFree(self._gpm_samples.pop())
         self._stop_events()
 
-    def utilization(self) -> tuple[float, ...]:
+    @_sensor(keys.GPU_UTILIZATION, keys.MEMORY_UTILIZATION)
+    def utilization(self) -> Values:
         rates = pynvml.nvmlDeviceGetUtilizationRates(self._handle)
         return rates.gpu, rates.memory
 
-    def memory(self) -> tuple[float, ...]:
+    @_sensor(keys.MEMORY_USED, keys.MEMORY_FREE, rounds=3)
+    def memory(self) -> Values:
         # Version 2 leaves the driver's reservation out of `used`, as nvidia-smi does.
         memory = _newer_or_older(
             lambda: pynvml.nvmlDeviceGetMemoryInfo(self._handle, version=pynvml.nvmlMemory_v2),
@@ -125,14 +169,21 @@ class NvmlCard:
             raise Unavailable("the card has no memory of its own")
         return memory.used / MIB, memory.free / MIB
 
-    def temperature(self) -> tuple[float, ...]:
+    @_sensor(keys.ENERGY)
+    def energy_counter(self) -> Values:
+        """Joules since the driver was loaded. `Samples` turns this counter into the run's total."""
+        return (pynvml.nvmlDeviceGetTotalEnergyConsumption(self._board) / 1e3,)
+
+    @_sensor(keys.GPU_TEMPERATURE, rounds=10)
+    def temperature(self) -> Values:
         celsius = _newer_or_older(
             lambda: pynvml.nvmlDeviceGetTemperatureV(self._board, _CORE_SENSOR),
             lambda: pynvml.nvmlDeviceGetTemperature(self._board, _CORE_SENSOR),
         )
         return (celsius,)
 
-    def memory_temperature(self) -> tuple[float, ...]:
+    @_sensor(keys.MEMORY_TEMPERATURE, rounds=10)
+    def memory_temperature(self) -> Values:
         field = pynvml.nvmlDeviceGetFieldValues(self._board, [_MEMORY_TEMPERATURE_FIELD])[0]
         if field.nvmlReturn:
             raise pynvml.NVMLError(field.nvmlReturn)
@@ -141,22 +192,12 @@ class NvmlCard:
             raise Unavailable("the card has no such sensor")
         return (celsius,)
 
-    def fan_speed(self) -> tuple[float, ...]:
-        return (pynvml.nvmlDeviceGetFanSpeed(self._board),)
-
-    def power_draw(self) -> tuple[float, ...]:
-        return (pynvml.nvmlDeviceGetPowerUsage(self._board) / 1e3,)
-
-    def power_limit(self) -> tuple[float, ...]:
-        return (pynvml.nvmlDeviceGetEnforcedPowerLimit(self._board) / 1e3,)
-
-    def energy_counter(self) -> tuple[float, ...]:
-        return (pynvml.nvmlDeviceGetTotalEnergyConsumption(self._board) / 1e3,)
-
-    def sm_clock(self) -> tuple[float, ...]:
+    @_sensor(keys.SM_CLOCK, rounds=3)
+    def sm_clock(self) -> Values:
         return (pynvml.nvmlDeviceGetClockInfo(self._board, _SM_CLOCK),)
 
-    def throttling(self) -> tuple[float, ...]:
+    @_sensor(keys.THERMAL_THROTTLE, keys.POWER_THROTTLE, rounds=3)
+    def throttling(self) -> Values:
         reasons = _newer_or_older(
             lambda: pynvml.nvmlDeviceGetCurrentClocksEventReasons(self._board),
             lambda: pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(self._board),
@@ -166,10 +207,25 @@ class NvmlCard:
         lacks_power = bool(reasons & _POWER_REASONS or (reasons & _HARDWARE_SLOWDOWN and not is_hot))
         return 100.0 * is_hot, 100.0 * lacks_power
 
-    def ecc_counter(self) -> tuple[float, ...]:
+    @_sensor(keys.POWER_DRAW)
+    def power_draw(self) -> Values:
+        return (pynvml.nvmlDeviceGetPowerUsage(self._board) / 1e3,)
+
+    @_sensor(keys.POWER_LIMIT, rounds=10)
+    def power_limit(self) -> Values:
+        return (pynvml.nvmlDeviceGetEnforcedPowerLimit(self._board) / 1e3,)
+
+    @_sensor(keys.FAN_SPEED, rounds=10)
+    def fan_speed(self) -> Values:
+        return (pynvml.nvmlDeviceGetFanSpeed(self._board),)
+
+    @_sensor(keys.ECC_ERRORS, rounds=10)
+    def ecc_counter(self) -> Values:
         return (pynvml.nvmlDeviceGetTotalEccErrors(self._board, _UNCORRECTED_ERRORS, _SINCE_DRIVER_LOADED),)
 
-    def new_xids(self) -> tuple[float, ...]:
+    @_sensor(keys.XID_ERRORS, rounds=3)
+    def new_xids(self) -> Values:
+        """The codes of the driver's error events since the last call. `Samples` counts them."""
         if self._events is None:
             self._start_events()
         codes: list[float] = []
@@ -181,8 +237,8 @@ class NvmlCard:
                 if codes or _code(error) == _TIMEOUT:
                     break
                 raise
-            is_anothers = self.is_slice and event.gpuInstanceId not in (_NO_GPU_INSTANCE, self._gpu_instance())
-            if event.eventType == _XID_EVENTS and not is_anothers:
+            is_of_other_slice = self.is_slice and event.gpuInstanceId not in (_NO_GPU_INSTANCE, self._gpu_instance())
+            if event.eventType == _XID_EVENTS and not is_of_other_slice:
                 codes.append(event.eventData)
         return tuple(codes)
 
@@ -203,8 +259,9 @@ class NvmlCard:
     def _gpu_instance(self) -> int:
         return int(pynvml.nvmlDeviceGetGpuInstanceId(self._handle))
 
-    def activity(self) -> tuple[float, ...]:
-        """GPM's means since the last call; nothing on the first."""
+    @_sensor(*_GPM_METRICS, rounds=10, shortest_period_s=0.12)
+    def activity(self) -> Values:
+        """GPM's means since the last call, and nothing on the first. GPM needs samples over 100 ms apart."""
         if not self._gpm_samples and not pynvml.nvmlGpmQueryDeviceSupport(self._board).isSupportedDevice:
             raise Unavailable("the card has no GPM")
         while len(self._gpm_samples) < 2:
@@ -228,7 +285,7 @@ class NvmlCard:
 
 
 def _gpm_request() -> tuple[Any, list[Any]]:
-    """A request, and its entries for our metrics. Filling one in costs more than the call, so a card keeps its own."""
+    """A request, and its entries for our metrics. To build one costs more than the call, so each card keeps one."""
     request = pynvml.c_nvmlGpmMetricsGet_t()
     request.version, request.numMetrics = pynvml.NVML_GPM_METRICS_GET_VERSION, len(_GPM_METRICS)
     metrics = request.metrics[: len(_GPM_METRICS)]

@@ -1,10 +1,6 @@
-"""One rank's figures as bytes, and what many ranks' figures say together.
+"""GPUStatsMonitor's `all_ranks`: each rank sends its figures to rank zero, which compares them and names the slowest.
 
-Brings every rank's report to rank zero through the store, on a thread, so that no rank waits for another.
-
-Times backward up to the moment when this rank has its own gradients, before DDP waits for the other ranks'.
-
-GPUStatsMonitor's `all_ranks`: sends this rank's figures, and on rank zero logs everyone's.
+The figures travel through the store of torch.distributed, on a thread, so that no rank waits for another.
 """
 
 import contextlib
@@ -31,12 +27,28 @@ from lightning_gpustats._torch import private
 from lightning_gpustats._torch.autograd import after_this_backward, backward_may_be_compiled
 from lightning_gpustats._torch.unseen import own_operators
 
+_REPORTING = keys.declare("GPUStatsMonitor", "ranks/reporting")
+
 _FIELDS = 1 + len(keys.ACROSS_RANKS)
 REPORT_BYTES = _FIELDS * array("d").itemsize
 _SUMMARY_KEYS = {
     key: [summary.format(metric=keys.short_name(key)) for summary in (keys.RANKS_MIN, keys.RANKS_MEAN, keys.RANKS_MAX)]
     for key in keys.ACROSS_RANKS
 }
+
+_PATIENCE_S = 5.0
+_STOP_WITHIN_S = 1.2
+_POLL_S = (0.005, 0.2)
+# More steps than this in flight means that the store is stuck; newer reports are then dropped.
+_MOST_QUEUED = 1024
+_SWEEP_AFTER_STEPS = 64
+_ROUND_KEY = "exchanges"
+
+#: `OwnBackward` times at most this many batches of a window.
+_MOST_BATCHES = 16
+
+#: A start and an end for each of a batch's backward passes.
+_Passes = list[list[Event]]
 
 
 def pack_report(rank: int, figures: Mapping[str, float]) -> bytes:
@@ -49,7 +61,7 @@ def combine_reports(reports: bytes) -> dict[str, float]:
     numbers = array("d", reports)
     ranks = numbers[::_FIELDS]
     columns = {key: numbers[offset::_FIELDS] for offset, key in enumerate(keys.ACROSS_RANKS, start=1)}
-    metrics = {keys.RANKS_REPORTING: float(len(ranks))}
+    metrics = {_REPORTING: float(len(ranks))}
     for key, column in columns.items():
         if values := [value for value in column if value == value]:
             metrics.update(zip(_SUMMARY_KEYS[key], (min(values), sum(values) / len(values), max(values)), strict=True))
@@ -71,7 +83,7 @@ def _add(first: Sequence[float], second: Sequence[float]) -> list[float]:
 
 
 def _largest_lag(ranks: Sequence[float], times: Sequence[float]) -> tuple[float, float] | None:
-    """How far the longest time is beyond the median of the others, and whose it is."""
+    """How far the longest time is beyond the median of the others, and the rank that has that time."""
     known = sorted(time for time in times if time == time)
     if len(known) < 2:
         return None
@@ -79,20 +91,11 @@ def _largest_lag(ranks: Sequence[float], times: Sequence[float]) -> tuple[float,
     return longest - statistics.median(known), ranks[times.index(longest)]
 
 
-_PATIENCE_S = 5.0
-_STOP_WITHIN_S = 1.2
-_POLL_S = (0.005, 0.2)
-# More steps than this in flight means that the store is stuck; newer reports are then dropped.
-_MOST_QUEUED = 1024
-_SWEEP_AFTER_STEPS = 64
-_ROUND_KEY = "exchanges"
-
-
 class RankExchange:
-    """Each rank appends its report to the step's key. Rank zero combines the key when it is full, or overdue.
+    """Each rank appends its report to the step's key. Rank zero combines them when all are in, or overdue.
 
     The store outlives a run, and under torchrun a restart too, with any reports that nobody collected. So the keys
-    hold a round, which rank zero raises as it starts, and steps that are replayed meet no earlier reports.
+    hold the number of a round, which rank zero raises as it starts. A replayed step then meets no earlier reports.
     """
 
     def __init__(
@@ -181,23 +184,17 @@ class RankExchange:
         return f"reports/{self._round}/{step}"
 
 
-_MOST_BATCHES = 16
-
-#: A start and an end for each of a batch's backward passes.
-_Passes = list[list[Event]]
-
-
-def can_time_own_backward(loop: Loop) -> bool:
+def _can_time_own_backward(loop: Loop) -> bool:
     """Only DDP leaves its wait to the end. A collective in the middle of backward holds every rank up alike."""
-    strategy = str(loop.strategy)
-    is_ddp = "DDP" in strategy or strategy == "DistributedDataParallel"
+    is_ddp = "DDP" in str(loop.strategy) or loop.strategy == "DistributedDataParallel"
     return is_ddp and not any(isinstance(module, torch.nn.SyncBatchNorm) for module in loop.module.modules())
 
 
 class OwnBackward:
-    """Autograd runs its final callbacks in order, and DDP adds the one that waits when the last gradient is ready.
+    """Times backward up to the moment when this rank has its own gradients, before DDP waits for the other ranks'.
 
-    So a callback that is added from any parameter's hook runs after all the work and before that wait.
+    Autograd runs its final callbacks in order, and DDP adds the one that waits when the last gradient is ready. So a
+    callback that is added from any parameter's hook runs after all the work and before that wait.
     """
 
     def __init__(self, loop: Loop) -> None:
@@ -206,6 +203,7 @@ class OwnBackward:
         self._hook: Any = None
         self._passes: _Passes = []
         self._batches: list[_Passes] = []
+        self._closed_windows: deque[list[_Passes]] = deque()
 
     def backward_started(self, step: Step) -> None:
         self.remove_hook()
@@ -213,7 +211,7 @@ class OwnBackward:
             self._passes = []
         if not step.steady or len(self._batches) >= _MOST_BATCHES or backward_may_be_compiled():
             return
-        # The first parameter's gradient comes about last, which matters where checkpointing nests the passes.
+        # The first parameter's gradient is among the last, which matters where checkpointing nests backward passes.
         parameter = next((parameter for parameter in self._module.parameters() if parameter.requires_grad), None)
         if parameter is not None:
             with own_operators(), torch.enable_grad():
@@ -237,25 +235,31 @@ class OwnBackward:
     def batch_ended(self, step: Step) -> None:
         self.remove_hook()
         passes, self._passes = self._passes, []
-        if step.steady and 0 < step.passes == sum(None not in stamps for stamps in passes):
+        if step.steady and 0 < step.passes == sum(None not in events for events in passes):
             self._batches.append(passes)
 
-    def close_window(self) -> list[_Passes]:
-        """The window's stamps, for `mean_ms` once the device has passed them."""
+    def window_closed(self) -> None:
         batches, self._batches = self._batches, []
-        return [] if self._clock.follow_current_stream() else batches
+        self._closed_windows.append([] if self._clock.follow_current_stream() else batches)
 
-    def mean_ms(self, batches: list[_Passes]) -> float | None:
-        clock, passes = self._clock, [stamps for batch in batches for stamps in batch]
-        if not passes or clock.is_off_limits() or not all(clock.has_passed(end) for _, end in passes):
+    def take_mean_ms(self, window: Window) -> float | None:
+        """The mean of the oldest closed window, or None if the device has not passed that window's events."""
+        batches = self._closed_windows.popleft()
+        clock, passes = self._clock, [events for batch in batches for events in batch]
+        if not passes or window.times.unread or clock.is_off_limits():
+            return None
+        if not all(clock.has_passed(end) for _, end in passes):
             return None
         return sum(clock.elapsed_ms(start, end) for start, end in passes) / len(batches)
 
 
 class AllRanks:
+    """The probe's part in the exchange, on any rank."""
+
     def __init__(self, loop: Loop, backlog: Backlog) -> None:
         self._backlog = backlog
         self._rank = loop.rank
+        self.own_backward = OwnBackward(loop) if _can_time_own_backward(loop) else None
         self._own_keys = {key: key.format(i=loop.device.index or 0) for key in keys.ACROSS_RANKS}
         store = shared_store() if loop.world_size > 1 else None
         if store is None and loop.world_size > 1:
@@ -263,9 +267,13 @@ class AllRanks:
         self._exchange = None if store is None else RankExchange(store, loop.rank, loop.world_size, backlog.add_late)
 
     def send(self, window: Window, metrics: Metrics, times: Metrics) -> None:
+        """Call for each training window, in order."""
+        own_ms = None if self.own_backward is None else self.own_backward.take_mean_ms(window)
         figures = {key: metrics[own] for key, own in self._own_keys.items() if own in metrics}
         if window.steady_batches:  # Otherwise rank zero's counting and tracing would make it the slowest.
             figures.update(times)
+            if own_ms:
+                figures[keys.OWN_BACKWARD] = own_ms
         report = pack_report(self._rank, figures)
         if self._exchange is None:
             self._backlog.add_late(window.step, combine_reports(report))
@@ -273,5 +281,7 @@ class AllRanks:
             self._exchange.send(window.step, report)
 
     def close(self) -> None:
+        if self.own_backward is not None:
+            self.own_backward.remove_hook()
         if self._exchange is not None:
             self._exchange.stop()

@@ -202,13 +202,16 @@ class TimeProbe(Probe):
         self._describe()
 
 
+_SYNCS = keys.declare("TimeTracerCallback", "step_time/syncs")
+
+
 def _as_metrics(profile: Profile) -> Metrics:
     batches = profile.steps or 1
     metrics = {keys.STEP_TIME.format(kind=kind): ms / batches for kind, ms in profile.kinds_ms.items()}
     if not profile.is_complete:  # What is missing from the trace would pass for idling.
         del metrics[keys.STEP_TIME.format(kind="idle")]
     if profile.is_on_gpu:
-        metrics[keys.STEP_SYNCS] = sum(place.count for place in profile.causes.syncs) / batches
+        metrics[_SYNCS] = sum(place.count for place in profile.causes.syncs) / batches
     return metrics
 
 

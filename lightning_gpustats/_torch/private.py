@@ -7,6 +7,7 @@ may drop one. That costs the feature that its row names, and one warning. A name
 
 import contextlib
 import importlib
+import multiprocessing.process
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from operator import attrgetter, methodcaller
@@ -180,6 +181,9 @@ has_symbolic_sizes: Callable[[torch.Tensor], bool] = attrgetter("_has_symbolic_s
 nested_sizes: Callable[[torch.Tensor], torch.Tensor] = methodcaller("_nested_tensor_size")
 sparse_indices: Callable[[torch.Tensor], torch.Tensor] = methodcaller("_indices")
 sparse_values: Callable[[torch.Tensor], torch.Tensor] = methodcaller("_values")
+#: The processes that `multiprocessing` has started. Its `active_children` also reaps those that have ended, which would
+#: race with a loader's own `join`.
+child_processes: Callable[[], list[Any]] = lambda: list(vars(multiprocessing.process)["_children"])  # noqa: E731
 #: The attributes that torch.compile, DDP, FSDP and checkpoint wrappers put between a module and its children.
 WRAPPER_ATTRIBUTES = frozenset({"_orig_mod", "_forward_module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
 #: Where a TensorDict and the storage of a PyTorch Geometric graph keep their entries.

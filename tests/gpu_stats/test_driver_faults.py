@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import importlib
 import sys
 import threading
 import time
@@ -13,6 +14,7 @@ import pytest
 import torch
 
 from lightning_gpustats import GPUStatsMonitor
+from lightning_gpustats._gpu import nvml
 from tests.gpu_stats.workloads import At, idle_run, last
 from tests.support import Repeat, Task, in_new_process, make_trainer, read_csv, read_run_file
 
@@ -106,6 +108,7 @@ def test_an_old_binding_is_served_by_the_older_calls(tmp_path, fault, monkeypatc
 
 def run_without_binding(folder):
     sys.modules["pynvml"] = None
+    importlib.reload(nvml)
     return idle_run(folder, 10)
 
 

@@ -2,8 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lightning_gpustats._gpu.gauges import WindowMeans, add_sample
-from lightning_gpustats._gpu.samples import Samples
+from lightning_gpustats._gpu.samples import Samples, WindowMeans, add_sample
 
 
 def sample(gauges, value, now, lifetime_s=10.0):
@@ -56,7 +55,7 @@ def test_neither_a_pause_nor_a_gap_in_the_samples_counts():
 
 
 def test_a_slow_reading_is_taken_more_often_as_a_run_starts():
-    samples = Samples([0], ["gpu{i}/sm.active_pct"], interval_s=0.125)
+    samples = Samples([0], ["gpu{i}/sm.active_pct"], interval_s=0.125, on_error=print)
     (query,) = samples.queries
     times = []
     for now in (tick / 8 for tick in range(40)):

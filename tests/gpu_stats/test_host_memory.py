@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -58,15 +59,10 @@ def version_2(folder, limit, used=0, cache=0):
     ],
 )
 def test_the_limit_is_the_tightest_and_the_page_cache_is_available(
-    tmp_path, cgroup, mounts, files, limit_gib, available_gib
+    tmp_path, monkeypatch, cgroup, mounts, files, limit_gib, available_gib
 ):
-    meminfo = f"MemTotal: {64 * MIB} kB\nMemFree: 1 kB\nMemAvailable: {40 * MIB} kB\nActive(file): 2 kB\n"
-    for name, content in {
-        "proc/meminfo": meminfo,
-        "proc/self/cgroup": cgroup,
-        "proc/self/mountinfo": mounts,
-        **files,
-    }.items():
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=64 * GIB, available=40 * GIB))
+    for name, content in {"proc/self/cgroup": cgroup, "proc/self/mountinfo": mounts, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(str(content))
     assert HostLimits(tmp_path).read() == (limit_gib * GIB, available_gib * GIB)

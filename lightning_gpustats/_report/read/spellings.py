@@ -60,7 +60,7 @@ def _letters(key: str) -> str:
 
 
 def _spellings() -> dict[str, str]:
-    ours = [metric.key for metrics in keys.BY_CALLBACK.values() for metric in metrics]
+    ours = list(keys.SHARED)
     across_ranks = [
         key.format(metric=keys.short_name(metric)) for key in ours if "{metric}" in key for metric in keys.ACROSS_RANKS
     ]
@@ -72,9 +72,7 @@ def _spellings() -> dict[str, str]:
 
 
 _SPELLINGS = _spellings()
-_CALLBACK_BY_GROUP = {
-    metric.key.partition("/")[0]: callback for callback, metrics in keys.BY_CALLBACK.items() for metric in metrics
-}
+_CALLBACK_BY_GROUP = {key.partition("/")[0]: callback for key, callback in keys.SHARED.items()}
 
 
 @lru_cache(maxsize=4096)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from lightning_gpustats._format import keys, units
 from lightning_gpustats._format.card_errors import CardError
+from lightning_gpustats._format.schema import CardErrorKind
 from lightning_gpustats._report.read.ending import RecordedError
 from lightning_gpustats._report.read.run import LoggedWindow, Run, WindowSeries
 from lightning_gpustats._report.rules.finding import (
@@ -26,7 +27,7 @@ from lightning_gpustats._report.rules.finding import (
 
 _MOST_LISTED = 5
 _GRAVEST_FIRST = ("card", "unclear", "program")
-_COUNTERS = {"ecc": keys.ECC_ERRORS, "xid": keys.XID_ERRORS}
+_COUNTERS: dict[CardErrorKind, str] = {"ecc": keys.ECC_ERRORS, "xid": keys.XID_ERRORS}
 
 
 def hardware_errors(run: Run) -> Outcome:
