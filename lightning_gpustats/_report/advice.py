@@ -1,10 +1,12 @@
-"""The advice that depends on the kind of loop: only a Trainer has a Trainer's arguments and hooks."""
+"""Phrases of advice that depend on the kind of loop, since only a Trainer has a Trainer's arguments and hooks."""
 
 from typing import NamedTuple
 
+from lightning_gpustats._format.schema import LoopKind
+
 
 class Wording(NamedTuple):
-    """Each field but the last is a part of a sentence."""
+    """Each field but the last is a phrase, which a rule puts into a sentence."""
 
     float16: str
     bfloat16: str
@@ -20,7 +22,7 @@ class Wording(NamedTuple):
     collate: str
     reset_metrics: str
     after_epoch: str
-    #: Whole sentences on what else may be in the time that is called "data".
+    #: Whole sentences, which say that the bucket "data" may also hold other work of the loop.
     mark_sections: tuple[str, ...]
 
 
@@ -72,6 +74,5 @@ _FABRIC = _PLAIN._replace(
 )
 
 
-def wording_for(kind: str) -> Wording:
-    """A run that does not give its kind was a Trainer's."""
-    return {"fabric": _FABRIC, "plain": _PLAIN}.get(kind, _TRAINER)
+def wording_for(kind: LoopKind) -> Wording:
+    return {"trainer": _TRAINER, "fabric": _FABRIC, "plain": _PLAIN}[kind]

@@ -1,7 +1,4 @@
-"""Runs every rule on a run, and puts what they find in order.
-
-The remarks under a report: what the run lacks, and what to bear in mind about its figures.
-"""
+"""Runs every rule on a run, and gives the findings in order of urgency, the verdict, and the notes under them."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -14,23 +11,25 @@ from lightning_gpustats._format.keys import STAGE_NAMES
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.read.summary import MOST_BLOCKS, heaviest_blocks, heaviest_modules, summarise
 from lightning_gpustats._report.read.waterfall import Waterfall, waterfall_of
-from lightning_gpustats._report.rules.catalogue import ENDING_RULES, RULES, TRACE_RULES
-from lightning_gpustats._report.rules.finding import Finding, Unchecked
+from lightning_gpustats._report.rules.catalogue import RULES
+from lightning_gpustats._report.rules.finding import MEMORY_TRACER, Finding, Unchecked
 
-#: Of the JSON that the commands print. Fields may be added without changing it.
+#: The version of the JSON that the commands print. Adding a field does not change it.
 JSON_FORMAT_VERSION = 1
 #: An all-clear needs at least this share of the wall clock to be training.
 HIGH_GOODPUT = 0.8
+#: A loop is told of `run.section()` if more than this share of its time is in the buckets that hold unmarked work.
+_NOTABLE_UNMARKED_SHARE = 0.2
 
 
 @dataclass
 class Diagnosis:
     run: Run
-    #: By id: what ends the run first, then the most seconds lost.
+    #: By id. The critical findings are first, and the rest follow by the seconds that they lost.
     findings: dict[str, Finding]
     #: Why a rule could not be checked, by its id.
     unchecked: dict[str, str]
-    #: The faults that apply to this run, were looked for, and are not there.
+    #: The ids of the rules that looked for their fault and did not find it.
     passed: list[str]
 
     @cached_property
@@ -77,12 +76,12 @@ class Diagnosis:
             after = "" if run.last_step is None else f" after step {run.last_step:,}"
             return f"The run was interrupted{after}. No fault showed until then."
         if run.ending.is_unfinished:
-            return "The run's end was not recorded. No fault shows in what was."
+            return "The run's end was not recorded. No fault shows in the recorded part."
         if "input-bound" in self.unchecked:
             return "Too little was logged to say what holds this run back."
         if budget is None:
             return "No fault shows in the logged steps, but the rest of the run's time was not recorded."
-        for stall in run.ending.stalls:  # One inside a step counts as training, so goodput does not show it.
+        for stall in run.ending.stalls:  # A stall inside a step counts as training, so goodput does not show it.
             if stall.passed_after_s > (1 - HIGH_GOODPUT) * budget.total_s:
                 return (
                     f"The run stood still for {units.seconds(stall.passed_after_s)} of its "
@@ -100,7 +99,7 @@ class Diagnosis:
 
     @property
     def setting(self) -> list[str]:
-        """What ran on what, as far as it is known."""
+        """The model, devices, precision, length and status, as far as they are known."""
         run, description = self.run, self.run.description
         if run.is_bare_trace and (profile := run.profile) is not None:
             traced = units.counted(profile.steps, "step") if profile.steps else "no step marks"
@@ -113,7 +112,7 @@ class Diagnosis:
         parts = [
             description.model,
             ", ".join(f"{number} x {name}" if number > 1 and is_gpu else name for name, number in names.items()),
-            f"{ranks:,} ranks, {description.strategy}" if ranks > 1 else "",
+            ", ".join(filter(None, [f"{ranks:,} ranks", description.strategy])) if ranks > 1 else "",
             description.precision,
             units.counted(steps, f"{STAGE_NAMES.get(run.stage, '')} step".lstrip()) + logged if steps else "",
             self._status_in_words,
@@ -131,13 +130,26 @@ class Diagnosis:
     def unchecked_by_reason(self) -> dict[str, list[str]]:
         reasons: dict[str, list[str]] = {}
         for rule, reason in self.unchecked.items():
-            if rule in ENDING_RULES or not self.run.failed_at_once:
+            if RULES[rule].explains_ending or not self.run.failed_at_once:
                 reasons.setdefault(reason, []).append(rule)
         return reasons
 
     @cached_property
     def notes(self) -> list[str]:
-        return notes_on(self.run, self.summary, self.findings)
+        """The remarks under a report: what the run lacks, and what to bear in mind about its figures."""
+        run = self.run
+        if run.is_bare_trace:
+            return list(run.notes)
+        notes = [*_notes_on_progress(run), *run.notes]
+        if run.log.is_from_lightning:
+            notes.append("These figures are as Lightning's own monitors logged them.")
+        notes += [*_notes_on_time(run, self.findings), *_notes_on_flops(run, self.summary), *_notes_on_peak(run)]
+        has_kinds = run.trace or keys.MEMORY_PEAK in run.keys
+        if run.stage == "train" and not has_kinds and MEMORY_TRACER not in run.callbacks:
+            notes.append("Add MemoryTracerCallback() for memory by kind and by module.")
+        if run.is_bare_csv and not run.log.is_from_lightning:
+            notes.append(f"The run's settings, traces and counts of samples are in gpustats/: {run.way_to_run_files}.")
+        return notes
 
     def as_json(self) -> dict[str, Any]:
         description = self.run.description
@@ -183,13 +195,18 @@ class Diagnosis:
 
 
 def diagnose(run: Run, *, without: Collection[str] = ()) -> Diagnosis:
-    rules = [rule for rule in RULES if rule not in without and (rule in TRACE_RULES or not run.is_bare_trace)]
-    outcomes = {rule: RULES[rule](run) for rule in rules}
+    outcomes = {
+        name: rule.check(run)
+        for name, rule in RULES.items()
+        if name not in without
+        and (rule.reads_trace or not run.is_bare_trace)
+        and not (rule.gpu_only and run.is_on_gpu is False)
+    }
     findings = {rule: outcome for rule, outcome in outcomes.items() if isinstance(outcome, Finding)}
-    # What looks free is spoken for, or a larger batch would take more of the host memory that has run short.
+    # After these faults the card's free memory is not really spare, or a larger batch would take scarce host memory.
     if findings.keys() & {"memory-leak", "fragmentation", "host-memory", "killed", "failed"}:
         findings.pop("memory-headroom", None)
-    if any(finding.severity != "info" for finding in findings.values()):  # A fault explains it.
+    if any(finding.severity != "info" for finding in findings.values()):  # A fault already explains a low MFU.
         findings.pop("low-mfu", None)
     return Diagnosis(
         run,
@@ -200,7 +217,7 @@ def diagnose(run: Run, *, without: Collection[str] = ()) -> Diagnosis:
 
 
 def _remedy_for(bucket: str, run: Run) -> str:
-    """For the buckets that no rule covers."""
+    """Sentences to add to the verdict where a bucket that no rule covers has lowered the goodput."""
     remedy = " A longer run spends a far smaller share on that." if bucket in ("startup", "monitoring") else ""
     if bucket == "monitoring" and (steps := run.description.flops.counted_steps):
         remedy += f" FLOPs were counted in {units.counted(steps, 'step')}; MFUMonitor(flops_per_batch=...) avoids that."
@@ -211,25 +228,6 @@ def _urgency(finding: Finding) -> tuple[bool, float, bool]:
     """Critical findings keep the catalogue's order, in which the run's end comes first."""
     is_critical = finding.severity == "critical"
     return is_critical, 0.0 if is_critical else finding.seconds_lost or 0.0, finding.severity == "warning"
-
-
-_NOTABLE_UNMARKED_SHARE = 0.2
-
-
-def notes_on(run: Run, summary: Mapping[str, float], findings: Collection[str]) -> list[str]:
-    """`findings` are the ids of the run's findings."""
-    if run.is_bare_trace:
-        return list(run.notes)
-    notes = [*_notes_on_progress(run), *run.notes]
-    if run.log.is_from_lightning:
-        notes.append("These figures are as Lightning's own monitors logged them.")
-    notes += [*_notes_on_time(run, findings), *_notes_on_flops(run, summary), *_notes_on_peak(run)]
-    has_kinds = run.trace or keys.MEMORY_PEAK in run.keys
-    if run.stage == "train" and not has_kinds and "MemoryTracerCallback" not in run.callbacks:
-        notes.append("Add MemoryTracerCallback() for memory by kind and by module.")
-    if run.is_bare_csv and not run.log.is_from_lightning:
-        notes.append(f"The run's settings, traces and counts of samples are in gpustats/: {run.way_to_run_files}.")
-    return notes
 
 
 def _notes_on_progress(run: Run) -> list[str]:
@@ -264,7 +262,7 @@ def _notes_on_time(run: Run, findings: Collection[str]) -> list[str]:
 
 
 def _notes_on_flops(run: Run, summary: Mapping[str, float]) -> list[str]:
-    description, notes = run.description, []
+    flops, notes = run.description.flops, []
     lacks_flops = "tflops" not in summary and "MFUMonitor" not in run.callbacks
     if run.stage == "train" and lacks_flops and not run.failed_at_once:
         rate = "" if "samples_per_s" in summary else "samples a second, "
@@ -274,16 +272,16 @@ def _notes_on_flops(run: Run, summary: Mapping[str, float]) -> list[str]:
     if summary.get("mfu", 0) > 1:
         notes.append(
             f"An MFU of {units.percent(summary['mfu'])} cannot be right: the "
-            f"{description.flops.peak_source or 'logged'} "
+            f"{flops.peak_source or 'logged'} "
             "peak is too low for this device, or the FLOPs are too high, as when kernels skip work that is counted."
         )
-    if description.flops.uncounted_operators:
-        notes.append(f"FLOPs leave out {', '.join(description.flops.uncounted_operators[:5])}, so MFU is too low.")
-    if description.flops.inference_error > keys.FLOPS_TOLERANCE:
-        error = units.percent(description.flops.inference_error)
-        notes.append(f"FLOPs and MFU may be off by about {error}: counted steps lay that far from their prediction.")
-    if description.flops.windows_left_out:
-        rows = units.counted(description.flops.windows_left_out, "row")
+    if flops.uncounted_operators:
+        notes.append(f"FLOPs leave out {', '.join(flops.uncounted_operators[:5])}, so MFU is too low.")
+    if flops.inference_error > keys.FLOPS_TOLERANCE:
+        error = units.percent(flops.inference_error)
+        notes.append(f"FLOPs and MFU may be off by about {error}: predictions missed the counted steps by that much.")
+    if flops.windows_left_out:
+        rows = units.counted(flops.windows_left_out, "row")
         notes.append(f"FLOPs and MFU are left out of {rows}, whose steps could not be predicted from those counted.")
     return notes
 
@@ -291,7 +289,7 @@ def _notes_on_flops(run: Run, summary: Mapping[str, float]) -> list[str]:
 def _notes_on_peak(run: Run) -> list[str]:
     if run.log.is_from_lightning or not run.windows:
         return []
-    # Every allocator that counts its retries also has a high-water mark.
+    # Every allocator that counts its retries also has a high-water mark, so a row that lacks only the mark left it out.
     latest = run.windows.all[-1].metrics
     if run.own_card_key(keys.TORCH_RETRIES) not in latest or run.own_card_key(keys.TORCH_PEAK) in latest:
         return []

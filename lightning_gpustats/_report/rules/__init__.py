@@ -1,4 +1,5 @@
 """The rules, each a function from a `Run` to an `Outcome`.
 
-To add one, write its file here, list it in `catalogue.py`, and give it an entry in docs/findings.md.
+To add one, write the function in the file of its subject, give it a line in `catalogue.py`, a section in
+docs/findings.md and a case in tests/report/test_catalogue.py.
 """

@@ -1,53 +1,51 @@
-"""Every rule, by the id of its finding. Of findings that are otherwise equal, the earlier here comes first."""
+"""Every rule, by the id of its finding. Findings that are equally urgent are shown in this order."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from lightning_gpustats._report.read.run import Run
-from lightning_gpustats._report.rules.endings import failed, killed, out_of_memory, stalled
+from lightning_gpustats._report.rules import endings, gpu_idle, hardware, memory, speed, traced, wall_clock
 from lightning_gpustats._report.rules.finding import Outcome
-from lightning_gpustats._report.rules.gpu_idle import host_bound, host_sync
-from lightning_gpustats._report.rules.hardware import hardware_errors, power_throttling, thermal_throttling
-from lightning_gpustats._report.rules.memory import fragmentation, host_memory, memory_headroom, memory_leak
-from lightning_gpustats._report.rules.speed import input_bound, low_mfu, padding, slow_precision, slowdown, straggler
-from lightning_gpustats._report.rules.traced import (
-    exposed_communication,
-    pageable_copy,
-    slow_attention,
-    unfused_kernels,
-)
-from lightning_gpustats._report.rules.wall_clock import recompilation, slow_checkpoints, slow_evaluation, slow_hook
 
-RULES: dict[str, Callable[[Run], Outcome]] = {
-    "failed": failed,
-    "killed": killed,
-    "stalled": stalled,
-    "out-of-memory": out_of_memory,
-    "hardware-errors": hardware_errors,
-    "memory-leak": memory_leak,
-    "host-memory": host_memory,
-    "straggler": straggler,
-    "input-bound": input_bound,
-    "slow-checkpoints": slow_checkpoints,
-    "slow-evaluation": slow_evaluation,
-    "slow-hook": slow_hook,
-    "recompilation": recompilation,
-    "host-sync": host_sync,
-    "host-bound": host_bound,
-    "slowdown": slowdown,
-    "exposed-communication": exposed_communication,
-    "pageable-copy": pageable_copy,
-    "slow-attention": slow_attention,
-    "unfused-kernels": unfused_kernels,
-    "padding": padding,
-    "slow-precision": slow_precision,
-    "thermal-throttling": thermal_throttling,
-    "power-throttling": power_throttling,
-    "fragmentation": fragmentation,
-    "low-mfu": low_mfu,
-    "memory-headroom": memory_headroom,
+
+class Rule(NamedTuple):
+    check: Callable[[Run], Outcome]
+    #: The rule is skipped for a run that is known to have had no GPU.
+    gpu_only: bool = False
+    #: The rule can say why a run ended, so it matters even if the run failed before its first row.
+    explains_ending: bool = False
+    #: The rule can judge a profiler's trace that comes with no run.
+    reads_trace: bool = False
+
+
+RULES = {
+    "failed": Rule(endings.failed, explains_ending=True),
+    "killed": Rule(endings.killed, explains_ending=True),
+    "stalled": Rule(endings.stalled, explains_ending=True),
+    "out-of-memory": Rule(endings.out_of_memory, explains_ending=True),
+    "hardware-errors": Rule(hardware.hardware_errors, explains_ending=True),
+    "memory-leak": Rule(memory.memory_leak),
+    "host-memory": Rule(memory.host_memory),
+    "straggler": Rule(speed.straggler),
+    "input-bound": Rule(speed.input_bound),
+    "slow-checkpoints": Rule(wall_clock.slow_checkpoints),
+    "slow-evaluation": Rule(wall_clock.slow_evaluation),
+    "slow-hook": Rule(wall_clock.slow_hook),
+    "recompilation": Rule(wall_clock.recompilation),
+    "host-sync": Rule(gpu_idle.host_sync, gpu_only=True, reads_trace=True),
+    "host-bound": Rule(gpu_idle.host_bound, gpu_only=True, reads_trace=True),
+    "slowdown": Rule(speed.slowdown),
+    "exposed-communication": Rule(traced.exposed_communication, reads_trace=True),
+    "pageable-copy": Rule(traced.pageable_copy, gpu_only=True, reads_trace=True),
+    "slow-attention": Rule(traced.slow_attention, reads_trace=True),
+    "unfused-kernels": Rule(traced.unfused_kernels, gpu_only=True, reads_trace=True),
+    "padding": Rule(speed.padding),
+    "slow-precision": Rule(speed.slow_precision, gpu_only=True),
+    "thermal-throttling": Rule(hardware.thermal_throttling, gpu_only=True),
+    "power-throttling": Rule(hardware.power_throttling, gpu_only=True),
+    "fragmentation": Rule(memory.fragmentation, gpu_only=True),
+    "low-mfu": Rule(speed.low_mfu),
+    "memory-headroom": Rule(memory.memory_headroom, gpu_only=True),
 }
 
-#: The rules that can say why a run ended.
-ENDING_RULES = ("failed", "killed", "stalled", "out-of-memory", "hardware-errors")
-#: The rules that a profiler's trace is enough for.
-TRACE_RULES = ("host-sync", "host-bound", "exposed-communication", "pageable-copy", "slow-attention", "unfused-kernels")
+TRACE_RULES = {name for name, rule in RULES.items() if rule.reads_trace}

@@ -1,7 +1,4 @@
-"""`failed`, `killed` and `stalled`: the run did not reach its end.
-
-`out-of-memory`: what the tracer saw as the run failed.
-"""
+"""Rules on why a run did not reach its end: it failed, ran out of memory, was killed or stalled."""
 
 import math
 import re
@@ -11,7 +8,15 @@ from lightning_gpustats._format.schema import RankEvent
 from lightning_gpustats._report.read.ending import RankFailure, RankStall, place_in_words
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.read.traces import FailedStep
-from lightning_gpustats._report.rules.finding import MEMORY_TRACER, NOT_APPLICABLE, Finding, Outcome, Unchecked, needs
+from lightning_gpustats._report.rules.finding import (
+    MEMORY_TRACER,
+    NOT_APPLICABLE,
+    Evidence,
+    Finding,
+    Outcome,
+    Unchecked,
+    needs,
+)
 
 _LONGEST_MESSAGE = 300
 _MOST_RANKS_NAMED = 4
@@ -23,6 +28,8 @@ _PHASES = {
     "optimizer": "the optimizer",
     "other": "the loop itself",
 }
+#: How an out-of-memory report's explanation begins. A finding leaves that out, since its title says the same.
+_SAID_IN_THE_TITLE = re.compile(r"^The GPU ran out of memory at step \d+ (?=in |between )")
 
 
 def failed(run: Run) -> Outcome:
@@ -39,25 +46,23 @@ def failed(run: Run) -> Outcome:
             {"step": run.last_step},
             ["See the job's own output for the traceback."],
         )
-    on_rank = f" on rank {failure.rank}" if failure.rank or (run.description.world_size or 1) > 1 else ""
-    others = len(run.ending.failures) - 1
+    title = f"The run failed with {failure.exception or 'an exception'} {_when(failure)}"
+    if failure.rank or (run.description.world_size or 1) > 1:
+        title += f" on rank {failure.rank}"
+    if failure.lost_a_loader_worker:
+        title += ": a DataLoader worker died"
+    elif place := place_in_words(failure):
+        title += f", in {place}"
+    explanation = _gist(failure.message) or "It has no message."
+    if failure.device_error and failure.device_error not in failure.message:
+        explanation += f" The GPU had failed with {_gist(failure.device_error)}."
+    if others := len(run.ending.failures) - 1:
+        explanation += f" {units.counted(others, 'other rank')} failed as well."
     return Finding(
         "critical",
-        f"The run failed with {failure.exception or 'an exception'} {_when(failure)}{on_rank}"
-        + (f", in {place_in_words(failure)}" if place_in_words(failure) and not failure.lost_a_loader_worker else "")
-        + ": a DataLoader worker died" * failure.lost_a_loader_worker,
-        (_gist(failure.message) or "It has no message.")
-        + (
-            ""
-            if not failure.device_error or failure.device_error in failure.message
-            else f" The GPU had failed with {_gist(failure.device_error)}."
-        )
-        + (f" {units.counted(others, 'other rank')} failed as well." if others else ""),
-        {
-            "exception": failure.exception,
-            "message": _gist(failure.message),
-            **_evidence_of(failure),
-        },
+        title,
+        explanation,
+        {"exception": failure.exception, "message": _gist(failure.message), **_evidence_of(failure)},
         [*_failure_advice(failure), f"The traceback is in {_file(runfiles.FAILURE, failure.rank)}."],
     )
 
@@ -84,10 +89,51 @@ def _failure_advice(failure: RankFailure) -> list[str]:
 
 
 def _gist(message: str) -> str:
-    """One line. An error that is passed on from a loader's worker has its cause at the end."""
+    """The message on one line. An error from a DataLoader worker has its cause in its last line."""
     lines = [line.strip() for line in message.splitlines() if line.strip()]
     gist = f"{lines[0]} {lines[-1]}" if "Original Traceback" in message else " ".join(lines)
     return gist if len(gist) <= _LONGEST_MESSAGE else f"{gist[:_LONGEST_MESSAGE]}..."
+
+
+def out_of_memory(run: Run) -> Outcome:
+    if not run.oom_reports:
+        if run.ending.status == "failed" and run.is_on_gpu and MEMORY_TRACER not in run.description.callbacks:
+            return needs(MEMORY_TRACER, run)
+        return None if run.ending.status == "finished" and run.is_on_gpu is not False else NOT_APPLICABLE
+    report = min(run.oom_reports, key=lambda report: report.time or math.inf)
+    at_step = "" if report.step is None else f" at step {report.step:,}"
+    is_past = _went_on_after(run, report)
+    others = run.ranks_out_of_memory - 1
+    return Finding(
+        "info" if is_past else "critical",
+        f"{'An earlier attempt' if is_past else 'The run'} ran out of memory"
+        + (" before training began" if report.stage == "setup" else at_step)
+        + (f" on rank {report.rank}" if report.rank or others else "")
+        + (f" and {units.counted(others, 'other')}" if others else ""),
+        _SAID_IN_THE_TITLE.sub("It was ", report.explanation) or "The report gives no explanation.",
+        {
+            "rank": report.rank,
+            "step": report.step,
+            "cause": report.cause,
+            "stage": report.stage,
+            "module": report.module or None,
+            "phase": report.phase or None,
+            "batch_size": report.batch_size,
+            "requested_mib": report.requested_mib,
+            "allocated_mib": report.allocated_mib,
+            "reserved_mib": report.reserved_mib,
+            "total_mib": report.total_mib,
+        },
+        list(filter(None, report.advice))
+        or [f"Lower batch_size, and {run.description.wording.accumulate_more} to match."],
+    )
+
+
+def _went_on_after(run: Run, report: FailedStep) -> bool:
+    """Whether a resumed run has since got past the step that ran out of memory."""
+    if report.step is None or not (report.time and run.log.written_at and run.windows) or run.ending.status == "failed":
+        return False
+    return run.log.written_at > report.time and run.windows.all[-1].step > report.step
 
 
 def killed(run: Run) -> Outcome:
@@ -135,13 +181,14 @@ def stalled(run: Run) -> Outcome:
     ranks = max(run.description.world_size or 1, len(stalls))
     suspects = _not_waiting_for_others(stalls) if ranks > 1 else stalls
     shown = (suspects or stalls)[0]
-    heard_from = {stall.rank for stall in stalls}
-    silent = [rank for rank in range(min(ranks, len(stalls) + _MOST_RANKS_NAMED + 1)) if rank not in heard_from]
+    reported = {stall.rank for stall in stalls}
+    # Only as many silent ranks are listed as a sentence can name, since the world size may be huge.
+    silent = [rank for rank in range(min(ranks, len(stalls) + _MOST_RANKS_NAMED + 1)) if rank not in reported]
     is_running = ending.status == "running"
-    until = ending.now if is_running else _last_heard_at(run)
+    until = ending.now if is_running else _last_sign_of_life(run)
     stalled_s = max(0.0, until - shown.since) if until else None
     title = f"The run {'is' if is_running else 'had'} stalled {_when(shown)}"
-    at_least = "at least " if ending.status == "killed" else ""  # It lived on for a while after its last heartbeat.
+    at_least = "at least " if ending.status == "killed" else ""  # The process outlived its last heartbeat.
     explanation = "It made no progress" + (f" for {at_least}{units.seconds(stalled_s)}." if stalled_s else ".")
     culprit = None
     if ranks == 1:
@@ -176,7 +223,7 @@ def stalled(run: Run) -> Outcome:
 
 
 def _not_waiting_for_others(stalls: list[RankStall]) -> list[RankStall]:
-    """The ranks that have begun the fewest collectives. Their stacks only decide ties.
+    """The ranks that have begun the fewest collectives. Whether a rank's stack is in a collective only breaks ties.
 
     An NCCL call returns at once, so a rank that waits for another runs on past the collective and blocks elsewhere.
     """
@@ -201,7 +248,7 @@ def _stall_advice(run: Run, stall: RankStall, ranks: int) -> list[str]:
     return ["If such a wait is normal for this run, raise GPUStatsMonitor(stall_after_s=...)."]
 
 
-def _last_heard_at(run: Run) -> float | None:
+def _last_sign_of_life(run: Run) -> float | None:
     ending = run.ending
     times = [run.description.ended, *(sign.time for sign in (ending.heartbeat, *ending.failures) if sign)]
     return max(filter(None, times), default=None)
@@ -221,14 +268,15 @@ def _when(event: RankEvent) -> str:
 
 
 def _where(event: RankEvent) -> str:
-    return _PHASES.get(event.phase, event.phase) + (f", at {place_in_words(event)}" if place_in_words(event) else "")
+    phase, place = _PHASES.get(event.phase, event.phase), place_in_words(event)
+    return f"{phase}, at {place}" if place else phase
 
 
 def _after_last_step(run: Run) -> str:
     return "" if run.last_step is None else f" at or after step {run.last_step:,}"
 
 
-def _evidence_of(event: RankEvent) -> dict[str, float | str | None]:
+def _evidence_of(event: RankEvent) -> Evidence:
     return {
         "rank": event.rank,
         "stage": event.stage,
@@ -240,47 +288,3 @@ def _evidence_of(event: RankEvent) -> dict[str, float | str | None]:
 
 def _file(pattern: str, rank: int) -> str:
     return f"{runfiles.FOLDER}/{pattern.format(rank=rank)}"
-
-
-#: The stored explanation stands alone in the job's output. In a finding, the title has just said this much.
-_SAID_IN_THE_TITLE = re.compile(r"^The GPU ran out of memory at step \d+ (?=in |between )")
-
-
-def out_of_memory(run: Run) -> Outcome:
-    if not run.oom_reports:
-        if run.ending.status == "failed" and run.is_on_gpu and MEMORY_TRACER not in run.description.callbacks:
-            return needs(MEMORY_TRACER, run)
-        return None if run.ending.status == "finished" and run.is_on_gpu is not False else NOT_APPLICABLE
-    report = min(run.oom_reports, key=lambda report: report.time or math.inf)
-    at_step = "" if report.step is None else f" at step {report.step:,}"
-    is_past = _went_on_after(run, report)
-    others = run.ranks_out_of_memory - 1
-    return Finding(
-        "info" if is_past else "critical",
-        f"{'An earlier attempt' if is_past else 'The run'} ran out of memory"
-        + (" before training began" if report.stage == "setup" else at_step)
-        + (f" on rank {report.rank}" if report.rank or others else "")
-        + (f" and {units.counted(others, 'other')}" if others else ""),
-        _SAID_IN_THE_TITLE.sub("It was ", report.explanation) or "The report gives no explanation.",
-        {
-            "rank": report.rank,
-            "step": report.step,
-            "cause": report.cause,
-            "stage": report.stage,
-            "module": report.module or None,
-            "phase": report.phase or None,
-            "batch_size": report.batch_size,
-            "requested_mib": report.requested_mib,
-            "allocated_mib": report.allocated_mib,
-            "reserved_mib": report.reserved_mib,
-            "total_mib": report.total_mib,
-        },
-        list(filter(None, report.advice))
-        or [f"Lower batch_size, and {run.description.wording.accumulate_more} to match."],
-    )
-
-
-def _went_on_after(run: Run, report: FailedStep) -> bool:
-    if report.step is None or not (report.time and run.log.written_at and run.windows) or run.ending.status == "failed":
-        return False
-    return run.log.written_at > report.time and run.windows.all[-1].step > report.step

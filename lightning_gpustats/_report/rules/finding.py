@@ -1,7 +1,9 @@
-"""What a rule returns.
+"""What a rule returns, which is one of four things.
 
-A `Finding`; `Unchecked` where the run lacks the data; `NOT_APPLICABLE` where the fault cannot occur in such a run or
-is looked for only on request; or None where the rule looked and all is well.
+- A `Finding`.
+- None, if the rule looked and all is well.
+- `Unchecked`, if the run lacks the data.
+- `NOT_APPLICABLE`, if the fault cannot occur in such a run or is looked for only on request.
 """
 
 from dataclasses import dataclass
@@ -11,10 +13,12 @@ from lightning_gpustats._format import keys
 from lightning_gpustats._report.read.run import Run
 
 Severity = Literal["critical", "warning", "info"]
+#: The figures behind a finding, for the JSON report, which leaves out those that are None.
+Evidence = dict[str, float | str | None]
 
 GPU_STATS, MEMORY_TRACER, TIME_TRACER = "GPUStatsMonitor", "MemoryTracerCallback", "TimeTracerCallback"
 
-#: Fewer settled batches than this are noise, and no speed rule judges them.
+#: No speed rule judges a run that has fewer batches than this after warm-up, since their times are mostly noise.
 FEWEST_BATCHES = 8
 
 
@@ -36,11 +40,6 @@ class Loss:
         """For a fault that takes `share` of every ordinary batch's time."""
         return cls.of_share(share, run.batch_seconds)
 
-    @classmethod
-    def of_wall_clock(cls, seconds: float, total_s: float) -> "Loss":
-        """For a fault that took `seconds` of a run that lasted `total_s`."""
-        return cls(seconds, speedup_without(seconds / total_s) if total_s else None)
-
 
 @dataclass(frozen=True)
 class Finding:
@@ -48,9 +47,9 @@ class Finding:
     title: str
     #: The evidence as a sentence.
     explanation: str
-    evidence: dict[str, float | str | None]
+    evidence: Evidence
     advice: list[str]
-    #: None for a fault that costs no time, or none that can be measured.
+    #: None if the fault costs no time, or if its cost cannot be measured.
     loss: Loss | None = None
 
     @property
@@ -64,6 +63,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Unchecked:
+    #: Such as "add GPUStatsMonitor()".
     reason: str
 
 
@@ -99,7 +99,7 @@ def needs(callback: str, run: Run, *wanted_keys: str) -> Unchecked:
 
 
 def why_no_trace(run: Run) -> str:
-    """For a run that had the time tracer, and whose report has no trace."""
+    """Why the report has no trace although the run had the time tracer, as the end of a sentence."""
     if run.is_bare_csv:
         return "its trace is in gpustats/"
     return run.description.time_tracer.problem or "it stored no trace"

@@ -1,9 +1,4 @@
-"""How long the GPU has nothing to do in an ordinary batch: by NVML's utilisation, or else by a trace.
-
-`host-sync`: the host waits for the device, which then has nothing queued.
-
-`host-bound`: the device has nothing to do inside steps.
-"""
+"""Rules on why the GPU has nothing to do: the host waits for it, or is too slow to keep it busy."""
 
 import statistics
 from typing import NamedTuple
@@ -19,6 +14,7 @@ from lightning_gpustats._report.rules.finding import (
     NOT_APPLICABLE,
     TIME_TRACER,
     TOO_SHORT,
+    Evidence,
     Finding,
     Loss,
     Outcome,
@@ -28,39 +24,50 @@ from lightning_gpustats._report.rules.finding import (
 )
 from lightning_gpustats._report.rules.traced import traced_seconds, where
 
-# NVML's utilisation trails the card by up to a second.
+# NVML's utilisation trails the card by up to a second, so it says little about a shorter run than this.
 SHORTEST_S = 2.0
+# Syncs are a warning if removing them could save this share of a batch.
+SYNC_SHARE = 0.10
+HOST_IDLE_SHARE = 0.25
+# A launch takes the host tens of microseconds. If the GPU idles for this long per launch, the host has other work.
+HOST_WORK_MS_A_LAUNCH = 1.0
+
+_MOST_PLACES = 8
+_MOST_MODULES = 3
 
 
-class GpuIdle(NamedTuple):
+class _GpuIdle(NamedTuple):
+    """How long the GPU has nothing to do in an ordinary batch."""
+
     in_steps_ms: float
     between_steps_ms: float
     step_ms: float
     batch_ms: float
     utilization_pct: float
-    #: What all the run's batches took.
+    #: The time that all the run's batches took.
     seconds: float
 
     def loss(self, ms: float) -> Loss:
         return Loss.of_share(ms / self.batch_ms, self.seconds)
 
 
-def gpu_idle(run: Run) -> GpuIdle | Unchecked:
+def _gpu_idle(run: Run) -> _GpuIdle | Unchecked:
+    """By NVML's utilisation, or else by a trace."""
     by_nvml = _by_nvml(run)
-    if isinstance(by_nvml, GpuIdle) or (waterfall := waterfall_of(run)) is None:
+    if isinstance(by_nvml, _GpuIdle) or (waterfall := waterfall_of(run)) is None:
         return by_nvml
     if not waterfall.profile.is_complete:
         return Unchecked("the trace lacks some of the kernels")
     idle_ms, wait_ms, batch_ms = waterfall.ms_of("idle"), waterfall.ms_of("outside_steps"), waterfall.batch_ms
     busy_pct = 100 * (1 - (idle_ms + wait_ms) / batch_ms)
-    return GpuIdle(idle_ms, wait_ms, batch_ms - wait_ms, batch_ms, busy_pct, traced_seconds(run, waterfall))
+    return _GpuIdle(idle_ms, wait_ms, batch_ms - wait_ms, batch_ms, busy_pct, traced_seconds(run, waterfall))
 
 
-def _by_nvml(run: Run) -> GpuIdle | Unchecked:
+def _by_nvml(run: Run) -> _GpuIdle | Unchecked:
     utilization = run.own_card_key(keys.GPU_UTILIZATION)
     if not {utilization, keys.INTRA_STEP} <= run.keys:
         return needs(GPU_STATS, run, keys.GPU_UTILIZATION, keys.INTRA_STEP)
-    # The first window's utilisation includes warm-up, even where its times leave that out.
+    # The first window's utilisation includes warm-up, even where the window's batch times do not.
     windows = WindowSeries(
         window
         for window in run.settled.all
@@ -72,7 +79,8 @@ def _by_nvml(run: Run) -> GpuIdle | Unchecked:
         return Unchecked(f"NVML's utilisation needs {SHORTEST_S:g} s of steps after warm-up")
     step_ms = windows.per_batch(keys.INTRA_STEP) or 0.0
     batch_ms = step_ms + (windows.per_batch(keys.INTER_STEP) or 0.0)
-    # Utilisation also covers checkpoints and slow first batches, so the wall clock bounds the work from above.
+    # Utilisation is a share of the whole window, with its checkpoints and slow first batches. Taking that share of
+    # the wall clock can overstate the busy time, but never the idle time.
     busy = [
         (window.metrics[utilization] / 100 * max(window.wall_s or 0, seconds) * 1e3 / window.batches, window.batches)
         for window, seconds in windows.timed()
@@ -80,11 +88,13 @@ def _by_nvml(run: Run) -> GpuIdle | Unchecked:
     busy_ms = max(weighted_mean(busy) or 0.0, statistics.median(ms for ms, _ in busy)) + _wait_for_other_ranks_ms(run)
     in_steps_ms = max(0.0, step_ms - busy_ms)
     between_ms = max(0.0, batch_ms - busy_ms - in_steps_ms)
-    return GpuIdle(in_steps_ms, between_ms, step_ms, batch_ms, windows.over_time(utilization) or 0.0, run.batch_seconds)
+    return _GpuIdle(
+        in_steps_ms, between_ms, step_ms, batch_ms, windows.over_time(utilization) or 0.0, run.batch_seconds
+    )
 
 
 def _wait_for_other_ranks_ms(run: Run) -> float:
-    """Where a collective runs on the host, as gloo's do, it looks like an idle card."""
+    """Not idle time, although the card looks idle while a collective runs on the host, as gloo's do."""
     rows = run.settled_ranks.all
     lags = [row.metrics.get(keys.SLOWEST_LAG, 0) * bool(row.metrics.get(keys.SLOWEST_RANK)) for row in rows]
     traced_ms = 0.0
@@ -94,37 +104,31 @@ def _wait_for_other_ranks_ms(run: Run) -> float:
     return max(statistics.fmean(lags) if lags else 0.0, traced_ms)
 
 
-#: It is a warning if taking the waits away could save this share of a batch.
-SYNC_SHARE = 0.10
-
-_MOST_PLACES = 8
-
-
 def host_sync(run: Run) -> Outcome:
-    if run.is_on_gpu is False or run.stage != "train":
+    if run.stage != "train":
         return NOT_APPLICABLE
-    places = syncs_of(run)
+    places = _syncs_of(run)
     if places is None:
         problem = run.description.host_syncs.problem
         return Unchecked(problem) if problem else NOT_APPLICABLE
     if not places:
         return None
     count, wait_ms = sum(place.per_step for place in places), sum(place.wait_ms for place in places)
-    listed = [describe(place) for place in places[:_MOST_PLACES]]
+    listed = [_describe_sync(place) for place in places[:_MOST_PLACES]]
     if len(places) > _MOST_PLACES:
         listed.append(f"and {len(places) - _MOST_PLACES} more")
     explanation = f"It waits {_times(count)} a step: {'; '.join(listed)}."
-    evidence: dict[str, float | str | None] = {
+    evidence: Evidence = {
         "place": places[0].place or places[0].inside,
         "syncs_per_step": count,
         "wait_ms": wait_ms,
     }
     advice = list(dict.fromkeys(_sync_advice(run, place) for place in places))
-    idle = gpu_idle(run)
-    if not isinstance(idle, GpuIdle):
+    idle = _gpu_idle(run)
+    if isinstance(idle, Unchecked):
         explanation += " Whether the GPU then idles is not known."
         return Finding("info", "The host waits for the GPU", explanation, evidence, advice)
-    # The host could use its waits to queue work, but the GPU can gain no more than it idles.
+    # The host could queue work instead of waiting, but the GPU can gain only the time that it now idles.
     idle_ms = idle.in_steps_ms + idle.between_steps_ms
     saved_ms = min(wait_ms, idle_ms)
     evidence["idle_ms"] = idle_ms
@@ -138,8 +142,8 @@ def host_sync(run: Run) -> Outcome:
     return Finding("warning", "Syncs leave the GPU idle", explanation, evidence, advice, idle.loss(saved_ms))
 
 
-def syncs_of(run: Run) -> list[SyncPlace] | None:
-    """The longest waits first: by line where run.json lists them, or else by module from a trace."""
+def _syncs_of(run: Run) -> list[SyncPlace] | None:
+    """The syncs, longest wait first: by line if run.json lists them, or else by module from a trace."""
     places, profile = run.description.host_syncs.places, run.profile
     if places is None and profile is not None:
         places = [
@@ -149,7 +153,7 @@ def syncs_of(run: Run) -> list[SyncPlace] | None:
     return places and sorted(places, key=lambda place: (-place.wait_ms, -place.per_step))
 
 
-def describe(place: SyncPlace) -> str:
+def _describe_sync(place: SyncPlace) -> str:
     return f"{', in '.join(filter(None, [place.place, place.inside]))} ({_times(place.per_step)})"
 
 
@@ -176,21 +180,12 @@ def _sync_advice(run: Run, place: SyncPlace) -> str:
     )
 
 
-HOST_IDLE_SHARE = 0.25
-# Launching a kernel takes the host tens of microseconds, so a wait of this long for each is other work.
-HOST_WORK_MS_A_LAUNCH = 1.0
-
-_MOST_MODULES = 3
-
-
 def host_bound(run: Run) -> Outcome:
-    if run.is_on_gpu is False:
-        return NOT_APPLICABLE
-    if isinstance(idle := gpu_idle(run), Unchecked):
+    if isinstance(idle := _gpu_idle(run), Unchecked):
         return idle
     if idle.in_steps_ms < HOST_IDLE_SHARE * idle.batch_ms:
         return None
-    evidence: dict[str, float | str | None] = {
+    evidence: Evidence = {
         "idle_ms": idle.in_steps_ms,
         "step_ms": idle.step_ms,
         "idle_share": idle.in_steps_ms / idle.batch_ms,
@@ -209,14 +204,20 @@ def host_bound(run: Run) -> Outcome:
             ["Move that work, such as tokenising or reading files, to the loader's workers, or do it once beforehand."],
             idle.loss(idle.in_steps_ms),
         )
-    syncs, launches = syncs_of(run), _most_launches(run)
+    syncs, launches = _syncs_of(run), _most_launches(run)
     causes = "Python or small kernels" if syncs == [] else "Python, small kernels or syncs"
     explanation = f"{idling}: {causes} keep it waiting."
     if launches:
         listed = ", ".join(f"{name} ({units.count(count)})" for name, count in launches)
         explanation += f" The most launches a step come from {listed}."
+        evidence["module"], evidence["launches"] = launches[0]
     if run.is_bare_trace:
         explanation += " The profiler slows the host, so steps without it idle less."
+    advice = _host_bound_advice(run, syncs)
+    return Finding("warning", "The GPU idles inside steps", explanation, evidence, advice, idle.loss(idle.in_steps_ms))
+
+
+def _host_bound_advice(run: Run, syncs: list[SyncPlace] | None) -> list[str]:
     advice = []
     if not run.is_card_full:
         advice.append("Give each kernel more work with a larger batch_size.")
@@ -225,7 +226,7 @@ def host_bound(run: Run) -> Outcome:
     if syncs is None:
         advice.append(f"Keep {run.description.wording.avoid_syncs}: each waits for the GPU.")
     elif syncs:
-        advice.append(f"Take out the waits for the GPU, starting with {describe(syncs[0])}.")
+        advice.append(f"Take out the waits for the GPU, starting with {_describe_sync(syncs[0])}.")
     if run.profile is None:
         if run.stage == "train" and not run.description.fused_optimizer:
             advice.append("Use an optimizer with fused=True.")
@@ -233,10 +234,7 @@ def host_bound(run: Run) -> Outcome:
             advice.append(f"{TIME_TRACER} could show which modules launch the most kernels, but {why_no_trace(run)}.")
         else:
             advice.append(f"{TIME_TRACER}() shows which modules launch the most kernels.")
-    advice = advice or ["Replay the step's kernels as a CUDA graph, which launches them all at once."]
-    if launches:
-        evidence["module"], evidence["launches"] = launches[0]
-    return Finding("warning", "The GPU idles inside steps", explanation, evidence, advice, idle.loss(idle.in_steps_ms))
+    return advice or ["Replay the step's kernels as a CUDA graph, which launches them all at once."]
 
 
 def _place_of_host_work(run: Run) -> str | None:
@@ -244,7 +242,7 @@ def _place_of_host_work(run: Run) -> str | None:
     if (waterfall := waterfall_of(run)) is None or not (idle := waterfall.parts["idle"]).modules:
         return None
     (place, ms), profile = idle.modules[0], waterfall.profile
-    if place.startswith("(") and place != OUTSIDE_MODULES:  # The optimizer's work, for one, cannot be moved.
+    if place.startswith("(") and place != OUTSIDE_MODULES:  # Work such as the optimizer's cannot move to the loader.
         return None
     launches = profile.per_step(sum(module.own_launches for module in profile.modules if module.name == place))
     return place if ms > idle.ms / 2 and ms > HOST_WORK_MS_A_LAUNCH * max(1, launches) else None

@@ -1,7 +1,4 @@
-"""`hardware-errors`: a card had an uncorrected memory error, reported an Xid or was lost.
-
-`thermal-throttling` and `power-throttling`: the clock is held down.
-"""
+"""Rules on the card itself: errors that it reported, and a clock that heat or a power cap holds down."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -16,14 +13,24 @@ from lightning_gpustats._report.rules.finding import (
     GPU_STATS,
     NOT_APPLICABLE,
     TOO_SHORT,
+    Evidence,
     Finding,
     Loss,
-    NotApplicable,
     Outcome,
     Severity,
     Unchecked,
     needs,
 )
+
+THROTTLE_FLAGGED_PCT = 25.0
+THROTTLE_TIME_SHARE = 0.1
+THERMAL_CLOCK_SHARE = 0.85
+# A card that is working well sits at its power cap, often a quarter below its highest clock.
+POWER_CLOCK_SHARE = 0.7
+# An idle card lowers its clock, and some cards then report that as the power cap.
+POWER_BUSY_PCT = 25.0
+# If a busy card draws less than this share of its cap, something other than the cap holds it back.
+POWER_DRAW_SHARE = 0.8
 
 _MOST_LISTED = 5
 _GRAVEST_FIRST = ("card", "unclear", "program")
@@ -33,7 +40,7 @@ _COUNTERS: dict[CardErrorKind, str] = {"ecc": keys.ECC_ERRORS, "xid": keys.XID_E
 def hardware_errors(run: Run) -> Outcome:
     errors = [recorded for recorded in run.card_errors or _errors_in_rows(run) if recorded.error.blame != "nobody"]
     if errors:
-        return _finding(run, errors)
+        return _error_finding(run, errors)
     if run.is_on_gpu is False:
         return NOT_APPLICABLE
     # A card without ECC still reports Xids, and one with ECC reports its memory errors as Xids too.
@@ -45,7 +52,7 @@ def hardware_errors(run: Run) -> Outcome:
 
 
 def _errors_in_rows(run: Run) -> list[RecordedError]:
-    """A bare CSV file has only the counts, and only at its logging steps."""
+    """For a bare CSV file, which has only the number of errors at each logging step."""
     errors = []
     for card in run.cards:
         for kind, template in _COUNTERS.items():
@@ -55,20 +62,20 @@ def _errors_in_rows(run: Run) -> list[RecordedError]:
     return sorted(errors, key=lambda recorded: recorded.step)
 
 
-def _finding(run: Run, errors: list[RecordedError]) -> Finding:
+def _error_finding(run: Run, errors: list[RecordedError]) -> Finding:
     first = min(errors, key=lambda recorded: _GRAVEST_FIRST.index(recorded.error.blame))
     error = first.error
-    told = [f"At step {e.step:,}, {_card_name(e)} {e.error.what_happened}." for e in errors[:_MOST_LISTED]]
+    sentences = [f"{_describe_error(recorded)}." for recorded in errors[:_MOST_LISTED]]
     if len(errors) > _MOST_LISTED:
-        told.append(f"There were {len(errors) - _MOST_LISTED:,} more.")
+        sentences.append(f"There were {len(errors) - _MOST_LISTED:,} more.")
     severity: Severity = "info" if run.ending.status == "finished" else "warning"
     which = f"GPU-{first.uuid}" if first.uuid else _card_name(first)
     if error.blame == "program":
-        told.append("A program, this one or another on the card, usually causes that, and the card is likely sound.")
+        sentences.append("This program or another on the card usually causes that, and the card is likely sound.")
         advice = ["If it ended the run, find the kernel: run again with CUDA_LAUNCH_BLOCKING=1, or compute-sanitizer."]
     elif error.blame == "unclear":
         severity = "warning"
-        told.append("That alone does not show whether the card is at fault.")
+        sentences.append("That alone does not show whether the card is at fault.")
         advice = [f"Run again. If it comes back, report {which} to whoever runs the machine, with dmesg | grep Xid."]
     else:
         severity = "critical"
@@ -78,8 +85,8 @@ def _finding(run: Run, errors: list[RecordedError]) -> Finding:
     counted = run.windows.highest(keys.ECC_ERRORS.format(i=error.card)) if first.rank == 0 else None
     return Finding(
         severity,
-        f"At step {first.step:,}, {_card_name(first)} {error.what_happened}",
-        " ".join(told),
+        _describe_error(first),
+        " ".join(sentences),
         {
             "card": error.card,
             "rank": first.rank,
@@ -93,32 +100,26 @@ def _finding(run: Run, errors: list[RecordedError]) -> Finding:
     )
 
 
+def _describe_error(recorded: RecordedError) -> str:
+    return f"At step {recorded.step:,}, {_card_name(recorded)} {recorded.error.what_happened}"
+
+
 def _card_name(recorded: RecordedError) -> str:
     return f"gpu{recorded.error.card}" + (f" of rank {recorded.rank}" if recorded.rank else "")
 
 
-THROTTLE_FLAGGED_PCT = 25.0
-THROTTLE_TIME_SHARE = 0.1
-THERMAL_CLOCK_SHARE = 0.85
-# A card that is working well sits at its power cap, often a quarter below its highest clock.
-POWER_CLOCK_SHARE = 0.7
-# An idle card lowers its clock, and some then flag the power cap.
-POWER_BUSY_PCT = 25.0
-# A card that draws less of its cap than this while it is busy is held back by something else.
-POWER_DRAW_SHARE = 0.8
-
-
 class _Throttling(NamedTuple):
+    """The windows in which one card's clock was held down."""
+
     card: int
     time_share: float
     clock_mhz: float
     full_clock_mhz: float
+    #: The share of the run's time that the full clock would have saved.
     lost_share: float
     windows: WindowSeries
 
-    def finding(
-        self, run: Run, title: str, context: str, evidence: dict[str, float | None], advice: list[str]
-    ) -> Finding:
+    def finding(self, run: Run, title: str, context: str, evidence: Evidence, advice: list[str]) -> Finding:
         return Finding(
             "warning",
             title,
@@ -161,12 +162,12 @@ def power_throttling(run: Run) -> Outcome:
     limit = worst.windows.over_time(keys.POWER_LIMIT.format(i=worst.card))
     draw = worst.windows.over_time(keys.POWER_DRAW.format(i=worst.card))
     highest = run.description.nvml_card(worst.card).max_power_limit_w
-    evidence = {"power_limit_w": limit, "max_power_limit_w": highest, "power_w": draw}
+    evidence: Evidence = {"power_limit_w": limit, "max_power_limit_w": highest, "power_w": draw}
     context = f" under a power cap of {limit:,.0f} W" if limit else " under a power cap"
     busy_share = min(window.busy_share(worst.card) for window in worst.windows.all)
     if limit and draw is not None and draw < POWER_DRAW_SHARE * busy_share * limit:
         advice = "Check the card's power supply and cables; nvidia-smi -q -d PERFORMANCE gives the reason."
-        context = f", drawing {draw:,.0f} of the {limit:,.0f} W that it may"
+        context = f", drawing {draw:,.0f} W of its {limit:,.0f} W cap"
         return worst.finding(run, "A hardware slowdown holds the GPU back", context, evidence, [advice])
     if limit and highest and limit >= highest - 1:
         advice = "This is the card's full speed under such a load. Only less work or a stronger card is faster."
@@ -179,9 +180,7 @@ def power_throttling(run: Run) -> Outcome:
     return worst.finding(run, "The power cap slows the GPU", context, evidence, [advice])
 
 
-def _worst_throttling(run: Run, flag: str, clock_share: float) -> _Throttling | Unchecked | NotApplicable | None:
-    if run.is_on_gpu is False:
-        return NOT_APPLICABLE
+def _worst_throttling(run: Run, flag: str, clock_share: float) -> _Throttling | Unchecked | None:
     cards = [card for card in run.cards if {flag.format(i=card), keys.SM_CLOCK.format(i=card)} <= run.keys]
     if not cards:
         return needs(GPU_STATS, run, flag, keys.SM_CLOCK)

@@ -1,18 +1,7 @@
-"""Tells memory that keeps growing from memory that varies, jumps once or fills up. The card and the host share it.
-
-`memory-leak`: allocated memory keeps growing.
-
-`host-memory`: the host's memory, or /dev/shm, keeps growing or is nearly full.
-
-`fragmentation`: the allocator holds memory that it cannot use.
-
-`memory-headroom`: a larger batch would fit.
-"""
+"""Rules on memory: a leak on the card or on the host, fragmentation, and room for a larger batch."""
 
 import itertools
 import math
-import statistics
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -31,118 +20,37 @@ from lightning_gpustats._report.rules.finding import (
     Unchecked,
     needs,
 )
-
-PARTS = 5
-GROWTH_SHARE = 0.02
-STOPPED_SHARE = 0.1
-#: The largest of a series of jumps, or of the gaps between them, may be this many times the smallest.
-JUMPS_ALIKE = 1.25
-#: Growth is critical if the run cannot go on for this many times its length so far.
-CRITICAL_LENGTHS = 10
-
-
-class MemoryLevel(NamedTuple):
-    step: int
-    #: What stays in use between steps.
-    held_mib: float
-    #: What a step needs on top of that, where it is known.
-    working_mib: float = 0.0
-
-
-class Growth(NamedTuple):
-    #: Where it began.
-    start: MemoryLevel
-    mib_per_step: float
-    #: Where it comes in jumps, the levels that they lead to.
-    jumps: Sequence[MemoryLevel] = ()
-
-    @property
-    def steps_per_jump(self) -> float:
-        return statistics.fmean(rises([level.step for level in self.jumps]))
-
-
-def find_growth(levels: Sequence[MemoryLevel], least_mib: float) -> Growth | None:
-    # The second half alone shows a leak that began late.
-    return (
-        _even_jumps(levels, least_mib)
-        or _steady_growth(levels, 1, least_mib)
-        or _steady_growth(levels, len(levels) // 2, least_mib)
-    )
-
-
-def _even_jumps(levels: Sequence[MemoryLevel], least_mib: float) -> Growth | None:
-    """Equal jumps at equal intervals from start to end, as from a leak once an epoch. Two are enough."""
-    if len(levels) < 3:
-        return None
-    floors = _lowest_from_each(levels)
-    least_jump = max(least_mib, GROWTH_SHARE * floors[0]) / 2
-    places = [place for place, rise in enumerate(rises(floors), start=1) if rise >= least_jump]
-    if len(places) < 2:
-        return None
-    sizes = [floors[place] - floors[place - 1] for place in places]
-    gaps = rises([levels[place].step for place in places])
-    # A jump is seen only in the row after it, so each may seem up to one row late.
-    row = statistics.median(rises([level.step for level in levels]))
-    margins = [levels[places[0]].step - levels[0].step, levels[-1].step - levels[places[-1]].step]
-    if min(gaps) <= 0 or max(*gaps, *margins) > JUMPS_ALIKE * min(gaps) + row or max(sizes) > JUMPS_ALIKE * min(sizes):
-        return None
-    if any(levels[place].step - levels[place - 1].step > 2 * row for place in places):
-        return None  # Rows are missing there, as in the excerpt of a long run, so it need not be a jump.
-    stairs = [levels[low:high] for low, high in itertools.pairwise([0, *places, len(levels)])]
-    if JUMPS_ALIKE * sum(sizes) < floors[-1] - floors[0] or _batches_grow(stairs, sum(sizes)):
-        return None
-    rate = (floors[places[-1]] - floors[places[0]]) / sum(gaps)
-    return Growth(levels[0], rate, [levels[place] for place in places] if min(gaps) > row else ())
-
-
-def _steady_growth(levels: Sequence[MemoryLevel], start: int, least_mib: float) -> Growth | None:
-    """From `start` on, the lowest level of each part is well above that of the part before.
-
-    Lowest levels ignore large batches. A rise in every part rules out one-off steps, such as unfreezing.
-    """
-    span = levels[start:]
-    if len(span) < PARTS:
-        return None
-    bounds = [len(span) * part // PARTS for part in range(PARTS + 1)]
-    parts = [span[low:high] for low, high in itertools.pairwise(bounds)]
-    floors = [min(part, key=lambda level: level.held_mib) for part in parts]
-    first, last = floors[0], floors[-1]
-    growth = last.held_mib - first.held_mib
-    if last.step <= first.step or growth < max(least_mib, GROWTH_SHARE * first.held_mib):
-        return None
-    if not _rises_throughout([level.held_mib for level in floors]) or _has_stopped(span):
-        return None
-    # Outputs that are gathered and freed each epoch only climb back to an earlier level.
-    earlier = levels[1:start]
-    if earlier and levels[-1].held_mib < max(level.held_mib for level in earlier) + growth / 2:
-        return None
-    return None if _batches_grow(parts, growth) else Growth(first, growth / (last.step - first.step))
-
-
-def _batches_grow(parts: Sequence[Sequence[MemoryLevel]], growth: float) -> bool:
-    """Batches that grow raise what a step needs on top as well. A leak leaves that unchanged."""
-    working = [min(level.working_mib for level in part) for part in parts]
-    return working[-1] - working[0] > growth / 2 and statistics.median(rises(working)) > 0
-
-
-def _lowest_from_each(levels: Sequence[MemoryLevel]) -> list[float]:
-    return list(itertools.accumulate((level.held_mib for level in reversed(levels)), min))[::-1]
-
-
-def _has_stopped(span: Sequence[MemoryLevel]) -> bool:
-    """Whether the growth is over, as when a queue has filled. A leak that comes once an epoch only pauses."""
-    rose_at = [level.step for level, rise in zip(span[1:], rises(_lowest_from_each(span)), strict=True) if rise > 0]
-    if len(rose_at) < 2:
-        return False
-    level_for = span[-1].step - rose_at[-1]
-    return level_for > max(2 * max(rises(rose_at)), STOPPED_SHARE * (span[-1].step - span[0].step))
-
-
-def _rises_throughout(values: Sequence[float]) -> bool:
-    return min(rises(values)) >= statistics.fmean(rises(values)) / 4
-
+from lightning_gpustats._report.rules.growth import PARTS, Growth, MemoryLevel, find_growth
 
 LEAK_MIB = 16.0
+# Growth is critical if the run cannot go on for this many times its length so far.
+CRITICAL_LENGTHS = 10
+
+# The C library's heap and Python's caches grow by less than this as a run settles.
+HOST_GROWTH_MIB = 128.0
+# Growth that leaves room for this many times the run so far is only a suggestion.
+HOST_HARMLESS_LENGTHS = 100
+HOST_FULL_SHARE = 0.95
+# Batches pass through /dev/shm in bursts that the samples may miss, so it counts as full sooner.
+SHM_FULL_SHARE = 0.8
+
+RETRIES = 3
+RETRIES_A_STEP = 0.001
+UNUSABLE_SHARE = 0.2
+RESERVED_SHARE = 0.85
+
+# A trace shows less than the allocator sees, so the larger batch must fit in this share of the available memory.
+HEADROOM_TARGET_SHARE = 0.97
+# The least and the most by which the advised batch size multiplies the present one.
+HEADROOM_GROWTH, HEADROOM_MOST_GROWTH = 1.5, 16
+# A larger batch may be padded to a longer sample than any so far, so samples whose shapes vary get this factor.
+UNSEEN_SHAPES = 2
+# A batch size that does not fit is multiplied by this for the next try.
+_NEXT_TRY = 0.97
+# The allocator rounds sizes up, so its peak may exceed that of a trace of the same step by this factor.
+_SAME_PEAK = 1.01
+
+_ENLARGE_SHM = "Enlarge /dev/shm, as with docker run --shm-size, or with an emptyDir of medium Memory in Kubernetes."
 
 
 def memory_leak(run: Run) -> Outcome:
@@ -186,7 +94,7 @@ def memory_leak(run: Run) -> Outcome:
 
 
 def _levels(run: Run) -> list[MemoryLevel]:
-    """From the allocator's figures, or else from the traces."""
+    """The card's memory over time, from the allocator's figures or else from the memory traces."""
     held, peak = run.own_card_key(keys.TORCH_ALLOCATED), run.own_card_key(keys.TORCH_PEAK)
     traced = [MemoryLevel(t.step, t.start_mib, t.peak_mib - t.start_mib) for t in run.traces if t.start_mib is not None]
     working = traced[-1].working_mib if traced else 0.0
@@ -208,18 +116,9 @@ def _is_unfreezing(run: Run, growth: Growth) -> bool:
     return all(min(later) > 1.001 * max(earlier) for earlier, later in itertools.pairwise(stairs))
 
 
-# The C library's heap and Python's caches grow by less than this as a run settles.
-HOST_GROWTH_MIB = 128.0
-# Growth that leaves room for this many times the run so far is only a suggestion.
-HOST_HARMLESS_LENGTHS = 100
-HOST_FULL_SHARE = 0.95
-# Batches pass through /dev/shm in bursts that the samples may miss, so it counts as full sooner.
-SHM_FULL_SHARE = 0.8
-
-_ENLARGE_SHM = "Enlarge /dev/shm, as with docker run --shm-size, or with an emptyDir of medium Memory in Kubernetes."
-
-
 class _Holder(NamedTuple):
+    """Something that holds host memory."""
+
     name: str
     key: str
     advice: list[str]
@@ -260,11 +159,11 @@ def host_memory(run: Run) -> Outcome:
 
 
 def _first_limit(run: Run, windows: WindowSeries) -> Finding | None:
-    """Names whoever grows fastest, unless /dev/shm reaches its own limit before the host does."""
-    growing = {holder.key: (holder, growth) for holder in _HOLDERS if (growth := _growth(windows, holder.key))}
+    """Names the holder that grows fastest, unless /dev/shm reaches its own limit before the host does."""
+    growing = {holder.key: (holder, growth) for holder in _HOLDERS if (growth := _host_growth(windows, holder.key))}
     if not growing:
         return None
-    # Only rank zero is watched. The other ranks on its machine run the same code, and /dev/shm covers them all.
+    # Only rank zero is measured, so the machine's other ranks are taken to grow alike. /dev/shm already covers them.
     ranks = max(1, min(len(run.description.devices), run.description.world_size or 1))
     rates = {key: growth.mib_per_step * (1 if key == keys.HOST_SHM else ranks) for key, (_, growth) in growing.items()}
     now = windows.all[-1].metrics
@@ -276,11 +175,12 @@ def _first_limit(run: Run, windows: WindowSeries) -> Finding | None:
             return replace(finding, advice=[*finding.advice, _ENLARGE_SHM])
     finding = _forecast(run, windows, *growing[max(rates, key=rates.__getitem__)], now[keys.HOST_LIMIT], steps_left)
     if ranks > 1:
-        return replace(finding, explanation=f"{finding.explanation} That is with the machine's {ranks} ranks alike.")
+        caveat = f"That assumes that the machine's {ranks} ranks grow alike."
+        return replace(finding, explanation=f"{finding.explanation} {caveat}")
     return finding
 
 
-def _growth(windows: WindowSeries, key: str) -> Growth | None:
+def _host_growth(windows: WindowSeries, key: str) -> Growth | None:
     levels = [MemoryLevel(window.step, window.metrics[key]) for window in windows.all if key in window.metrics]
     return find_growth(levels, HOST_GROWTH_MIB) if len(levels) > PARTS else None
 
@@ -288,7 +188,7 @@ def _growth(windows: WindowSeries, key: str) -> Growth | None:
 def _forecast(
     run: Run, windows: WindowSeries, holder: _Holder, growth: Growth, limit: float, steps_left: float
 ) -> Finding:
-    step, seconds_left = windows.all[-1].step, _seconds(run, windows, steps_left)
+    step, seconds_left = windows.all[-1].step, _seconds_for(run, windows, steps_left)
     lengths = steps_left / max(1, step - windows.all[0].step)
     return Finding(
         "critical" if lengths < CRITICAL_LENGTHS else "warning" if lengths < HOST_HARMLESS_LENGTHS else "info",
@@ -309,7 +209,7 @@ def _forecast(
     )
 
 
-def _seconds(run: Run, windows: WindowSeries, steps: float) -> float | None:
+def _seconds_for(run: Run, windows: WindowSeries, steps: float) -> float | None:
     if not any(window.batch_ms for window in windows.all):
         return None
     batches_per_step = run.description.accumulate_grad_batches if run.stage == "train" else 1
@@ -353,75 +253,50 @@ def _host_is_full(window: LoggedWindow) -> Finding:
     )
 
 
-RETRIES = 3
-RETRIES_A_STEP = 0.001
-UNUSABLE_SHARE = 0.2
-RESERVED_SHARE = 0.85
-
-
 def fragmentation(run: Run) -> Outcome:
-    if run.is_on_gpu is False:
-        return NOT_APPLICABLE
     windows = run.latest_attempt
-    reserved, peak = (
-        windows.last(run.own_card_key(keys.TORCH_RESERVED)),
-        windows.highest(run.own_card_key(keys.TORCH_PEAK)),
-    )
+    reserved = windows.last(run.own_card_key(keys.TORCH_RESERVED))
+    peak = windows.highest(run.own_card_key(keys.TORCH_PEAK))
     if reserved is None:
         return needs(GPU_STATS, run, keys.TORCH_RESERVED)
-    # The first window is left out: cuDNN's autotuner fills the card on purpose.
+    # Retries in the first window do not count, since cuDNN's autotuner fills the card on purpose.
     bursts = [rise for rise in rises(windows.values(run.own_card_key(keys.TORCH_RETRIES))) if rise > 0]
     retries, steps = sum(bursts), windows.all[-1].step - windows.all[0].step
     keeps_retrying = len(bursts) > 1 and retries >= max(RETRIES, RETRIES_A_STEP * steps)
-    # Without the allocator's mark, a step that nobody traced may have needed all that is reserved.
+    # A trace's peak cannot stand in for the allocator's, since an untraced step may have needed all that is reserved.
     capacity, unusable = run.capacity_mib, None if peak is None else max(0.0, reserved - peak)
     is_crowded = (
         capacity and unusable and reserved >= RESERVED_SHARE * capacity and unusable >= UNUSABLE_SHARE * capacity
     )
     if not (keeps_retrying or is_crowded):
         return None
-    retrying = (
-        f"It emptied its cache {units.counted(retries, 'time')} in {steps:,} steps, waiting for the GPU each time."
-    )
-    spare = units.memory(unusable or 0.0)
-    holding = f"It holds {units.memory(reserved)}, {spare} more than tensors ever needed at once."
+    sentences = []
+    if keeps_retrying:
+        times = units.counted(retries, "time")
+        sentences.append(f"It emptied its cache {times} in {steps:,} steps, waiting for the GPU each time.")
+    if is_crowded:
+        spare = units.memory(unusable or 0.0)
+        sentences.append(f"It holds {units.memory(reserved)}, {spare} more than tensors ever needed at once.")
     advice = ["If batch shapes vary, pad them to a few fixed sizes. If the card is simply full, lower batch_size."]
     if not run.description.expandable_segments:
         advice.insert(0, "Start the run with PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.")
     return Finding(
         "warning",
         "The allocator's memory is fragmented",
-        " ".join([retrying] * keeps_retrying + [holding] * bool(is_crowded)),
+        " ".join(sentences),
         {"retries": int(retries), "steps": steps, "reserved_mib": reserved, "unusable_mib": unusable},
         advice,
     )
 
 
-#: A trace shows less than the allocator sees, so the step must fit in this share of the available memory.
-HEADROOM_TARGET_SHARE = 0.97
-#: The advice is at least this many times the present batch size, and at most that many.
-HEADROOM_GROWTH, HEADROOM_MOST_GROWTH = 1.5, 16
-#: A larger batch is padded to a longer sample than any so far. Samples whose shapes vary get this much more room.
-UNSEEN_SHAPES = 2
-#: What is held between steps is growing if its floor has risen by this much.
-GROWTH_MIB = 16
-_NEXT_TRY = 0.97
-#: The allocator rounds sizes, so its peak may be this much above that of a trace of the same step.
-_SAME_PEAK = 1.01
-
-
 class _LargestSample(NamedTuple):
-    #: How many times the traced sample's memory is allowed for each one.
+    #: The memory to allow for each sample, as a multiple of what a traced sample took.
     scale: float
     shapes_vary: bool
 
 
-_STOPS_HERE = f"More may fit: this advice stops at {HEADROOM_MOST_GROWTH} times the batch size."
-_EXPANDABLE = "Near the limit, PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True keeps the allocator's gaps small."
-
-
 def memory_headroom(run: Run) -> Outcome:
-    if run.is_on_gpu is False or run.stage != "train" or run.oom_reports or _is_growing(run):
+    if run.stage != "train" or run.oom_reports or _is_growing(run):
         return NOT_APPLICABLE
     trace, capacity = run.trace, run.capacity_mib
     if trace is not None and capacity is None:
@@ -429,7 +304,7 @@ def memory_headroom(run: Run) -> Outcome:
     if trace is None or capacity is None:
         return needs(MEMORY_TRACER, run)
     loader_size = run.description.loader.batch_size
-    # The tracer takes a batch's first dimension, which is something else for graphs and for time-major sequences.
+    # The tracer takes a batch's first dimension for its size, which is wrong for graphs and time-major sequences.
     if not trace.batch_size or trace.batch_size > (loader_size or math.inf):
         return Unchecked("the traced batch's first dimension is not its size")
     step = ScalableStep(trace, autocasts=run.description.precision.endswith("mixed")) if trace.timeline else None
@@ -440,7 +315,10 @@ def memory_headroom(run: Run) -> Outcome:
     sample = _largest_sample(run, trace, step)
     per_sample = sample.scale / trace.batch_size
     size_cap, why_capped = min(
-        (HEADROOM_MOST_GROWTH * present, _STOPS_HERE),
+        (
+            HEADROOM_MOST_GROWTH * present,
+            f"More may fit: this advice stops at {HEADROOM_MOST_GROWTH} times the batch size.",
+        ),
         (run.description.loader.samples or math.inf, "That is all the samples that this rank has."),
     )
     room = HEADROOM_TARGET_SHARE * capacity
@@ -448,7 +326,7 @@ def memory_headroom(run: Run) -> Outcome:
     while size >= HEADROOM_GROWTH * present and not fits_safely(step.requests(size * per_sample), room * units.MIB):
         size = _round_batch_size(size * _NEXT_TRY)
     if size < HEADROOM_GROWTH * present:
-        return NOT_APPLICABLE  # A full card is not a check that passed.
+        return NOT_APPLICABLE  # None would list the rule among the faults that are absent, and headroom is no fault.
 
     fullest = step.fullest(size * per_sample)
     peak, per_sample_mib = fullest.peak_at(size * per_sample), fullest.growing_mib * per_sample
@@ -481,12 +359,14 @@ def _headroom_advice(run: Run, size: int, sample: _LargestSample, why_capped: st
     if why_capped:
         advice.append(why_capped)
     elif not description.expandable_segments:
-        advice.append(_EXPANDABLE)
+        advice.append(
+            "Near the limit, PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True keeps the allocator's gaps small."
+        )
     return [*advice, "Check the gain with `lightning-gpustats compare`: a GPU that is already busy gets little faster."]
 
 
 def _largest_sample(run: Run, trace: TracedStep, step: ScalableStep) -> _LargestSample:
-    """The traced batch need not be the largest. Later ones show in their shapes, and in the allocator's own peak."""
+    """The traced batch need not be the largest. Larger batches show in the recorded shapes and the allocator's peak."""
     highest = run.latest_attempt.highest(run.own_card_key(keys.TORCH_PEAK)) or 0.0
     measured = step.largest_scale(highest) if highest > _SAME_PEAK * trace.peak_mib else 1.0
     smallest, largest = run.description.sample_elements.fewest, run.description.sample_elements.most
@@ -503,16 +383,16 @@ def _varying_shapes(allowed_mib: float) -> str:
 
 
 def _is_growing(run: Run) -> bool:
-    """This needs less evidence than the leak rule, since wrong advice would end a run."""
+    """Whether memory between steps rises. Less evidence will do than for a leak, since wrong advice would end a run."""
     held = run.latest_attempt.values(run.own_card_key(keys.TORCH_ALLOCATED))
     held = held or [trace.start_mib for trace in run.traces if trace.start_mib is not None]
     part = max(1, len(held) // 4)
     latest, middle = held[-part:], held[(len(held) - 1) // 2 :][:part]
-    return bool(held) and min(latest) - min(middle) > GROWTH_MIB
+    return bool(held) and min(latest) - min(middle) > LEAK_MIB
 
 
 def _round_batch_size(size: float) -> int:
-    """Down to a multiple of a power of two, giving up at most a thirty-second."""
+    """Rounds down to a multiple of a power of two, by at most 1/32 of the size."""
     if size < 64:
         return max(0, int(size))
     unit = 2 ** (int(math.log2(size)) - 5)

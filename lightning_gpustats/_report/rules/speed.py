@@ -1,15 +1,4 @@
-"""`input-bound`: the device waits for batches to be loaded, or to be copied to it.
-
-`straggler`: one rank holds the others up.
-
-`slowdown`: batches take longer as the run goes on, for the same work.
-
-`padding`: much of each batch is padding, which costs as much as real tokens do.
-
-`slow-precision`: products miss the tensor cores.
-
-`low-mfu`: no fault was found, and yet most of the peak goes unused. It stands in for the all-clear.
-"""
+"""Rules on the speed of steps: slow input, a slow rank, a slowdown over time, padding, precision and low MFU."""
 
 import re
 import statistics
@@ -36,10 +25,28 @@ from lightning_gpustats._report.rules.finding import (
 from lightning_gpustats._report.rules.memory import host_memory
 
 INPUT_WAIT_SHARE = 0.15
-# Lightning's own work of fetching a batch is shorter than this.
+# Lightning's own work of fetching a batch takes less than this.
 INPUT_WAIT_MS = 2.0
+STRAGGLER_LAG_SHARE = 0.1
+STRAGGLER_LAG_MS = 2.0
+STRAGGLER_WINDOW_SHARE = 0.7
+STRAGGLER_FEWEST_WINDOWS = 3
+SLOWDOWN_RATIO = 1.25
+SLOWDOWN_MS = 2.0
+SLOWDOWN_LOST_S = 1.0
+PADDING_SHARE = 0.25
+FP32_SHARE = 0.25
+PRECISION_SPEEDUP = 1.1
+# The best published runs of large models reach about this.
+GOOD_MFU = 0.5
 
 _TRAINING, _DATA, _TRANSFER = (keys.BUCKET_KEYS[bucket] for bucket in ("training", "data", "transfer"))
+_PARTS_OF_A_BATCH = {
+    keys.INTER_STEP: "the time between steps",
+    keys.FORWARD: "forward",
+    keys.BACKWARD: "backward",
+    keys.OPTIMIZER: "the optimizer",
+}
 
 
 def input_bound(run: Run) -> Outcome:
@@ -53,12 +60,12 @@ def input_bound(run: Run) -> Outcome:
     if training_s := sum(gain[_TRAINING] for gain in gains):
         loading_ms, copying_ms = (step_ms * sum(gain[key] for gain in gains) / training_s for key in (_DATA, _TRANSFER))
         waits = [gain[_DATA] + gain[_TRANSFER] for gain in gains]
-    else:  # With no time budget, nothing tells the loader from the hooks and loggers that run between steps too.
+    else:  # Without a time budget, the hooks and loggers that run between steps count as loading too.
         loading_ms, copying_ms = outside_ms, 0.0
         waits = [window.batches * window.metrics.get(keys.INTER_STEP, 0) for window in windows.all]
     wait_ms = loading_ms + copying_ms
     share = wait_ms / (step_ms + max(wait_ms, outside_ms))
-    # One window holds nearly all the waiting where a job was suspended once.
+    # If one window holds nearly all the waiting, the job was probably suspended once, and the loader is not at fault.
     is_one_stall = len(waits) > 2 and max(waits) > 0.8 * sum(waits)
     if share < INPUT_WAIT_SHARE or wait_ms < INPUT_WAIT_MS or is_one_stall:
         return None
@@ -81,11 +88,11 @@ def input_bound(run: Run) -> Outcome:
 
 
 def _budget_gains(run: Run) -> list[dict[str, float]]:
-    """The seconds that each settled window added to three buckets. The logged figures are running totals."""
+    """The seconds of training, loading and copying in each window after warm-up, from the logged running totals."""
     settled = set(map(id, run.settled.all))
     before = dict.fromkeys((_TRAINING, _DATA, _TRANSFER), 0.0)
     gains = []
-    # The last row of a run that was cut short may hold a wait that never ended, which says nothing of the others.
+    # The last row of a run that was cut short may hold a wait that never ended, unlike any ordinary batch.
     for window in run.windows.all[: -1 if run.ending.status in ("failed", "interrupted") else None]:
         if before.keys() <= window.metrics.keys():
             totals = {key: window.metrics[key] for key in before}
@@ -132,7 +139,7 @@ def _loader_advice(run: Run) -> list[str]:
     elif workers:
         keep = "" if run.description.loader.persistent_workers else ", with persistent_workers=True"
         first = f"Raise the DataLoader's num_workers from {workers} while cores are free{keep}."
-    elif run.description.loop != "trainer":  # Its loader is not seen, and may have workers already.
+    elif run.description.loop != "trainer":  # We do not see such a loop's loader, which may have workers already.
         first = "Give the DataLoader more num_workers while cores are free, with persistent_workers=True."
     else:
         now = " It has num_workers=0 now." if workers == 0 else ""
@@ -142,12 +149,6 @@ def _loader_advice(run: Run) -> list[str]:
         *_pinning_advice(run),
         f"Decode and tokenise once, {run.description.wording.prepare_data}.",
     ]
-
-
-STRAGGLER_LAG_SHARE = 0.1
-STRAGGLER_LAG_MS = 2.0
-STRAGGLER_WINDOW_SHARE = 0.7
-STRAGGLER_FEWEST_WINDOWS = 3
 
 
 def straggler(run: Run) -> Outcome:
@@ -187,7 +188,7 @@ def _straggler_advice(run: Run, rank: int, rows: WindowSeries, lag_ms: float) ->
         return longest - shortest >= lag_ms / 2
 
     check_card = f"check rank {rank}'s card for throttling and other processes"
-    if holds_the_lag(keys.OPTIMIZER):  # This comes first, since the others then spend as long between batches.
+    if holds_the_lag(keys.OPTIMIZER):  # Checked first, since the other ranks wait out such a lag between batches.
         advice = [f"The lag is in the optimizer: look for work that only rank {rank} does there, and {check_card}."]
     elif holds_the_lag(keys.INTER_STEP):
         advice = [f"The lag is in waiting for data: check rank {rank}'s disk, CPU share and DataLoader workers."]
@@ -199,30 +200,13 @@ def _straggler_advice(run: Run, rank: int, rows: WindowSeries, lag_ms: float) ->
     return advice
 
 
-SLOWDOWN_RATIO = 1.25
-SLOWDOWN_MS = 2.0
-SLOWDOWN_LOST_S = 1.0
-# The start and the end are each a quarter of the run, and at least two windows, since one may be a hiccup.
-_FEWEST_WINDOWS = 2
-
-_PARTS = {
-    keys.INTER_STEP: "the time between steps",
-    keys.FORWARD: "forward",
-    keys.BACKWARD: "backward",
-    keys.OPTIMIZER: "the optimizer",
-}
-_KEPT_HISTORY = (
-    "Look for something that grows with each step and is used in the next: a list, a cache, a metric that is never "
-    "reset, or a loss or hidden state kept without .detach()."
-)
-
-
 def slowdown(run: Run) -> Outcome:
     if not any(window.batch_ms for window in run.windows.all):
         return needs(GPU_STATS, run, keys.INTRA_STEP)
     latest = set(map(id, run.latest_attempt.all))  # A resume may be on other hardware, or with other settings.
     windows = [window for window in run.settled.all if id(window) in latest and window.batch_ms]
-    size = max(_FEWEST_WINDOWS, len(windows) // 4)
+    # The start and the end are each a quarter of the run, and at least two windows, since one may be a hiccup.
+    size = max(2, len(windows) // 4)
     start, end = WindowSeries(windows[:size]), WindowSeries(windows[-size:])
     if len(windows) < 2 * size or start.batches + end.batches < 2 * FEWEST_BATCHES:
         return TOO_SHORT
@@ -231,14 +215,16 @@ def slowdown(run: Run) -> Outcome:
     start_ms, end_ms = (sorted(window.batch_ms or 0.0 for window in part.all) for part in (start, end))
     before_ms, after_ms = statistics.median_high(start_ms), statistics.median_low(end_ms)
     expected_ms = before_ms * growth
-    # The middle halves of the two must not overlap, or the difference could be noise.
+    # The middle halves of the start's times and the end's must not overlap, or the difference could be noise.
     is_clear = end_ms[size // 4] > growth * start_ms[-1 - size // 4]
     if not is_clear or after_ms < max(SLOWDOWN_RATIO * expected_ms, expected_ms + SLOWDOWN_MS):
         return None
     lost_s = sum(window.batches * _excess_ms(window, before_ms, usual_work) for window in windows) / 1e3
     if lost_s / run.log.share_read < SLOWDOWN_LOST_S:
         return None
-    rises = {key: (end.per_batch(key) or 0.0) - (start.per_batch(key) or 0.0) for key in _PARTS if key in run.keys}
+    rises = {
+        key: (end.per_batch(key) or 0.0) - (start.per_batch(key) or 0.0) for key in _PARTS_OF_A_BATCH if key in run.keys
+    }
     part = next((key for key, rise in rises.items() if rise > (after_ms - before_ms) / 2), None)
     return Finding(
         "warning",
@@ -246,8 +232,8 @@ def slowdown(run: Run) -> Outcome:
         f"A batch took {units.duration(before_ms)} up to step {start.all[-1].step:,}, and {units.duration(after_ms)} "
         f"by step {end.all[-1].step:,}."
         + (f" Its work grew by only {units.percent(growth - 1)}." if growth > 1.02 else "")
-        + (f" Most of the rise is in {_PARTS[part]}." if part else ""),
-        {"first_ms": before_ms, "last_ms": after_ms, "part": _PARTS[part] if part else None},
+        + (f" Most of the rise is in {_PARTS_OF_A_BATCH[part]}." if part else ""),
+        {"first_ms": before_ms, "last_ms": after_ms, "part": _PARTS_OF_A_BATCH[part] if part else None},
         _slowdown_advice(run, start, end, part),
         Loss(lost_s / run.log.share_read, speedup_without(lost_s / WindowSeries(windows).seconds)),
     )
@@ -274,14 +260,14 @@ def _slowdown_advice(run: Run, start: WindowSeries, end: WindowSeries, part: str
     elif first_mhz and last_mhz and first_mhz > 1.1 * last_mhz:
         return [f"The card's clock fell from {first_mhz:,.0f} to {last_mhz:,.0f} MHz: check its cooling and power cap."]
     else:
-        advice = [_KEPT_HISTORY]
+        advice = [
+            "Look for something that grows with each step and is used in the next: a list, a cache, a metric that is "
+            "never reset, or a loss or hidden state kept without .detach()."
+        ]
     advice.append("Check whether another job has begun to use the machine.")
     if keys.FLOPS_PER_BATCH not in run.keys:
         advice.append("If later batches hold more work, this is no fault. With MFUMonitor() the report can tell.")
     return advice
-
-
-PADDING_SHARE = 0.25
 
 
 def padding(run: Run) -> Outcome:
@@ -322,41 +308,25 @@ def _fixed_length(windows: WindowSeries) -> float | None:
 
 
 def _model_share(windows: WindowSeries) -> float:
-    """The share of a batch's time that shrinks with its tokens: neither the wait for it nor the optimizer does."""
+    """The share of a batch's time that shrinks with its tokens, which is that of forward and backward."""
     forward, backward = windows.per_batch(keys.FORWARD), windows.per_batch(keys.BACKWARD)
     if forward is None or backward is None or not windows.seconds:
         return 1.0
     return min(1.0, (forward + backward) / 1e3 * windows.batches / windows.seconds)
 
 
-FP32_SHARE = 0.25
-PRECISION_SPEEDUP = 1.1
-
-
 def slow_precision(run: Run) -> Outcome:
-    if run.is_on_gpu is False:
-        return NOT_APPLICABLE
     description = run.description
     device = description.device(run.cards[0]) if run.cards else None
     if device is None or device.compute_capability is None:
         if description.exists:
             return Unchecked("run.json does not give the card's compute capability")
         return NEEDS_RUN_FILES
+    major = device.compute_capability[0]
     # The GTX 16 series and the smallest Quadros have Turing's compute capability without its tensor cores.
-    lacks_cores = re.search(r"\b(GTX|MX\d+|T\d{3,4})\b", device.name)
-    if device.compute_capability[0] < 7 or (device.compute_capability[0] == 7 and lacks_cores):
+    if major < 7 or (major == 7 and re.search(r"\b(GTX|MX\d+|T\d{3,4})\b", device.name)):
         return None
-    advice = [f"Use {description.wording.float16}."]
-    if device.compute_capability[0] >= 8:
-        advice = [
-            f"Use {description.wording.bfloat16}.",
-            'To keep float32 tensors, call torch.set_float32_matmul_precision("high") before training.',
-        ]
-    if "16" in description.precision:
-        advice[0] = (
-            f"The precision is {description.precision} already: look for .float() calls and for code that turns "
-            "autocast off."
-        )
+    advice = _precision_advice(run, has_tf32=major >= 8)
     if not description.flops.share_by_dtype:
         if not description.precision.startswith("32") or description.tf32.matmul is not False:
             return None
@@ -393,8 +363,22 @@ def slow_precision(run: Run) -> Outcome:
     )
 
 
+def _precision_advice(run: Run, *, has_tf32: bool) -> list[str]:
+    """The cards that have TF32 also have bfloat16."""
+    precision, wording = run.description.precision, run.description.wording
+    if "16" in precision:
+        advice = [
+            f"The precision is {precision} already: look for .float() calls and for code that turns autocast off."
+        ]
+    else:
+        advice = [f"Use {wording.bfloat16 if has_tf32 else wording.float16}."]
+    if has_tf32:
+        advice.append('To keep float32 tensors, call torch.set_float32_matmul_precision("high") before training.')
+    return advice
+
+
 def _share_saved_by_tensor_cores(run: Run) -> float | None:
-    """As if the card spent all its busy time on products, each at its dtype's rated speed."""
+    """An upper bound, which assumes that the card spends all its busy time on matmuls at their dtypes' rated speeds."""
     shares, rates = run.description.flops.share_by_dtype, run.description.flops.rated_tflops
     best = max(rates.get(dtype, 0.0) for dtype in ("tf32", "fp16", "bf16"))
     if not best or not rates.get("fp32") or not shares.get("fp32"):
@@ -405,11 +389,8 @@ def _share_saved_by_tensor_cores(run: Run) -> float | None:
     return saved * (weighted_mean(busy) or 0.0) if busy else saved
 
 
-#: The best published runs of large models reach about this.
-GOOD_MFU = 0.5
-
-
 def low_mfu(run: Run) -> Outcome:
+    """Takes the place of the all-clear where no other rule finds a fault, and yet most of the peak goes unused."""
     mfu = run.settled.over_time(keys.MFU)
     if mfu is None or run.settled.batches < FEWEST_BATCHES:
         return NOT_APPLICABLE  # The report's notes say what is missing.
@@ -418,7 +399,7 @@ def low_mfu(run: Run) -> Outcome:
     title = f"MFU is only {units.percent(mfu)}"
     waterfall = waterfall_of(run)
     if waterfall is not None and waterfall.rest.name == "mfu":
-        return _explained(run, title, mfu, waterfall)
+        return _low_mfu_from_trace(run, title, mfu, waterfall)
     advice = f"Add {TIME_TRACER}(), or use `lightning-gpustats run --trace-time`, to see which modules take the time."
     if TIME_TRACER in run.callbacks:
         advice = f"{TIME_TRACER} could show why, but {why_no_trace(run)}."
@@ -426,12 +407,11 @@ def low_mfu(run: Run) -> Outcome:
     return Finding("info", title, explanation, {"mfu": mfu}, [advice])
 
 
-def _explained(run: Run, title: str, mfu: float, waterfall: Waterfall) -> Finding:
+def _low_mfu_from_trace(run: Run, title: str, mfu: float, waterfall: Waterfall) -> Finding:
     largest = max(waterfall.parts.values(), key=lambda part: part.ms)
     places = ", ".join(f"{name} ({units.percent(ms / waterfall.batch_ms)})" for name, ms in largest.modules)
     advice = [
-        f"In {row.module}, pad {', '.join(map(str, row.misaligned or ()))} to a multiple of 64, "
-        "for the tensor cores' sake."
+        f"In {row.module}, pad {', '.join(map(str, row.misaligned or ()))} to a multiple of 64 for the tensor cores."
         for row in waterfall.profile.misaligned
     ]
     return Finding(
@@ -445,12 +425,12 @@ def _explained(run: Run, title: str, mfu: float, waterfall: Waterfall) -> Findin
             "share": largest.share,
             "module": largest.modules[0][0] if largest.modules else None,
         },
-        [*list(dict.fromkeys(advice))[:2], *_advice_for(largest.name, run)],
+        [*list(dict.fromkeys(advice))[:2], *_low_mfu_advice(largest.name, run)],
     )
 
 
-def _advice_for(part: str, run: Run) -> list[str]:
-    """What is already on, or would not fit, is left out."""
+def _low_mfu_advice(part: str, run: Run) -> list[str]:
+    """For one part of the waterfall. Advice is left out if the run already follows it, or if it would not fit."""
     larger = "" if run.is_card_full else "Give each operator more work with a larger batch_size."
     compiling = "" if run.is_compiled else "Fuse small operators with torch.compile(model)."
     fusing = "" if run.description.fused_optimizer else "Use an optimizer with fused=True."

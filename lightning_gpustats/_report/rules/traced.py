@@ -1,11 +1,11 @@
-"""`pageable-copy`, `exposed-communication`, `unfused-kernels` and `slow-attention`: what only a trace can show."""
+"""Rules on what only a profiler's trace can show: pageable copies, exposed communication and unfused kernels."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 from lightning_gpustats._format import units
 from lightning_gpustats._format.profile import BETWEEN_STEPS, OPTIMIZER, OUTSIDE_MODULES
-from lightning_gpustats._format.schema import Cause, Causes
+from lightning_gpustats._format.schema import Cause
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.read.waterfall import Waterfall, waterfall_of
 from lightning_gpustats._report.rules.finding import (
@@ -18,7 +18,7 @@ from lightning_gpustats._report.rules.finding import (
     Unchecked,
 )
 
-# Each is the share of a batch that the fix could take away.
+# A cause is reported if its fix could save this share of a batch.
 PAGEABLE_SHARE = 0.05
 COMMUNICATION_SHARE = 0.10
 UNFUSED_SHARE = 0.15
@@ -28,11 +28,11 @@ _MOST_PLACES = 3
 
 
 class _CauseInTrace(NamedTuple):
-    """Every place where a trace shows one cause of slowness. Its figures are for one ordinary batch."""
+    """Every place where a trace shows one cause of slowness. The times are scaled to one ordinary batch."""
 
     run: Run
     waterfall: Waterfall
-    #: The worst first.
+    #: The worst place is first.
     causes: list[Cause]
 
     def per_batch(self, figure: Callable[[Cause], float]) -> float:
@@ -50,12 +50,21 @@ class _CauseInTrace(NamedTuple):
     def share(self) -> float:
         return self.avoidable_ms / self.waterfall.batch_ms
 
+    @property
+    def notable(self) -> list[Cause]:
+        return [cause for cause in self.causes if cause.avoidable_ms >= 0.1 * self.causes[0].avoidable_ms]
+
+    @property
+    def each_batch(self) -> str:
+        """As in "of each 20 ms batch"."""
+        length = units.duration(self.waterfall.batch_ms)
+        return f"each {length} batch" if self.waterfall.profile.steps else f"the trace's {length}"
+
     def places(self, describe: Callable[[Cause], str]) -> str:
         """The worst places, with the avoidable time of each."""
         return ", ".join(
             f"{describe(cause)} ({units.duration(self.waterfall.ms_per_batch(cause.avoidable_ms))})"
-            for cause in self.causes[:_MOST_PLACES]
-            if cause.avoidable_ms >= 0.1 * self.causes[0].avoidable_ms
+            for cause in self.notable[:_MOST_PLACES]
         )
 
     def finding(self, title: str, explanation: str, advice: list[str], **evidence: float | str) -> Finding:
@@ -67,41 +76,29 @@ class _CauseInTrace(NamedTuple):
 
 
 def traced_seconds(run: Run, waterfall: Waterfall) -> float:
-    """What all the run's batches took. Unlike `Run.batch_seconds`, it is known where only the tracer timed them."""
+    """The time that all the run's batches took. Unlike `Run.batch_seconds`, it needs no rows of GPUStatsMonitor."""
     batches = run.windows.batches / run.log.share_read or waterfall.profile.steps or 1
     return batches * waterfall.batch_ms / 1e3
-
-
-def _each_batch(waterfall: Waterfall) -> str:
-    """As in "of each 20 ms batch"."""
-    length = units.duration(waterfall.batch_ms)
-    return f"each {length} batch" if waterfall.profile.steps else f"the trace's {length}"
 
 
 def where(module: str) -> str:
     return module.strip("()") if module in (BETWEEN_STEPS, OUTSIDE_MODULES) else f"in {module}"
 
 
-def _judge(
-    run: Run, pick: Callable[[Causes], list[Cause]], least_share: float, describe: Callable[[_CauseInTrace], Finding]
-) -> Outcome:
-    if (waterfall := waterfall_of(run)) is None:
-        if TIME_TRACER in run.description.callbacks:
-            return Unchecked(run.description.time_tracer.problem or f"{TIME_TRACER} has stored no trace")
-        if TIME_TRACER in run.callbacks:
-            return NEEDS_RUN_FILES
-        return NOT_APPLICABLE  # Tracing is opt-in, and `low-mfu` and `host-bound` say when it would help.
-    found = _CauseInTrace(run, waterfall, pick(waterfall.profile.causes))
-    return describe(found) if found.share >= least_share else None
+def _without_trace(run: Run) -> Outcome:
+    if TIME_TRACER in run.description.callbacks:
+        return Unchecked(run.description.time_tracer.problem or f"{TIME_TRACER} has stored no trace")
+    if TIME_TRACER in run.callbacks:
+        return NEEDS_RUN_FILES
+    return NOT_APPLICABLE  # Tracing is opt-in, and `low-mfu` and `host-bound` say when it would help.
 
 
 def pageable_copy(run: Run) -> Outcome:
-    if run.is_on_gpu is False:
-        return NOT_APPLICABLE
-    return _judge(run, lambda causes: causes.pageable_copies, PAGEABLE_SHARE, _pageable_copy)
-
-
-def _pageable_copy(found: _CauseInTrace) -> Finding:
+    if (waterfall := waterfall_of(run)) is None:
+        return _without_trace(run)
+    found = _CauseInTrace(run, waterfall, waterfall.profile.causes.pageable_copies)
+    if found.share < PAGEABLE_SHARE:
+        return None
     size, worst = found.per_batch(lambda cause: cause.bytes), found.causes[0]
     if worst.what != "to the GPU":
         advice = ["Keep the results on the GPU, or copy them into a pinned buffer with non_blocking=True."]
@@ -110,14 +107,14 @@ def _pageable_copy(found: _CauseInTrace) -> Finding:
             "Keep a constant tensor on the GPU with register_buffer(), or make it there.",
             "For data, use DataLoader(pin_memory=True) and copy with non_blocking=True.",
         ]
-    elif found.run.description.loader.pin_memory:
+    elif run.description.loader.pin_memory:
         advice = ["The loader has pin_memory=True, but pins a batch of your own class only if it has pin_memory()."]
     else:
         advice = ["Use DataLoader(pin_memory=True), and copy with non_blocking=True."]
     advice.append("A pinned copy is faster, and on a second stream it hides behind the step. So does sending less.")
     return found.finding(
         "Copies use pageable memory",
-        f"The GPU spends {units.duration(found.avoidable_ms)} of {_each_batch(found.waterfall)} on copying "
+        f"The GPU spends {units.duration(found.avoidable_ms)} of {found.each_batch} on copying "
         f"{units.size(size)} that is not pinned: {found.places(lambda cause: f'{cause.what} {where(cause.module)}')}.",
         advice,
         bytes=size,
@@ -127,29 +124,30 @@ def _pageable_copy(found: _CauseInTrace) -> Finding:
 def exposed_communication(run: Run) -> Outcome:
     if run.description.world_size == 1:
         return NOT_APPLICABLE
-    return _judge(run, lambda causes: causes.communication, COMMUNICATION_SHARE, _exposed_communication)
-
-
-def _exposed_communication(found: _CauseInTrace) -> Finding:
+    if (waterfall := waterfall_of(run)) is None:
+        return _without_trace(run)
+    found = _CauseInTrace(run, waterfall, waterfall.profile.causes.communication)
+    if found.share < COMMUNICATION_SHARE:
+        return None
     collective = found.causes[0].what
     plain = collective.lower().replace("_", "")
     advice = []
-    if collective.startswith("gloo:") and found.waterfall.profile.is_on_gpu:
+    if collective.startswith("gloo:") and waterfall.profile.is_on_gpu:
         advice.append("Use the NCCL backend: gloo sends everything through the host.")
     if "allreduce" in plain:
         advice += [
-            f"Exchange gradients less often: {found.run.description.wording.accumulate_more}.",
+            f"Exchange gradients less often: {run.description.wording.accumulate_more}.",
             "For DDP, halve the traffic with bf16_compress_hook, or lower bucket_cap_mb.",
         ]
     elif "allgather" in plain or "reducescatter" in plain:
         advice.append("For FSDP, wrap each block by itself so that the next is prefetched, and shard within a node.")
     else:
         advice.append("Start it early with async_op=True, and wait only where its result is needed.")
-    if not found.run.log.ranks:
+    if not run.log.ranks:
         advice.append("A collective also waits for the slowest rank: GPUStatsMonitor(all_ranks=True) would name one.")
     return found.finding(
         "Communication is not hidden behind compute",
-        f"For {units.duration(found.avoidable_ms)} of {_each_batch(found.waterfall)} a collective runs and nothing is "
+        f"For {units.duration(found.avoidable_ms)} of {found.each_batch} a collective runs and nothing is "
         f"computed: {found.places(_collective)}.",
         advice,
         collective=collective,
@@ -161,35 +159,34 @@ def _collective(cause: Cause) -> str:
 
 
 def unfused_kernels(run: Run) -> Outcome:
-    if run.is_on_gpu is False:
-        return NOT_APPLICABLE
-    return _judge(run, lambda causes: causes.unfused_kernels, UNFUSED_SHARE, _unfused_kernels)
-
-
-def _unfused_kernels(found: _CauseInTrace) -> Finding:
+    if (waterfall := waterfall_of(run)) is None:
+        return _without_trace(run)
+    found = _CauseInTrace(run, waterfall, waterfall.profile.causes.unfused_kernels)
+    if found.share < UNFUSED_SHARE:
+        return None
     kernels = found.per_batch(lambda cause: cause.count)
-    notable = [cause for cause in found.causes if cause.avoidable_ms >= 0.1 * found.causes[0].avoidable_ms]
     compiling = "Fuse them with torch.compile(model), or with module.compile() on the modules named."
-    if found.run.is_compiled:
+    if run.is_compiled:
         compiling = "These run outside the compiled code: compile them too. TORCH_LOGS=graph_breaks lists the breaks."
     fusing = "Give the optimizer fused=True, as in torch.optim.AdamW(parameters, fused=True)."
-    if found.run.description.fused_optimizer:
+    if run.description.fused_optimizer:
         fusing = "The optimizer is fused, so look at what runs beside it, such as clipping or an average of weights."
     return found.finding(
         "Small kernels are not fused",
         f"{units.count(kernels)} elementwise, reduction and normalisation kernels take {units.duration(found.ms)} of "
-        f"{_each_batch(found.waterfall)}. Merging neighbours could save {units.duration(found.avoidable_ms)}: "
+        f"{found.each_batch}. Merging neighbours could save {units.duration(found.avoidable_ms)}: "
         f"{found.places(lambda cause: cause.module)}.",
-        list(dict.fromkeys(fusing if cause.module == OPTIMIZER else compiling for cause in notable)),
+        list(dict.fromkeys(fusing if cause.module == OPTIMIZER else compiling for cause in found.notable)),
         kernels=kernels,
     )
 
 
 def slow_attention(run: Run) -> Outcome:
-    return _judge(run, lambda causes: causes.unfused_attention, ATTENTION_SHARE, _slow_attention)
-
-
-def _slow_attention(found: _CauseInTrace) -> Finding:
+    if (waterfall := waterfall_of(run)) is None:
+        return _without_trace(run)
+    found = _CauseInTrace(run, waterfall, waterfall.profile.causes.unfused_attention)
+    if found.share < ATTENTION_SHARE:
+        return None
     if found.causes[0].what == "fallback":
         advice = [
             "scaled_dot_product_attention fell back on its math kernels. It says why inside "
@@ -202,8 +199,8 @@ def _slow_attention(found: _CauseInTrace) -> Finding:
         ]
     return found.finding(
         "Attention runs unfused",
-        f"As separate products, masks and a softmax it takes {units.duration(found.ms)} of "
-        f"{_each_batch(found.waterfall)}. A fused kernel could save the {units.duration(found.avoidable_ms)} between "
-        f"the products: {found.places(lambda cause: cause.module)}.",
+        f"As separate matmuls, masks and a softmax it takes {units.duration(found.ms)} of "
+        f"{found.each_batch}. A fused kernel could save the {units.duration(found.avoidable_ms)} between "
+        f"the matmuls: {found.places(lambda cause: cause.module)}.",
         advice,
     )

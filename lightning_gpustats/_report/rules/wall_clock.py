@@ -1,4 +1,4 @@
-"""`slow-checkpoints`, `slow-evaluation`, `slow-hook` and `recompilation`: time that goes to other work than steps."""
+"""Rules on the time budget: wall-clock time that goes to other work than training steps."""
 
 import functools
 from collections.abc import Callable
@@ -7,10 +7,18 @@ from lightning_gpustats._format import units
 from lightning_gpustats._format.schema import HookTime
 from lightning_gpustats._report.read.description import StoredBudget
 from lightning_gpustats._report.read.run import Run
-from lightning_gpustats._report.rules.finding import NEEDS_RUN_FILES, NOT_APPLICABLE, Finding, Loss, Outcome, Unchecked
+from lightning_gpustats._report.rules.finding import (
+    NEEDS_RUN_FILES,
+    NOT_APPLICABLE,
+    Finding,
+    Loss,
+    Outcome,
+    Unchecked,
+    speedup_without,
+)
 
 CHECKPOINT_SHARE = 0.10
-# Validation is work that the user asked for, so it may take more.
+# Validation is work that the user asked for, so it may take a larger share.
 EVALUATION_SHARE = 0.25
 HOOK_SHARE = 0.10
 # Lightning's own progress bar and loggers take less than this for each batch.
@@ -18,7 +26,7 @@ HOOK_MS_A_BATCH = 2.0
 RECOMPILATION_SHARE = 0.05
 # A healthy function is compiled again for changing shapes, for validation, for both, and for a batch of one.
 FEWEST_RECOMPILATIONS = 5
-# In a run of a few seconds, a large share can still be too little to act on.
+# In a run of a few seconds, even a large share is too little time to act on.
 SHORTEST_LOSS_S = 0.5
 
 _LOGGING = "logging"
@@ -26,6 +34,8 @@ _HOOKS_NAMED = 3
 
 
 def _on_the_budget(rule: Callable[[Run, StoredBudget], Outcome]) -> Callable[[Run], Outcome]:
+    """Gives the rule the run's time budget, and skips it for a run that has none."""
+
     @functools.wraps(rule)
     def checked(run: Run) -> Outcome:
         if run.stage != "train" or run.failed_at_once:
@@ -52,8 +62,9 @@ def _finding(
     budget: StoredBudget,
     **evidence: float | str | None,
 ) -> Finding:
-    evidence = {"seconds": seconds, "share": seconds / (budget.running_s or seconds), **evidence}
-    return Finding("warning", title, explanation, evidence, advice, Loss.of_wall_clock(seconds, budget.running_s))
+    share = seconds / (budget.running_s or seconds)
+    evidence = {"seconds": seconds, "share": share, **evidence}
+    return Finding("warning", title, explanation, evidence, advice, Loss(seconds, speedup_without(share)))
 
 
 @_on_the_budget
@@ -89,7 +100,7 @@ def slow_hook(run: Run, budget: StoredBudget) -> Outcome:
     batches = budget.batches or run.windows.batches
     if not _matters(seconds, budget, HOOK_SHARE) or 1e3 * seconds < HOOK_MS_A_BATCH * batches:
         return None
-    # A CSV file has the bucket, but not the names.
+    # A CSV file has the total time in hooks, but not their names.
     parts = [*(budget.hooks or [HookTime("", in_hooks)]), HookTime(_LOGGING, in_logging)]
     slowest, *others = sorted(parts, key=lambda part: -part.seconds)[:_HOOKS_NAMED]
     named = [slowest, *(part for part in others if part.seconds >= seconds / 10)]
