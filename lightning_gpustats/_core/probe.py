@@ -77,8 +77,9 @@ class Window:
     time: float = 0.0
     #: Complete only once `Probe.window_timed` is called.
     times: WindowTimes = field(default_factory=WindowTimes)
-    #: Totals of this process for the row in metrics.jsonl, such as "samples".
-    totals: dict[str, float] = field(default_factory=dict)
+    #: This process's totals, for the row in metrics.jsonl.
+    samples: float | None = None
+    tokens: float | None = None
     #: The row is held back until each of these returns True, such as when a copy from the device has arrived.
     awaited: list[Callable[[], bool]] = field(default_factory=list)
     #: A probe keeps here, with itself as the key, what it needs to carry from `window_closed` to `window_timed`.

@@ -101,8 +101,8 @@ class Writer:
                 step=window.step,
                 batches=window.batches,
                 steady_batches=window.steady_batches,
-                samples=window.totals.get("samples"),
-                tokens=window.totals.get("tokens"),
+                samples=window.samples,
+                tokens=window.tokens,
                 metrics={key: value for metrics in window.metrics.values() for key, value in metrics.items()},
             )
         )

@@ -70,9 +70,9 @@ class FitProbe(EvaluationProbe):
             period = window.carried[self] = self._batches.close_window()
             window.awaited.append(period.padding.is_complete)
             if period.every.samples is not None:
-                window.totals["samples"] = period.every.samples
+                window.samples = period.every.samples
             if period.every.tokens is not None:
-                window.totals["tokens"] = period.every.tokens
+                window.tokens = period.every.tokens
 
     def window_timed(self, window: Window) -> Metrics | None:
         if window.stage != "train":

@@ -100,8 +100,6 @@ FLOPS_TOLERANCE = 0.02
 
 _key = partial(declare, "MemoryTracerCallback")
 MEMORY_PEAK = _key("memory/peak_mib")
-MODEL_DATA = _key("memory/model_data_mib")
-NON_MODEL_DATA = _key("memory/non_model_data_mib")
 PARAMETERS = _key("memory/parameters_mib")
 GRADIENTS = _key("memory/gradients_mib")
 OPTIMIZER_STATE = _key("memory/optimizer_mib")

@@ -3,10 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
-
-from lightning_gpustats._format.runfiles import parse_record
+from collections.abc import Iterable, Sequence
 
 #: A block that is several kinds at once counts as the first of them.
 MEMORY_KINDS = ("parameters", "buffers", "gradients", "optimizer", "activations", "temporary")
@@ -30,9 +27,3 @@ def uses_expandable_segments() -> bool:
 def sample_elements(shapes: Iterable[Sequence[float]]) -> float:
     """The size of one sample of a batch with these shapes. A short last batch has the same as the others."""
     return sum(math.prod(shape[1:]) for shape in shapes if len(shape) > 1)
-
-
-def traces_newest_first(lines: Sequence[bytes], path: object) -> Iterator[dict[str, Any]]:
-    """The traces among the lines of a `memory-rank{r}.jsonl`. The half line that a killed run leaves is passed over."""
-    records = (parse_record(line, path) for line in reversed(lines))
-    return (record for record in records if record and ("events" in record or "peak_bytes" in record))

@@ -1,20 +1,21 @@
-"""The versioned files under `<log_dir>/gpustats/`: their names, and a writer that cannot fail a run."""
+"""The files under `<log_dir>/gpustats/`: their names, and a way to write them that cannot fail a run.
+
+A "store" is any file system of fsspec's but the local one, such as S3.
+"""
 
 import contextlib
-import copy
 import itertools
-import json
 import os
 import posixpath
 import re
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, cast
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from msgspec import Struct
 
 from lightning_gpustats._format import codec
-from lightning_gpustats._format.codec import FORMAT_VERSION, NewerFormatError, RecordT
+from lightning_gpustats._format.codec import RecordT
 from lightning_gpustats._format.schema import Heartbeat
 from lightning_gpustats._log import warn_once
 
@@ -48,64 +49,41 @@ _PART_BYTES = 2**20
 _MOST_UNSENT_BYTES = 16 * 2**20
 
 
-def parse_record(content: bytes, path: object) -> dict[str, Any] | None:
-    """A JSON file of ours, or one line of a JSON Lines file. None if it is damaged or not ours."""
-    try:
-        record = json.loads(content)
-    except (ValueError, RecursionError):
-        return None
-    version = record.get("format_version") if isinstance(record, dict) else None
-    if isinstance(version, bool) or not isinstance(version, int | float) or not 0 < version < 1e30:
-        return None
-    if version > FORMAT_VERSION:
-        raise NewerFormatError(
-            f"{path} has format version {version:g}, and this release reads up to {FORMAT_VERSION}. "
-            "Read it with the release that wrote it, or a later one."
-        )
-    return cast("dict[str, Any]", record)
-
-
 def metrics_file(part: int) -> str:
     return MORE_METRICS.format(part=part) if part else METRICS
 
 
 def inode_of(folder: str | os.PathLike[str]) -> str:
-    """What tells a folder from its copy, even where machines or containers mount it at different paths."""
+    """The inode tells a folder from its copy, even where machines or containers mount it at different paths."""
     return str(os.stat(folder).st_ino)
 
 
 class RunFolder:
     """One run's files, on any fsspec file system. No file stays open, and a failure to write is one warning."""
 
-    def __init__(self, log_dir: str) -> None:
+    def __init__(self, log_dir: str, found: tuple[Any, str] | None = None) -> None:
+        """`found` is the file system of `log_dir` and its path there, if the caller knows them."""
         from fsspec.core import url_to_fs  # The report imports this module for its names alone, and must start fast.
 
-        self._fs, path = url_to_fs(log_dir)
+        self._fs, path = found or url_to_fs(log_dir)
         protocols = self._fs.protocol
         self.is_local: bool = "file" in ([protocols] if isinstance(protocols, str) else protocols)
-        self._point_at(log_dir, path)
-
-    def _point_at(self, log_dir: str, path: str) -> None:
         self.log_dir = log_dir
-        #: `log_dir` as an absolute path on its file system, with neither protocol nor password.
-        self.path = path.rstrip("/") or path
-        self._root = posixpath.join(self.path, FOLDER)
+        #: `log_dir` and its `gpustats/` as absolute paths on their file system, with neither protocol nor password.
+        self.path: str = path.rstrip("/") or path
+        self.root = posixpath.join(self.path, FOLDER)
+        #: The files that are known to end with a whole line.
         self._appended_to: set[str] = set()
         self._unsent: dict[str, bytes] = {}
         self._metrics_part: int | None = None
 
-    def _other(self, log_dir: str, path: str) -> "RunFolder":
-        other = copy.copy(self)
-        other._point_at(log_dir, path)
-        return other
-
     def at(self, path: str) -> "RunFolder":
         """The folder with this `path` on the same file system."""
-        return self._other(path, path)
+        return RunFolder(path, (self._fs, path))
 
     def inner(self, name: str) -> "RunFolder":
         """The folder of another run, kept inside this one's `gpustats/`."""
-        return self._other(self.location(name), self._path(name))
+        return RunFolder(self.location(name), (self._fs, self._path(name)))
 
     def inner_folders(self) -> list["RunFolder"]:
         names = self.names(re.compile(r"[^.].*"))
@@ -115,20 +93,20 @@ class RunFolder:
     def inode(self) -> str:
         """Empty on a store, whose files the report can only know as a copy."""
         with contextlib.suppress(OSError):
-            return inode_of(self._root) if self.is_local else ""
+            return inode_of(self.root) if self.is_local else ""
         return ""
 
     def location(self, name: str = "") -> str:
         """The path or URL of a file, for messages."""
         return os.path.join(self.log_dir, FOLDER, name)
 
-    def write_json(self, name: str, record: Struct | Mapping[str, Any]) -> bool:
-        return self.write_bytes(name, codec.encode_document(cast(Struct, record)))
+    def write_json(self, name: str, record: Struct) -> bool:
+        return self.write_bytes(name, codec.encode_document(record))
 
     def write_bytes(self, name: str, content: bytes) -> bool:
         """Replace a file so that a reader, or a killed run, sees the old content or the new. True if written."""
         with self._failure_as_warning():
-            self._fs.makedirs(self._root, exist_ok=True)
+            self._fs.makedirs(self.root, exist_ok=True)
             if not self.is_local:  # Object stores replace a file in one piece.
                 self._fs.pipe_file(self._path(name), content)
                 return True
@@ -143,23 +121,23 @@ class RunFolder:
             return True
         return False
 
-    def append_lines(self, name: str, records: Iterable[Struct | Mapping[str, Any]]) -> bool:
+    def append_lines(self, name: str, records: Iterable[Struct]) -> bool:
         """Append records as JSON Lines. True if written."""
-        lines = b"".join(codec.encode_line(cast(Struct, record)) for record in records)
+        lines = b"".join(codec.encode_line(record) for record in records)
         with self._failure_as_warning():
             (self._append if self.is_local else self._rewrite)(name, lines)
             return True
         return False
 
     def send_unsent(self) -> None:
-        """Try once more the lines that a store has not taken."""
+        """Try once more to send the lines that a store has not taken."""
         for name in list(self._unsent):
             self.append_lines(name, ())
 
     def _append(self, name: str, lines: bytes) -> None:
         name = self._last_part(name)
         if name not in self._appended_to:
-            self._fs.makedirs(self._root, exist_ok=True)
+            self._fs.makedirs(self.root, exist_ok=True)
             if self.size(name) and self._fs.cat_file(self._path(name), start=-1) != b"\n":
                 lines = b"\n" + lines  # A killed run or a full disk left half a line.
         self._appended_to.discard(name)
@@ -172,14 +150,14 @@ class RunFolder:
         lines = self._unsent.pop(name, b"") + lines
         if len(lines) < _MOST_UNSENT_BYTES:
             self._unsent[name] = lines
-        self._fs.makedirs(self._root, exist_ok=True)
-        while len(held := self._held(self._last_part(name))) >= _PART_BYTES and name == METRICS:
+        self._fs.makedirs(self.root, exist_ok=True)
+        while len(stored := self._stored_lines(self._last_part(name))) >= _PART_BYTES and name == METRICS:
             self._metrics_part = (self._metrics_part or 0) + 1
-        self._fs.pipe_file(self._path(self._last_part(name)), held + lines)
+        self._fs.pipe_file(self._path(self._last_part(name)), stored + lines)
         self._unsent.pop(name, None)
 
-    def _held(self, name: str) -> bytes:
-        """A file's lines. Any other error than its absence is raised, or the next write would erase them."""
+    def _stored_lines(self, name: str) -> bytes:
+        """A file's lines. Any error but the file's absence is raised, or else the next write would erase them."""
         try:
             content = bytes(self._fs.cat_file(self._path(name)))
         except FileNotFoundError:
@@ -219,8 +197,8 @@ class RunFolder:
     def names(self, pattern: re.Pattern[str] = RUN_FILE) -> list[str]:
         """The run files that exist, or the entries that fit another pattern."""
         with contextlib.suppress(Exception):
-            self._fs.invalidate_cache(self._root)  # A store's client remembers listings, and other jobs write too.
-            paths = (path.rstrip("/") for path in self._fs.ls(self._root, detail=False))
+            self._fs.invalidate_cache(self.root)  # A store's client remembers listings, and other jobs write too.
+            paths = (path.rstrip("/") for path in self._fs.ls(self.root, detail=False))
             return sorted(filter(pattern.fullmatch, map(posixpath.basename, paths)))
         return []
 
@@ -229,8 +207,8 @@ class RunFolder:
             self._fs.rm_file(self._path(name))
 
     def remove_if_empty(self, outer: "RunFolder") -> None:
-        """Remove the empty folders from this one's `gpustats/` up to that of `outer`. A store has none."""
-        paths = [self._root] if self.path == outer.path else [self._root, self.path, outer._root]
+        """Remove the empty folders from this one's `gpustats/` up to that of `outer`. A store has no empty folders."""
+        paths = [self.root] if self.path == outer.path else [self.root, self.path, outer.root]
         with contextlib.suppress(OSError):
             for path in paths if self.is_local else ():
                 os.rmdir(path)
@@ -240,18 +218,18 @@ class RunFolder:
         with self._failure_as_warning():
             candidates = (self.inner(SET_ASIDE.format(number=number)) for number in itertools.count(1))
             archive = next(folder for folder in candidates if not self._fs.exists(folder.path))
-            self._fs.makedirs(archive._root, exist_ok=True)
+            self._fs.makedirs(archive.root, exist_ok=True)
             for name in names:
                 with contextlib.suppress(FileNotFoundError):  # The earlier job may have removed its heartbeat since.
                     # fsspec's `mv` reads brackets in a path as a pattern.
-                    self._fs.cp_file(self._path(name), archive._path(name))
+                    self._fs.cp_file(self._path(name), posixpath.join(archive.root, name))
                     self._fs.rm_file(self._path(name))
             if (beat := archive.read_json(HEARTBEAT, Heartbeat)) and beat.inode == self.inode:
                 beat.inode = archive.inode  # Otherwise the report would take these files for a copy.
                 archive.write_json(HEARTBEAT, beat)
 
     def _path(self, name: str) -> str:
-        return posixpath.join(self._root, name)
+        return posixpath.join(self.root, name)
 
     @contextlib.contextmanager
     def _failure_as_warning(self) -> Iterator[None]:

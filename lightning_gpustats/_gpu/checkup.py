@@ -54,7 +54,8 @@ def _read_nvml(cards: list[CardCheckup]) -> str | None:
     deadline = time.monotonic() + _LONGEST_WAIT_S
     while time.monotonic() < deadline:
         sampler.check_for_hang()
-        if expected <= set(sampler.gauges.copy()).union(*(c.missing for c in sampler.description().cards.values())):
+        explained = {key for card in sampler.description().cards.values() for key in card.missing}
+        if expected <= explained | set(sampler.gauges.copy()):
             break
         time.sleep(_SAMPLE_INTERVAL_S)
     sampler.stop()

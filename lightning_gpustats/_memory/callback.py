@@ -50,8 +50,8 @@ _REPLAYS = (
 )
 
 _KEYS: dict[MemoryGroup, str] = {
-    "model_data": keys.MODEL_DATA,
-    "non_model_data": keys.NON_MODEL_DATA,
+    "model_data": keys.declare("MemoryTracerCallback", "memory/model_data_mib"),
+    "non_model_data": keys.declare("MemoryTracerCallback", "memory/non_model_data_mib"),
     "parameters": keys.PARAMETERS,
     "gradients": keys.GRADIENTS,
     "optimizer": keys.OPTIMIZER_STATE,

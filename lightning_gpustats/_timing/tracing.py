@@ -220,7 +220,7 @@ class Analysis:
         if packed.exists():
             self._folder.write_bytes(runfiles.TRACE.format(rank=self._heading.rank), packed.read_bytes())
         if isinstance(self.result, Profile):
-            self._folder.append_lines(runfiles.TIME.format(rank=self._heading.rank), [codec.to_dict(self.result)])
+            self._folder.append_lines(runfiles.TIME.format(rank=self._heading.rank), [self.result])
 
     def _read_profile(self) -> Profile:
         profile, heading = codec.decode((self._files / worker.PROFILE).read_bytes(), Profile), self._heading
