@@ -54,7 +54,7 @@ class Command(NamedTuple):
 def only_light_dependencies(folder):
     """A PYTHONPATH with which `python -S` finds this package and what the report needs, but no torch or Plotly."""
     folder.mkdir(exist_ok=True)
-    for name in ("charset_normalizer", "msgspec", "psutil", "rich", "pygments", "typing_extensions"):
+    for name in ("msgspec", "psutil", "rich", "pygments", "typing_extensions"):
         spec = importlib.util.find_spec(name)
         source = Path(spec.origin).parent if spec.submodule_search_locations else Path(spec.origin)
         if not (folder / source.name).exists():

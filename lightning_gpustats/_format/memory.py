@@ -5,12 +5,12 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 
-#: A block that is several kinds at once counts as the first of them.
+#: Memory that is several kinds at once counts as the first of them.
 MEMORY_KINDS = ("parameters", "buffers", "gradients", "optimizer", "activations", "temporary")
 #: A real run also shows what else stays allocated from one step to the next, such as a leak.
 TRACED_KINDS = (*MEMORY_KINDS, "kept")
 
-#: Allowed for a process's CUDA context, which lies outside torch's allocator, where the driver does not give its size.
+#: The assumed size of a process's CUDA context, which lies outside torch's allocator, if the driver does not give it.
 CUDA_CONTEXT_MIB = 640
 
 
@@ -19,7 +19,7 @@ def kind_label(kind: str) -> str:
 
 
 def uses_expandable_segments() -> bool:
-    """Whether this process's environment turns them on, so that they need not be advised."""
+    """Whether this process's environment turns expandable segments on, so that they need not be advised."""
     settings = (os.environ.get(f"PYTORCH_{kind}ALLOC_CONF", "") for kind in ("", "CUDA_", "HIP_"))
     return any(re.search(r"expandable_segments\s*:\s*True", setting) for setting in settings)
 

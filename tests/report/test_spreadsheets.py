@@ -121,6 +121,7 @@ def test_a_kill_at_any_byte_of_the_last_line_changes_no_figure(header):
         assert summary["steps"] in (200, 300)
 
 
+@pytest.mark.slow
 def test_a_real_file_cut_anywhere_never_causes_a_traceback():
     header_length = ORIGINAL.index("\n")
     for length in range(0, len(ORIGINAL), 97):
