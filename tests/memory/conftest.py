@@ -1,9 +1,24 @@
+import gc
+
 import pytest
 import torch
 
 from lightning_gpustats._torch.compiler import has_compiled_code
 
 pytest.register_assert_rewrite("tests.memory.support")
+
+
+@pytest.fixture(autouse=True, scope="package")
+def _unfreeze_afterwards():
+    yield
+    gc.unfreeze()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _quick_garbage_collection():
+    """Many tests collect garbage before they measure. That is slow if it must walk every imported module."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

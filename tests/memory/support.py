@@ -1,5 +1,8 @@
 """Models, runs and independent measurements for the memory tracer's tests."""
 
+import gc
+import os
+
 import lightning.pytorch as pl
 import torch
 from torch import nn
@@ -106,6 +109,25 @@ def fit(folder, model, batch, batches=3, tracer=None, before=(), after=(), **opt
     callbacks = [*before, tracer or MemoryTracerCallback(), *after]
     make_trainer(folder, callbacks, **options).fit(task, Repeat(batch, batches))
     return traces(folder)[-1]
+
+
+def each_in_its_folder(folder, function, cases):
+    """Call `function` on each case, so that cases which need a new process can share one. Returns the results by name.
+
+    `cases` maps a name to a tuple of arguments. Each case runs in `folder / name`, with no memory left from the last.
+    """
+    gc.freeze()  # This makes the collections below quick.
+    results = {}
+    for name, arguments in cases.items():
+        (folder / name).mkdir(exist_ok=True)
+        os.chdir(folder / name)
+        results[name] = function(*arguments)
+        gc.collect()
+        if torch.cuda.is_initialized():
+            torch._C._cuda_clearCublasWorkspaces()
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+    return results
 
 
 def traces(folder, rank=0):

@@ -263,11 +263,11 @@ class TestOperatorHooks:
     def test_they_run_around_each_module_in_traced_steps_only(self, tmp_path, device):
         task, tracer, calls = Task(nn.Sequential(nn.Linear(8, 8), nn.ReLU())), MemoryTracerCallback(), []
 
-        def note(moment):
+        def recording(moment):
             return lambda name, module: calls.append((moment, name, module is task.get_submodule(name))) or "ignored"
 
         moments = ("before_forward", "after_forward", "before_backward", "after_backward")
-        tracer.register_operator_hook(**{moment: note(moment) for moment in moments})
+        tracer.register_operator_hook(**{moment: recording(moment) for moment in moments})
         fit(tmp_path, task, BATCH.to(device), 5, tracer)
         expected = []
         for phase, order in (("forward", "01"), ("backward", "10")):
@@ -389,6 +389,16 @@ class TestMemStats:
         with pytest.raises(ValueError, match=r"no trace of step 7; it has steps \[2, 3\]"):
             MemStats.load(path, step=7)
 
+    @pytest.mark.parametrize("section", ["peak_bytes", "modules", "events", "parameter_aliases", "limits"])
+    def test_damage_is_an_error_only_in_a_section_that_the_stats_need(self, run, tmp_path, section):
+        _, _, trace = run
+        (tmp_path / "file").write_text(json.dumps({**trace, section: "damaged"}))
+        if section == "limits":
+            assert MemStats.load(tmp_path / "file").max_overall("cpu") == trace["peak_bytes"]
+        else:
+            with pytest.raises(ValueError, match="damaged trace"):
+                MemStats.load(tmp_path / "file")
+
     def test_load_from_a_url(self, tmp_path):
         tracer, url = MemoryTracerCallback(), f"memory://{tmp_path.name}"
         make_trainer(url, [tracer]).fit(Task(), loader(3))
@@ -401,6 +411,7 @@ class TestMemStats:
             (b"step,loss\n1,0.5\n3\n\xff\xfe", "no memory trace"),
             (json.dumps({"format_version": 99, "events": {}}).encode(), "format version 99"),
             (json.dumps({"format_version": 1, "events": {}}).encode(), "damaged"),
+            (json.dumps({"format_version": 1, "step": 4, "stage": "train", "metrics": {}}).encode(), "no memory trace"),
         ],
     )
     def test_bad_files_get_a_clear_error(self, tmp_path, content, message):

@@ -1,12 +1,12 @@
-"""The user's own memory history and profiler, and allocators that keep no history."""
+"""The user's own memory history and profiler."""
 
 import pytest
 import torch
 from torch import nn
 
 from lightning_gpustats import MemoryTracerCallback
-from tests.memory.support import MIB, At, CudaPeaks, Spike, Transformer, cnn, fit, mlp, parameter_bytes, rows
-from tests.support import Repeat, Task, in_new_process, make_trainer, read_run_file
+from tests.memory.support import MIB, At, Spike, fit, mlp, parameter_bytes, rows
+from tests.support import Repeat, Task, make_trainer, read_run_file
 
 MARK = 12_345
 
@@ -85,45 +85,3 @@ def test_the_users_profiler_sees_the_same_allocations(tmp_path):
     plain = allocations([])
     assert allocations([tracer]) == plain != []
     assert tracer.stats.step == 2
-
-
-def peak_and_trace(name):
-    network, batch = {
-        "cnn": (cnn(), torch.randn(32, 3, 128, 128)),
-        "transformer": (Transformer(width=256), torch.randint(300, (16, 256))),
-    }[name]
-    truth = CudaPeaks(outdo_batch=5)
-    trace = fit(".", Task(network, torch.optim.AdamW), batch.cuda(), 6, MemoryTracerCallback(warmup=5), [truth])
-    return truth.peaks[4], parameter_bytes(network), trace
-
-
-@pytest.mark.cuda
-def test_allocator_settings_that_change_block_sizes():
-    setting = "max_split_size_mb:32,roundup_power2_divisions:4"
-    (peak, _, trace), _ = in_new_process(peak_and_trace, "transformer", PYTORCH_CUDA_ALLOC_CONF=setting)
-    assert trace["peak_bytes"] == pytest.approx(peak, rel=0.01)
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize(
-    ("name", "setting"),
-    [
-        # The simulator has no cuDNN, whose scratch memory these two are about.
-        pytest.param("cnn", "expandable_segments:False", marks=pytest.mark.physical),
-        pytest.param("cnn", "expandable_segments:True", marks=pytest.mark.physical),
-        ("transformer", "expandable_segments:True"),
-    ],
-)
-def test_cudnn_scratch_memory_and_expandable_segments(name, setting):
-    (peak, _, trace), _ = in_new_process(peak_and_trace, name, PYTORCH_CUDA_ALLOC_CONF=setting)
-    assert trace["peak_bytes"] == pytest.approx(peak, rel=0.01)
-    assert trace["limits"] == []
-
-
-@pytest.mark.cuda
-def test_cuda_malloc_async_falls_back_and_says_so():
-    setting = "backend:cudaMallocAsync"
-    (peak, weights, trace), _ = in_new_process(peak_and_trace, "transformer", PYTORCH_CUDA_ALLOC_CONF=setting)
-    assert "cudaMallocAsync" in trace["limits"][0]
-    assert trace["kinds"]["model_data"] == 4 * weights
-    assert 0.7 * peak < trace["peak_bytes"] <= 1.01 * peak

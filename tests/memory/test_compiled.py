@@ -1,4 +1,4 @@
-"""Compiled code stays as it was, and is traced as one unit."""
+"""Compiled code stays as it was, and is traced as one module."""
 
 import warnings
 
@@ -9,6 +9,8 @@ from torch import nn
 from lightning_gpustats import MemoryTracerCallback
 from tests.memory.support import attached, course, fit, parameter_bytes, rows, traces
 from tests.support import Repeat, Task, make_trainer, watched_modules
+
+pytestmark = pytest.mark.slow
 
 
 class Counting:
@@ -162,7 +164,7 @@ def test_no_more_graphs_no_fewer_runs_no_new_warnings_and_the_same_weights(tmp_p
         ("function", ["network.1.up", "network.1.down"]),
     ],
 )
-def test_a_compiled_region_is_one_unit_under_the_users_name(tmp_path, device, way, compiled):
+def test_a_compiled_region_is_one_module_under_the_users_name(tmp_path, device, way, compiled):
     task, tracer = build(way, backend="aot_eager"), MemoryTracerCallback()
     trace = fit(tmp_path, task, torch.randn(4, 8, device=device), tracer=tracer)
     assert [name for name, row in rows(trace).items() if row["compiled"]] == compiled
@@ -172,9 +174,9 @@ def test_a_compiled_region_is_one_unit_under_the_users_name(tmp_path, device, wa
     )
     assert sorted(tracer.stats.param_order()) == sorted(name for name, _ in build(None).named_parameters())
     if "network.1" in compiled:
-        unit = rows(trace)["network.1"]
-        assert (unit["class"], unit["parameter_bytes"]) == ("Block", parameter_bytes(Block()))
-        assert unit["activation_bytes"] >= 4 * 8 * 4
+        row = rows(trace)["network.1"]
+        assert (row["class"], row["parameter_bytes"]) == ("Block", parameter_bytes(Block()))
+        assert row["activation_bytes"] >= 4 * 8 * 4
         assert "network.1.up" not in rows(trace)
         assert "before backward network.1" in course(trace)
 

@@ -37,7 +37,9 @@ class Leaking(nn.Module):
 
 
 def network(phase, step, leak=LEAK):
-    return nn.Sequential(nn.Linear(WIDTH, WIDTH, bias=False), Spike(TOO_MUCH, phase, step), Leaking(leak))
+    return nn.Sequential(
+        nn.Linear(WIDTH, WIDTH, bias=False, device="cuda"), Spike(TOO_MUCH, phase, step), Leaking(leak)
+    )
 
 
 def batch():
@@ -78,7 +80,7 @@ def test_gradients_are_not_kept_in_a_loop_that_clears_them_after_the_update(tmp_
 
 
 def test_a_trace_and_its_report_show_a_leak_as_kept(tmp_path, standing):
-    model = nn.Sequential(nn.Linear(WIDTH, WIDTH, bias=False), Leaking())
+    model = nn.Sequential(nn.Linear(WIDTH, WIDTH, bias=False, device="cuda"), Leaking())
     trace = fit(tmp_path, model, batch(), 20, MemoryTracerCallback(warmup=19))
     assert trace["at_peak"]["kept"] == trace["kinds"]["kept"] == pytest.approx(standing + 19 * LEAK, abs=MIB)
     assert trace["kinds"]["temporary"] < 10 * OUTPUT

@@ -135,7 +135,7 @@ def test_function_transforms(tmp_path, batch):
     assert fit(tmp_path, task, batch)["kinds"]["parameters"] == parameter_bytes(task)
 
 
-class Hollow(torch.Tensor):
+class Opaque(torch.Tensor):
     """A wrapper subclass that does not say what it wraps."""
 
     @classmethod
@@ -147,7 +147,7 @@ def test_a_wrapper_subclass_is_not_taken_for_memory(tmp_path, batch):
     task = Task()
 
     def add_buffer(index):
-        task._buffers["hollow"] = torch.Tensor._make_wrapper_subclass(Hollow, (1000, 1000), device=batch.device)
+        task._buffers["opaque"] = torch.Tensor._make_wrapper_subclass(Opaque, (1000, 1000), device=batch.device)
 
     trace = fit(tmp_path, task, batch, before=[At(add_buffer)], after=[At(end=lambda index: task._buffers.clear())])
     assert trace["kinds"]["buffers"] == 0
@@ -305,6 +305,7 @@ def test_validation_between_the_batches_of_a_traced_step(tmp_path, batch):
     assert tracer.stats.param_used_step("network.0.weight") == [0, 3, 4, 7]
 
 
+@pytest.mark.slow
 def test_a_hugging_face_model(tmp_path, device):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}

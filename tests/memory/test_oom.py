@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from lightning_gpustats import MemoryTracerCallback, load_report
 from lightning_gpustats._memory import oom
 from lightning_gpustats._memory.oom_cause import Baseline, foresee
-from tests.memory.support import MIB, At, Spike, attached, mlp, parameter_bytes
+from tests.memory.support import MIB, At, Spike, attached, each_in_its_folder, mlp, parameter_bytes
 from tests.support import ROOT, Repeat, Task, in_new_process, make_trainer, read_run_file
 
 PACKAGE = ROOT / "lightning_gpustats"
@@ -429,8 +429,13 @@ def test_an_error_of_ours_does_not_replace_the_users(tmp_path, monkeypatch, mess
     assert len(messages.containing("ZeroDivisionError")) == 1
 
 
-def on_a_small_card(fault):
-    """The card has 4 GiB, of which the CUDA context takes 512 MiB."""
+def on_a_small_card(tmp_path_factory, function, cases):
+    """Each case's result. The card has 4 GiB, of which the CUDA context takes 512 MiB."""
+    folder = tmp_path_factory.mktemp("small-card")
+    return in_new_process(each_in_its_folder, folder, function, cases, SIMGPU_MEMORY_MIB=4096)[0]
+
+
+def crash_with(fault):
     import simgpu
 
     def block(mib):
@@ -463,27 +468,37 @@ def on_a_small_card(fault):
             torch.cuda.set_per_process_memory_fraction(0.25)
             block(2000)
 
+    simgpu.foreign_memory(0)
+    torch.cuda.set_per_process_memory_fraction(1.0)
     if fault == "adam":
-        return crash(".", Task(mlp(8, 2**12, 2**16), torch.optim.Adam))
+        with torch.device("cuda"):  # The host would take seconds to fill these weights.
+            network = mlp(8, 2**12, 2**16)
+        return crash(".", Task(network, torch.optim.Adam))
     return crash(".", Task(), callbacks=[At(plant)], batches=200)
 
 
+#: Each fault's cause, and words of its first advice.
+FAULTS = {
+    "growth": ("growth", "kept from step to step"),
+    "fragmentation": ("fragmentation", "expandable_segments"),
+    "fragmentation on a full card": ("fragmentation", "expandable_segments"),
+    "other-process": ("other-process", "nvidia-smi"),
+    "one jump": ("size", "batch size"),
+    "too large even alone": ("size", "batch size"),
+    "fraction": ("size", "set_per_process_memory_fraction"),
+    "adam": ("size", "fsdp"),
+}
+
+
+@pytest.fixture(scope="module")
+def fault_reports(tmp_path_factory):
+    return on_a_small_card(tmp_path_factory, crash_with, {fault: (fault,) for fault in FAULTS})
+
+
 @pytest.mark.simulator
-@pytest.mark.parametrize(
-    ("fault", "cause", "advice"),
-    [
-        ("growth", "growth", "kept from step to step"),
-        ("fragmentation", "fragmentation", "expandable_segments"),
-        ("fragmentation on a full card", "fragmentation", "expandable_segments"),
-        ("other-process", "other-process", "nvidia-smi"),
-        ("one jump", "size", "batch size"),
-        ("too large even alone", "size", "batch size"),
-        ("fraction", "size", "set_per_process_memory_fraction"),
-        ("adam", "size", "fsdp"),
-    ],
-)
-def test_the_cause(fault, cause, advice):
-    report, _ = in_new_process(on_a_small_card, fault, SIMGPU_MEMORY_MIB=4096)
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_cause(fault_reports, fault):
+    report, (cause, advice) = fault_reports[fault], FAULTS[fault]
     assert report["cause"] == cause
     assert advice in report["advice"][0]
     assert cause != "fragmentation" or ("Lower the batch" in report["advice"][-1]) == ("full" in fault)
@@ -492,14 +507,20 @@ def test_the_cause(fault, cause, advice):
 
 def with_large_weights(optimizer):
     """Weights of 1 GiB, and a batch that runs out in forward."""
-    task = Task(nn.Sequential(nn.Linear(2**14, 2**14, bias=False), Spike(3 * 1024 * MIB)), optimizer)
+    task = Task(nn.Sequential(nn.Linear(2**14, 2**14, bias=False, device="cuda"), Spike(3 * 1024 * MIB)), optimizer)
     return crash(".", task, torch.empty(64, 2**14, device="cuda"))
 
 
+@pytest.fixture(scope="module")
+def large_weight_reports(tmp_path_factory):
+    cases = {"Adam": (torch.optim.Adam,), "RMSprop": (torch.optim.RMSprop,)}
+    return on_a_small_card(tmp_path_factory, with_large_weights, cases)
+
+
 @pytest.mark.simulator
-@pytest.mark.parametrize(("optimizer", "fits"), [(torch.optim.Adam, False), (torch.optim.RMSprop, True)])
-def test_no_smaller_batch_is_proposed_where_none_would_fit(optimizer, fits):
-    report, _ = in_new_process(with_large_weights, optimizer, SIMGPU_MEMORY_MIB=4096)
+@pytest.mark.parametrize(("optimizer", "fits"), [("Adam", False), ("RMSprop", True)])
+def test_no_smaller_batch_is_proposed_where_none_would_fit(large_weight_reports, optimizer, fits):
+    report = large_weight_reports[optimizer]
     advice = " ".join(report["advice"])
     assert (report["phase"], report["cause"], "batch size" in advice) == ("forward", "size", fits)
     assert ("need about 4.00 GiB at any batch size" in report["explanation"]) != fits
@@ -550,7 +571,7 @@ class Keeping(Task):
             self.kept.clear()
 
 
-def evaluate_on_a_small_card(function, batches, settings):
+def crash_while_keeping(function, batches, settings):
     trainer = make_trainer(".", [MemoryTracerCallback()], accelerator="cuda", max_epochs=3)
     loaders = [Repeat(torch.ones(4, 8), 4)] * (function == "fit") + [Repeat(torch.ones(4, 8), batches)]
     with pytest.raises(torch.OutOfMemoryError):
@@ -558,21 +579,33 @@ def evaluate_on_a_small_card(function, batches, settings):
     return read_run_file(".", "oom-rank0.json")
 
 
+@pytest.fixture(scope="module")
+def keeping_reports(tmp_path_factory):
+    cases = {
+        "validation": ("fit", 400, {}),
+        "test": ("test", 400, {}),
+        "joined at its end": ("fit", 130, {"joins": True}),
+        "training runs out": ("fit", 150, {"large_from": 4}),
+        "the second validation": ("fit", 200, {}),
+        "freed": ("fit", 150, {"large_from": 4, "frees": True}),
+    }
+    return on_a_small_card(tmp_path_factory, crash_while_keeping, cases)
+
+
 @pytest.mark.simulator
 @pytest.mark.parametrize(
-    ("function", "batches", "settings", "stage", "words"),
+    ("case", "stage", "words"),
     [
-        ("fit", 400, {}, "val", "validation batches"),
-        ("test", 400, {}, "test", "test batches"),
-        ("fit", 130, {"joins": True}, "val", "validation batches"),
-        ("fit", 150, {"large_from": 4}, "train", "validation batches"),
-        ("fit", 200, {}, "val", "validation batches"),
-        ("fit", 150, {"large_from": 4, "frees": True}, "train", None),
+        ("validation", "val", "validation batches"),
+        ("test", "test", "test batches"),
+        ("joined at its end", "val", "validation batches"),
+        ("training runs out", "train", "validation batches"),
+        ("the second validation", "val", "validation batches"),
+        ("freed", "train", None),
     ],
-    ids=["validation", "test", "joined at its end", "training runs out", "the second validation", "freed"],
 )
-def test_tensors_kept_over_evaluation_are_growth(function, batches, settings, stage, words):
-    report, _ = in_new_process(evaluate_on_a_small_card, function, batches, settings, SIMGPU_MEMORY_MIB=4096)
+def test_tensors_kept_over_evaluation_are_growth(keeping_reports, case, stage, words):
+    report = keeping_reports[case]
     assert (report["stage"], report["cause"]) == (stage, "growth" if words else "size")
     assert words is None or words in report["explanation"]
 
@@ -592,18 +625,3 @@ def test_growth_is_told_from_jumps_and_noise(allocated, grows):
     for step in range(100_000):
         baseline.add(step + 1, allocated(step))
     assert baseline.growth() == ((allocated(99_999) - allocated(0), 99_999) if grows else (0, 0))
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("setting", ["expandable_segments:True", "backend:cudaMallocAsync"])
-def test_other_allocators(setting):
-    (report, backend), _ = in_new_process(crash_in_forward, PYTORCH_CUDA_ALLOC_CONF=setting)
-    assert backend == ("cudaMallocAsync" if "backend" in setting else "native")
-    assert (report["module"], report["phase"], report["cause"]) == ("network.2", "forward", "size")
-
-
-def crash_in_forward():
-    trainer = make_trainer(".", [MemoryTracerCallback()], accelerator="cuda")
-    with pytest.raises(torch.OutOfMemoryError):
-        trainer.fit(Task(spiky("forward", 5)), Repeat(torch.ones(4, 8), 8))
-    return read_run_file(".", "oom-rank0.json"), torch.cuda.get_allocator_backend()

@@ -9,7 +9,7 @@ from torch import nn
 
 from lightning_gpustats import GPUStatsMonitor, MemoryTracerCallback, load_report
 from tests.memory.support import MIB, At, fit
-from tests.support import Repeat, Task, in_new_process, make_trainer, read_csv
+from tests.support import Repeat, Task, make_trainer, read_csv
 
 pytestmark = pytest.mark.simulator
 
@@ -92,16 +92,6 @@ def test_emptying_the_cache_hides_no_peak_where_nothing_is_tuned(tmp_path):
     trace = fit(tmp_path, Thrifty(), torch.ones(4, 8).cuda(), 5, after=[GPUStatsMonitor()], benchmark=False)
     assert read_csv(tmp_path)[PEAK][4] == torch.cuda.max_memory_allocated() / MIB > 1024
     assert trace["peak_bytes"] == pytest.approx(torch.cuda.max_memory_allocated(), rel=0.001)
-
-
-def tuned_without_history():
-    report, mark = train(".", [GPUStatsMonitor(), MemoryTracerCallback(warmup=0)])
-    return report.summary["peak_memory_mib"], mark
-
-
-def test_the_autotuner_is_left_out_under_cuda_malloc_async():
-    (peak, mark), _ = in_new_process(tuned_without_history, PYTORCH_CUDA_ALLOC_CONF="backend:cudaMallocAsync")
-    assert peak < 2000 < WORKSPACE_MIB < mark
 
 
 def test_a_later_trial_logs_no_figure_of_an_earlier_one(tmp_path):

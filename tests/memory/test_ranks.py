@@ -12,8 +12,21 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_gpustats import MemoryTracerCallback
-from tests.memory.support import DIVISOR_BYTES, MIB, CudaPeaks, Spike, course, mlp, parameter_bytes, rows, traces
+from tests.memory.support import (
+    DIVISOR_BYTES,
+    MIB,
+    CudaPeaks,
+    Spike,
+    course,
+    each_in_its_folder,
+    mlp,
+    parameter_bytes,
+    rows,
+    traces,
+)
 from tests.support import Repeat, Task, in_new_process, make_trainer, read_run_file
+
+pytestmark = pytest.mark.slow
 
 WEIGHTS = 3 * 4 * (512 * 512 + 512)
 NAMES = ["network", *(f"network.{index}" for index in range(5))]
@@ -40,7 +53,15 @@ def _as_rank(rank, function, arguments):
     function(*arguments)
 
 
+def run_cases(tmp_path_factory, function, cases):
+    """Run each case on the same two ranks. Returns the folder that has the cases' folders."""
+    folder = tmp_path_factory.mktemp("ranks")
+    run_ranks(each_in_its_folder, folder, function, cases)
+    return folder
+
+
 def train(task, accelerator, strategy, callbacks=()):
+    os.environ["WORLD_SIZE"] = "2"  # Lightning removes this after each run.
     callbacks = [*callbacks, MemoryTracerCallback(warmup=4, all_ranks=True)]
     trainer = make_trainer(".", callbacks, accelerator=accelerator, devices=2, strategy=strategy)
     trainer.fit(task, Repeat(torch.ones(16, 512), 5))
@@ -51,12 +72,17 @@ def with_ddp(accelerator, bucket_views):
     train(Task(network(), torch.optim.Adam), accelerator, strategy)
 
 
-@pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.simulator)])
-@pytest.mark.parametrize("bucket_views", [False, True])
-def test_ddp_counts_gradients_once(tmp_path, accelerator, bucket_views):
-    run_ranks(with_ddp, accelerator, bucket_views)
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.simulator)])
+def ddp_runs(request, tmp_path_factory):
+    cases = {"own gradients": (request.param, False), "bucket views": (request.param, True)}
+    return request.param, run_cases(tmp_path_factory, with_ddp, cases)
+
+
+@pytest.mark.parametrize("case", ["own gradients", "bucket views"])
+def test_ddp_counts_gradients_once(ddp_runs, case):
+    accelerator, folder = ddp_runs
     for rank in range(2):
-        (trace,) = traces(tmp_path, rank)
+        (trace,) = traces(folder / case, rank)
         assert (trace["rank"], list(rows(trace))[1:]) == (rank, NAMES)
         assert trace["kinds"]["parameters"] == trace["kinds"]["gradients"] == WEIGHTS
         assert trace["kinds"]["activations"] == pytest.approx(3 * 16 * 512 * 4 + DIVISOR_BYTES[accelerator], abs=16)
@@ -71,27 +97,31 @@ def with_fsdp(options):
     Path(f"peak{os.environ['LOCAL_RANK']}").write_text(json.dumps(truth.peaks[4]))
 
 
+FSDP_OPTIONS = {
+    "wrapped as a whole": {},
+    "wrapped and checkpointed": {"auto_wrap_policy": {nn.Linear}, "activation_checkpointing_policy": {nn.Linear}},
+    "flat parameters": {"auto_wrap_policy": {nn.Linear}, "use_orig_params": False},
+}
+
+
+@pytest.fixture(scope="module")
+def fsdp_runs(tmp_path_factory):
+    return run_cases(tmp_path_factory, with_fsdp, {case: (options,) for case, options in FSDP_OPTIONS.items()})
+
+
 @pytest.mark.simulator
-@pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        {"auto_wrap_policy": {nn.Linear}, "activation_checkpointing_policy": {nn.Linear}},
-        {"auto_wrap_policy": {nn.Linear}, "use_orig_params": False},
-    ],
-    ids=["one unit", "wrapped and checkpointed", "flat parameters"],
-)
-def test_fsdp_counts_this_ranks_shard(tmp_path, options):
-    run_ranks(with_fsdp, options)
+@pytest.mark.parametrize("case", FSDP_OPTIONS)
+def test_fsdp_counts_this_ranks_shard(fsdp_runs, case):
+    folder = fsdp_runs / case
     for rank in range(2):
-        (trace,) = traces(tmp_path, rank)
+        (trace,) = traces(folder, rank)
         assert list(rows(trace))[1:] == NAMES
         assert rows(trace)["network.2"]["class"] == "Linear"
         assert trace["kinds"]["parameters"] == trace["kinds"]["gradients"] == WEIGHTS // 2
         assert sum(row["parameter_bytes"] for row in trace["modules"]) == WEIGHTS // 2
         assert trace["kinds"]["optimizer"] == WEIGHTS
         assert trace["kinds"]["activations"] < MIB / 4  # One gathered weight is 1 MiB.
-        assert trace["peak_bytes"] == pytest.approx(json.loads((tmp_path / f"peak{rank}").read_text()), rel=0.01)
+        assert trace["peak_bytes"] == pytest.approx(json.loads((folder / f"peak{rank}").read_text()), rel=0.01)
 
 
 class KeepsGathered(TorchDispatchMode):
@@ -142,12 +172,20 @@ def with_dtensor(way):
     train(Parallel(nn.Sequential(*layers), torch.optim.Adam), "cpu", Unwrapped(process_group_backend="gloo"))
 
 
-@pytest.mark.parametrize("way", ["tensor", "fully_shard", "fully_shard, late thread"])
-def test_a_dtensor_counts_as_its_local_shard(tmp_path, way):
+DTENSOR_WAYS = ["tensor", "fully_shard", "fully_shard, late thread"]
+
+
+@pytest.fixture(scope="module")
+def dtensor_runs(tmp_path_factory):
+    ways = DTENSOR_WAYS[:1] if torch.__version__ < "2.6" else DTENSOR_WAYS
+    return run_cases(tmp_path_factory, with_dtensor, {way: (way,) for way in ways})
+
+
+@pytest.mark.parametrize("way", DTENSOR_WAYS)
+def test_a_dtensor_counts_as_its_local_shard(dtensor_runs, way):
     if way != "tensor" and torch.__version__ < "2.6":
         pytest.skip("this torch shards only on a GPU")
-    run_ranks(with_dtensor, way)
-    (trace,) = traces(tmp_path, 1)
+    (trace,) = traces(dtensor_runs / way, 1)
     assert trace["kinds"]["parameters"] == trace["kinds"]["gradients"] == MIB
     assert trace["kinds"]["optimizer"] == 2 * MIB + 2 * 4
     assert rows(trace)["network.0"]["parameter_bytes"] == MIB // 2

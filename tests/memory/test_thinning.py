@@ -1,11 +1,13 @@
 """Thinning the trace file. Apart from the `cuda` tests, which must load where hypothesis is not installed."""
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightning_gpustats._memory.callback import thinned
 
 
+@pytest.mark.slow
 @settings(derandomize=True, max_examples=100, deadline=None, database=None)
 @given(st.lists(st.integers(1, 50), min_size=1, max_size=40), st.integers(1, 300))
 def test_thinning_fits_and_keeps_the_last_line(sizes, most):
