@@ -18,7 +18,7 @@ _LARGEST_MEDIUM_REQUEST = 10 * MIB
 _MEDIUM_SEGMENT = 20 * MIB
 _LARGE_ALIGNMENT = 2 * MIB
 
-#: Which blocks end up pinning a segment changes with small things, so a step must also fit in a little less room.
+#: Small differences change which blocks keep a segment from being freed, so a step must also fit in a little less room.
 _SHARES_OF_ROOM = (1.0, 0.98, 0.96)
 
 

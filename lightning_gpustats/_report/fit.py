@@ -14,9 +14,9 @@ from lightning_gpustats._report.read.traces import TracedStep
 _STEPS = 3
 #: Where a trace cannot tell tensors apart, as in compiled code, the largest is taken as this share of all that grows.
 _LARGEST_TENSOR_SHARE = 0.2
-#: A trace does not show the order of requests within a module, which can strand part of the largest tensor.
+#: A trace does not show the order of requests within a module, so this share of the largest tensor is allowed for gaps.
 _SPARE_TENSORS = 0.5
-#: Smaller changes go to a pool of their own, and are carried over until they add up.
+#: The allocator serves smaller requests from another pool, so smaller changes are carried over until they add up.
 _LEAST_CHANGE_MIB = 1.0
 
 
@@ -29,10 +29,10 @@ class Interval(NamedTuple):
     """From one event of the trace to the next."""
 
     phase: str
-    #: The two parts of its peak.
+    #: The interval's peak is the sum of these two.
     fixed_mib: float
     growing_mib: float
-    #: What is held as it ends: model data, autocast's copies of weights, and all that grows with the batch.
+    #: What is held as the interval ends: model data, autocast's copies of weights, and all that grows with the batch.
     model_data_mib: float
     copies_mib: float
     kept_mib: float
@@ -50,7 +50,7 @@ class _BlockStack:
         self._level = 0.0
 
     def rise_to(self, level: float) -> int:
-        """Returns how many blocks that took."""
+        """Allocate up to `level`, and return the number of new blocks."""
         if (rise := level - self._level) < _LEAST_CHANGE_MIB:
             return 0
         count = math.ceil(rise / self._largest_mib - 0.01) or 1
@@ -61,7 +61,7 @@ class _BlockStack:
         return count
 
     def move_to(self, level: float, *, spared: int = 0) -> None:
-        """The `spared` newest blocks are freed only after all the others."""
+        """Free or allocate to reach `level`. The `spared` newest blocks are freed only after all the others."""
         while self._blocks and self._level - level >= _LEAST_CHANGE_MIB:
             key, size = self._blocks.pop(-1 - spared if spared < len(self._blocks) else -1)
             self._requests.append(Request(key))
@@ -90,10 +90,10 @@ class ScalableStep:
         self._largest_tensor_mib = max(rises, default=0.0) or _LARGEST_TENSOR_SHARE * self.most_growing_mib
         if any(module.compiled for module in trace.modules):
             self._largest_tensor_mib = min(self._largest_tensor_mib, _LARGEST_TENSOR_SHARE * self.most_growing_mib)
-        self._largest_weight_mib = max((module.parameter_mib or 0.0 for module in trace.modules), default=0.0)
+        self._largest_weight_mib = max((module.parameter_mib for module in trace.modules), default=0.0)
 
     def fullest(self, scale: float) -> Interval:
-        """This need not be where the traced step peaked."""
+        """The interval with the highest peak at this scale, which need not be where the traced step peaked."""
         return max(self.intervals, key=lambda interval: interval.peak_at(scale))
 
     def largest_scale(self, mib: float) -> float:
@@ -101,7 +101,7 @@ class ScalableStep:
         return min((mib - one.fixed_mib) / one.growing_mib for one in self.intervals if one.growing_mib > 0)
 
     def requests(self, scale: float) -> list[Request]:
-        """A few steps, with all that grows made `scale` times as large."""
+        """The allocations and frees of a few steps, with all that grows made `scale` times as large."""
         resting = min(interval.model_data_mib for interval in self.intervals)
         spare = _SPARE_TENSORS * scale * self._largest_tensor_mib
         requests = [Request(0, max(1, round((resting + self._standing_mib + spare) * MIB)))]
@@ -117,7 +117,7 @@ class ScalableStep:
             elif interval.phase == "forward":
                 growing.rise_to(kept)
             new_blocks = growing.rise_to(scale * interval.growing_mib)
-            # Gradients are cut from blocks that activations freed, and keep those split during the next forward.
+            # Gradients are cut from blocks that activations freed, and keep those blocks split during the next forward.
             gradients.move_to(model_data)
             # Backward frees what forward kept, and hands on the gradient that it has just made.
             growing.move_to(kept, spared=new_blocks if interval.phase == "backward" and new_blocks == 1 else 0)
@@ -125,22 +125,22 @@ class ScalableStep:
         return requests
 
     def _split(self, trace: TracedStep, autocasts: bool) -> Iterator[Interval]:
-        products = {module.name: module for module in trace.modules if _is_one_product(module)}
-        # Autocast keeps a half-size copy of each such weight from its forward until its backward.
+        layers = {module.name: module for module in trace.modules if _is_one_matmul(module)}
+        # Autocast keeps a half-size copy of each such layer's weight from its forward until its backward.
         copies: dict[str, float] = {}
         copies_mib = 0.0
         for before, event in itertools.pairwise([trace.timeline[0], *trace.timeline]):
-            product = products.get(event.module) if event.edge == "after" else None
-            if product and autocasts and event.phase == "forward" and product.name not in copies:
-                copy_mib = (product.parameter_mib or 0) / 2
-                copies[product.name] = copy_mib if (product.activation_mib or 0) >= copy_mib else 0.0
-                copies_mib += copies[product.name]
-            # Such a module's backward peaks with its new gradient. Elsewhere the peak may come before any gradient.
-            has_gradient = product and event.phase == "backward" and event.peak_mib > before.allocated_mib
+            layer = layers.get(event.module) if event.edge == "after" else None
+            if layer and autocasts and event.phase == "forward" and layer.name not in copies:
+                copy_mib = layer.parameter_mib / 2
+                copies[layer.name] = copy_mib if layer.activation_mib >= copy_mib else 0.0
+                copies_mib += copies[layer.name]
+            # Such a layer's backward peaks with its new gradient. Elsewhere the peak may come before any gradient.
+            has_gradient = layer and event.phase == "backward" and event.peak_mib > before.allocated_mib
             model_data = event.model_data_mib if has_gradient else before.model_data_mib
             growing = max(0.0, event.peak_mib - model_data - self._standing_mib - copies_mib)
-            if product and event.phase == "backward":
-                copies_mib -= copies.pop(product.name, 0.0)
+            if layer and event.phase == "backward":
+                copies_mib -= copies.pop(layer.name, 0.0)
             kept = event.allocated_mib - event.model_data_mib - self._standing_mib - copies_mib
             if event.phase == "optimizer":
                 growing = min(trace.batch_mib, event.peak_mib)
@@ -148,5 +148,6 @@ class ScalableStep:
             yield Interval(event.phase, event.peak_mib - growing, growing, event.model_data_mib, copies_mib, kept)
 
 
-def _is_one_product(module: ModuleMemory) -> bool:
+def _is_one_matmul(module: ModuleMemory) -> bool:
+    """A convolution counts too: it has one weight, which autocast copies and whose gradient comes at its peak."""
     return not module.compiled and module.class_name in ("Linear", "Conv1d", "Conv2d", "Conv3d")
