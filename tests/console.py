@@ -136,17 +136,22 @@ class Console:
             with contextlib.redirect_stdout(io.StringIO()) as output, contextlib.redirect_stderr(output):
                 self._status = main(words[1:])
             return output.getvalue()
-        with tempfile.NamedTemporaryFile() as output:
-            process = _start(words, output.name)
-            process.join()
-            self._status = process.exitcode
-            return Path(output.name).read_text(encoding="utf-8")
+        self._status, printed = run_forked(words)
+        return printed
 
     def _kill_job(self):
         job, self._job = self._job, None
         if job is not None:
             job.kill()
             job.join()
+
+
+def run_forked(words):
+    """Run `python SCRIPT` or `lightning-gpustats`, after any `NAME=VALUE`. Returns the exit status and the output."""
+    with tempfile.NamedTemporaryFile() as output:
+        process = _start(words, output.name)
+        process.join()
+        return process.exitcode, Path(output.name).read_text(encoding="utf-8")
 
 
 def _start(words, output):

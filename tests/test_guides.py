@@ -23,6 +23,7 @@ def test_the_readme_shows_the_stored_run_to_the_digit():
     Console().follow(commands_of(ROOT / "README.md", simulated=False))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("guide", GUIDES, ids=lambda guide: guide.stem)
 def test_a_guide_works_with_no_gpu(guide):
     Console().follow(commands_of(guide, simulated=False))

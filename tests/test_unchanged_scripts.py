@@ -15,7 +15,7 @@ import torch
 import yaml
 
 from lightning_gpustats import GPUStatsMonitor, MFUMonitor
-from tests.console import only_light_dependencies
+from tests.console import only_light_dependencies, run_forked
 from tests.support import ROOT, Task, loader, make_trainer, read_csv, read_run_file
 
 ALL_THREE = ["GPUStatsMonitor", "MFUMonitor", "MemoryTracerCallback"]
@@ -174,17 +174,19 @@ def test_run_does_not_train_unmonitored_where_we_are_not_installed(tmp_path):
     assert "Install it with pip" in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["ddp", "ddp_spawn", "torchrun"])
-def test_every_rank_is_monitored(tmp_path, monkeypatch, launcher):
+def test_every_rank_is_monitored(tmp_path, launcher):
+    """Only the launching process is forked. Its workers start afresh, and get the monitors from the variable."""
     (tmp_path / "train.py").write_text(TRAIN)
-    command = [*RUN, "train.py", launcher]
+    command = ["lightning-gpustats", "run", str(tmp_path / "train.py"), launcher]
     if launcher == "torchrun":
-        monkeypatch.setenv("GPUSTATS", "1")
+        (tmp_path / "torchrun.py").write_text("from torch.distributed.run import main; main()")
         rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-        command = [sys.executable, "-m", "torch.distributed.run", *rendezvous, "--nproc-per-node=2", "train.py", "ddp"]
+        command = ["GPUSTATS=1", "python", "torchrun.py", *rendezvous, "--nproc-per-node=2", "train.py", "ddp"]
 
-    done = subprocess.run(command, capture_output=True, text=True)
+    status, output = run_forked([f"PYTHONPATH={os.environ['PYTHONPATH']}", *command])
 
-    assert done.returncode == 0, done.stderr
+    assert status == 0, output
     description = read_run_file(tmp_path)
     assert [description[name] for name in ("status", "world_size", "callbacks")] == ["finished", 2, ALL_THREE]

@@ -45,7 +45,11 @@ def open_report(browser, incidents, tmp_path_factory):
 
     def open_page(run, **options):
         path = tmp_path_factory.mktemp("page") / "report.html"
-        assert command("report", run, "--html", path).status == 0
+        runs_scripts = options.get("java_script_enabled", True)
+        with pytest.MonkeyPatch.context() as patch:
+            if not runs_scripts:  # The browser would only have to read Plotly's 5 MB, and not run them.
+                patch.setattr("plotly.offline.get_plotlyjs", str)
+            assert command("report", run, "--html", path).status == 0
         if (key := repr(options)) not in contexts:
             contexts[key] = browser.new_context(**{"viewport": {"width": 1280, "height": 900}, **options}, offline=True)
         page = contexts[key].new_page()
@@ -55,7 +59,7 @@ def open_report(browser, incidents, tmp_path_factory):
         page.on("dialog", lambda dialog: (incidents.append(dialog.message), dialog.dismiss()))
         page.on("request", lambda request: request.url != path.as_uri() and incidents.append(request.url))
         page.goto(path.as_uri())
-        if options.get("java_script_enabled", True):
+        if runs_scripts:
             assert page.locator(".chart").count() == page.locator(".chart:has(.trace)").count()
         return page
 

@@ -14,6 +14,8 @@ from tests.report.page.support import (
     run_with_few_charts,
 )
 
+pytestmark = pytest.mark.slow
+
 #: Steps this late need all their digits, and the room for them.
 BASE = 1_200_000
 

@@ -22,6 +22,8 @@ from tests.report.page.support import (
 from tests.report.support import STORED_RUN, refusal, window, write_run
 from tests.support import Task, loader, make_trainer
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_page_has_every_part(open_report):
     page = open_report(STORED_RUN, **WITHOUT_CHARTS)

@@ -16,6 +16,8 @@ from tests.report.support import window, write_run
 from tests.report.workloads import Scripted
 from tests.support import Repeat, Task, loader, make_trainer
 
+pytestmark = pytest.mark.slow
+
 GIB = 2**30
 OOM = {
     "time": 2e9,

@@ -9,6 +9,8 @@ import pytest
 from lightning_gpustats import load_report
 from tests.report.page.support import program, run_with_few_charts
 
+pytestmark = pytest.mark.slow
+
 PREFERENCES = {
     "browser.dom.window.dump.enabled": True,
     "ui.systemUsesDarkTheme": 0,

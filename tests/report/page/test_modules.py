@@ -5,9 +5,11 @@ from torch import nn
 
 from lightning_gpustats import MemoryTracerCallback, TimeTracerCallback
 from lightning_gpustats._report.render import module_tree
-from tests.report.page.support import module_rows, write_file, write_trace
+from tests.report.page.support import WITHOUT_CHARTS, module_rows, write_file, write_trace
 from tests.report.support import write_run
 from tests.support import Task, loader, make_trainer
+
+pytestmark = pytest.mark.slow
 
 MIB = 2**20
 
@@ -139,7 +141,7 @@ def test_a_real_run_has_time_beside_memory_in_the_same_rows(open_report, tmp_pat
     task = Task(nn.Sequential(*(layer(64) for _ in range(3))))
     make_trainer(tmp_path, callbacks).fit(task, loader(10, features=64))
 
-    rows = module_rows(open_report(tmp_path))
+    rows = module_rows(open_report(tmp_path, **WITHOUT_CHARTS))
 
     assert {name for name in rows if name.startswith("network")} == {
         "network",

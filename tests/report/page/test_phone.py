@@ -12,6 +12,8 @@ from tests.report.page.support import (
     run_with_every_section,
 )
 
+pytestmark = pytest.mark.slow
+
 WIDTH = 390
 
 

@@ -9,6 +9,8 @@ import pytest
 from tests.report.page.support import channels, eventually, program, run_with_every_section, write_file
 from tests.report.support import write_run
 
+pytestmark = pytest.mark.slow
+
 POINTS_A_MM = 72 / 25.4
 
 
