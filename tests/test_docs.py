@@ -1,6 +1,6 @@
 """The docs agree with the code: their samples run, their links lead somewhere, and the metrics page is complete."""
 
-import importlib
+import inspect
 import re
 from typing import get_args
 
@@ -84,23 +84,33 @@ def test_each_finding_has_one_entry_with_its_meaning_its_test_and_its_remedy():
     assert [rule for rule, entry in entries() if not whole.fullmatch(entry)] == []
 
 
-def test_the_findings_give_the_thresholds_of_the_code():
-    """Each public number in a rule's file stands in one of that file's entries, or in a passage that it shares."""
-    text, missing = text_of(FINDINGS), []
-    for file in sorted((ROOT / "lightning_gpustats" / "_report" / "rules").glob("[a-z]*.py")):
-        module = importlib.import_module(f"lightning_gpustats._report.rules.{file.stem}")
-        own = [(rule, entry) for rule, entry in entries() if RULES[rule].__module__ == module.__name__]
-        passages = [entry for _, entry in own] or [text]
-        for rule, entry in own:
-            section = next(section for section in text.split("\n## ") if f"### {rule}\n" in section)
-            passages.append(section.partition("###")[0])
-            for anchor in re.findall(r"\]\(#(.*?)\)", entry):
-                passages += re.findall(rf"### {anchor.replace('-', '.')}\n(.*?)(?=\n#|\Z)", text, re.I | re.S)
-        for names in re.findall(r"^([A-Z][A-Z0-9_, ]*) = \d", text_of(file), re.MULTILINE):
-            for name in names.split(", "):
-                value = getattr(module, name)
-                if not re.search(rf"(?<![\d.])({value:g}|{value:.0%})(?!\.?\d)", " ".join(passages)):
-                    missing.append((name, value))
+def thresholds_of(function, seen):
+    """The public numbers of rules/ that a function uses, itself or through the helpers that it calls."""
+    function = inspect.unwrap(function)
+    for name in re.findall(r"\w+", inspect.getsource(function)):
+        value = function.__globals__.get(name)
+        if name.isupper() and name[0] != "_" and isinstance(value, int | float):
+            yield name, value
+        elif inspect.isfunction(value) and ".rules." in value.__module__ and value not in seen:
+            seen.add(value)
+            yield from thresholds_of(value, seen)
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_a_findings_entry_gives_the_thresholds_of_its_rule(rule):
+    """Each stands in the entry, at the head of its section, under "Warm-up" or in a passage that the entry links to."""
+    text, entry = text_of(FINDINGS), dict(entries())[rule]
+    section = next(section for section in text.split("\n## ") if f"### {rule}\n" in section)
+    passages = [entry, section.partition("###")[0]]
+    for anchor in ["warm-up", *re.findall(r"\]\(#(.*?)\)", entry)]:
+        passages += re.findall(rf"### {anchor.replace('-', '.')}\n(.*?)(?=\n#|\Z)", text, re.I | re.S)
+
+    other_rules = {other.check for other in RULES.values()}
+    missing = [
+        (name, value)
+        for name, value in thresholds_of(RULES[rule].check, other_rules)
+        if not re.search(rf"(?<![\d.])({value:g}|{value:.0%})(?!\.?\d)", " ".join(passages))
+    ]
     assert missing == []
 
 

@@ -6,10 +6,13 @@ import random
 import pytest
 import torch
 from lightning.pytorch.plugins.io import AsyncCheckpointIO
+from msgspec import structs
 
 from lightning_gpustats import GPUStatsMonitor
+from lightning_gpustats._format import schema
 from lightning_gpustats._format.keys import BUCKETS
 from tests.budget.planted import Plan, Slow, fit_planted
+from tests.report.records import budget, rows, store
 from tests.report.support import STORED_RUN, assert_quiet, command, findings, report, unchecked, window, write_run
 from tests.support import Task, make_trainer
 
@@ -49,16 +52,19 @@ def test_a_fault_alone_is_the_only_finding(tmp_path, clock, bucket, words):
     assert ("num_workers" in json.dumps(finding["advice"])) == (bucket == "data")
 
 
-@pytest.mark.parametrize(
-    ("bucket", "seconds"), [("data", 6), ("evaluation", 12), ("checkpoints", 4), ("hooks", 4), ("logging", 4)]
-)
-def test_a_little_less_is_no_fault(tmp_path, clock, bucket, seconds):
-    fit_planted(tmp_path, Plan(clock, training=40, **{bucket: seconds}))
+def test_a_little_less_loading_is_no_fault(tmp_path, clock):
+    fit_planted(tmp_path, Plan(clock, training=40, data=6))
+    assert_quiet(tmp_path, "input-bound")
+
+
+@pytest.mark.parametrize(("bucket", "seconds"), [("evaluation", 12), ("checkpoints", 4), ("hooks", 4), ("logging", 4)])
+def test_a_little_less_is_no_fault(tmp_path, bucket, seconds):
+    store(tmp_path, rows(), time_budget=budget(training=40, **{bucket: seconds}))
     assert_quiet(tmp_path, FINDINGS[bucket])
 
 
-def test_a_large_share_of_a_run_of_one_second_is_no_fault(tmp_path, clock):
-    fit_planted(tmp_path, Plan(clock, training=0.2, checkpoints=0.4, evaluation=0.4))
+def test_a_large_share_of_a_run_of_one_second_is_no_fault(tmp_path):
+    store(tmp_path, rows(), time_budget=budget(training=0.2, checkpoints=0.4, evaluation=0.4))
     assert warnings_of(tmp_path) == []
 
 
@@ -126,6 +132,7 @@ def test_writing_in_the_background_is_advised_only_where_it_is_off(tmp_path, clo
     assert ["AsyncCheckpointIO" in each for each in advice] == [True, False]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shapes", [7, 3])
 def test_recompilation_names_the_function_and_the_guard(tmp_path, clock, shapes):
     def slow_backend(graph, inputs):
@@ -190,11 +197,8 @@ def test_a_damaged_budget_counts_as_none(tmp_path, damage):
 
 def test_a_hooks_name_stays_text(tmp_path):
     name = "<img src=x>\x1b[31m.on_train_batch_end"
-    budget = {
-        "seconds": {**dict.fromkeys(BUCKETS, 0), "training": 4, "hooks": 4},
-        "hooks": [{"name": name, "seconds": 4}],
-    }
-    write_run(tmp_path, map(window, range(4)), time_budget=budget)
+    seconds = structs.replace(budget(training=4, hooks=4), hooks=[schema.HookTime(name, 4)])
+    store(tmp_path, rows(count=4), time_budget=seconds)
 
     text = command("report", tmp_path, "--html", tmp_path / "page.html").out
     assert "<img src=x>" in text

@@ -6,8 +6,10 @@ import pytest
 import torch
 
 from lightning_gpustats import GPUStatsMonitor
+from lightning_gpustats._format import schema
 from lightning_gpustats._format.memory import uses_expandable_segments
-from tests.report.support import budget, findings, window, write_run
+from tests.report.records import budget, rows, store
+from tests.report.support import findings
 from tests.support import Task, loader, make_trainer, read_run_file
 
 IDLE = {"gpu0/utilization.gpu_pct": 20}
@@ -15,8 +17,8 @@ FULL = {"gpu0/torch.peak_allocated_mib": 70_000}
 WAITING = {"batch_time/inter_step_ms": 100}
 HOST_FULL = {"host/total_mib": 63_000, "host/limit_mib": 64_000, "host/available_mib": 1000}
 CROWDED = {"gpu0/torch.reserved_mib": 78_000, "gpu0/memory.free_mib": 1000}
-FP32 = {"flops": {"share_by_dtype": {"fp32": 1}}, "precision": "32-true"}
-FOUR_WORKERS = {"train_loaders": [{"num_workers": 4}], "cpu_cores": 16}
+FP32 = {"flops": schema.Flops(share_by_dtype={"fp32": 1}), "precision": "32-true"}
+FOUR_WORKERS = {"train_loaders": [schema.Loader(num_workers=4)], "cpu_cores": 16}
 
 
 @pytest.mark.parametrize(
@@ -30,12 +32,12 @@ FOUR_WORKERS = {"train_loaders": [{"num_workers": 4}], "cpu_cores": 16}
         ("input-bound", "Raise the DataLoader's num_workers", WAITING, FOUR_WORKERS, {}, {"cpu_cores": 4}),
         ("input-bound", "Raise the DataLoader's num_workers", WAITING, FOUR_WORKERS, {}, {"status": "killed"}),
         ("input-bound", "Raise the DataLoader's num_workers", WAITING, FOUR_WORKERS, HOST_FULL, {}),
-        ("input-bound", "pin_memory", WAITING, FOUR_WORKERS, {}, {"train_loaders": [{"pin_memory": True}]}),
+        ("input-bound", "pin_memory", WAITING, FOUR_WORKERS, {}, {"train_loaders": [schema.Loader(pin_memory=True)]}),
     ],
 )
 def test_advice_is_given_only_where_it_applies(rule, words, metrics, description, other_metrics, other_description):
-    applies = write_run("a", [window(n, metrics) for n in range(8)], **description)
-    other = write_run("b", [window(n, metrics | other_metrics) for n in range(8)], **description | other_description)
+    applies = store("a", rows(metrics, count=8), **description)
+    other = store("b", rows(metrics | other_metrics, count=8), **description | other_description)
 
     assert words in " ".join(findings(applies)[rule]["advice"])
     assert words not in " ".join(findings(other)[rule]["advice"])
@@ -61,6 +63,6 @@ def test_expandable_segments_are_read_from_either_variable(monkeypatch, variable
 
 def test_a_single_row_of_padding_is_told_to_pad_less_as_well_as_to_group(tmp_path):
     row = {"throughput/padding": 0.6, "throughput/samples_per_s": 10, "throughput/tokens_per_s": 1280}
-    write_run(tmp_path, [window(0, row)])
+    store(tmp_path, rows(row, count=1))
 
     assert findings(tmp_path)["padding"]["advice"][0].startswith("Pad each batch only to its longest sample")

@@ -1,6 +1,7 @@
-"""Each memory fault planted in a real Trainer run on a small simulated card, and near misses that must stay quiet."""
+"""The rules on memory: real Trainer runs on a simulated card, and other shapes of growth as records."""
 
 import contextlib
+import copy
 import gc
 import random
 
@@ -11,13 +12,14 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_gpustats import GPUStatsMonitor, MemoryTracerCallback, MFUMonitor
+from tests.report.records import allocated, memory_trace, rows, store, store_csv
 from tests.report.support import assert_quiet, command, findings, report, unchecked
 from tests.report.workloads import Batches, Scripted, hold
 from tests.support import Repeat, Task, in_new_process, make_trainer
 
-pytestmark = pytest.mark.simulator
-
 CARD_MIB = 8192
+#: More than the simulator's default card has, so that running out needs no process with a small one.
+TOO_MUCH_MIB = 90_000
 
 
 def on_small_card(function, *arguments):
@@ -25,28 +27,7 @@ def on_small_card(function, *arguments):
 
 
 def leak(module, index):
-    module.kept.append(hold(20))
-
-
-def leak_late(module, index):
-    if index >= 30:
-        leak(module, index)
-
-
-def unfreeze(module, index):
-    if index == 30:
-        module.kept.append(hold(1000))
-
-
-def gather_each_epoch(module, index):
-    if index % 24 == 0:
-        module.kept.clear()
-    leak(module, index)
-
-
-def fill_a_cache(module, index):
-    if index < 20:
-        leak(module, index)
+    module.kept.append(hold(40))
 
 
 def outgrow_the_cache(module, index):
@@ -54,15 +35,11 @@ def outgrow_the_cache(module, index):
     hold(2500 + 4 * index)
 
 
-def reuse_one_block(module, index):
-    hold(7000)
-
-
 def nothing(module, index):
     pass
 
 
-def fit_script(folder, script, batches=60, tracer=False):
+def fit_script(folder, script, batches, tracer=False):
     """Returns the number of batches that it completed."""
     callbacks = [GPUStatsMonitor(sample_interval_s=0.02), *[MemoryTracerCallback()] * tracer]
     trainer = make_trainer(folder, callbacks, accelerator="cuda", log_every_n_steps=2, precision="bf16-mixed")
@@ -71,68 +48,97 @@ def fit_script(folder, script, batches=60, tracer=False):
     return trainer.global_step
 
 
+@pytest.mark.simulator
 def test_a_leak_is_found_with_the_steps_left(tmp_path):
-    on_small_card(fit_script, tmp_path / "short", leak)
+    on_small_card(fit_script, tmp_path / "short", leak, 30)
     survived = on_small_card(fit_script, tmp_path / "long", leak, 1000, True)
 
     for path in (tmp_path / "short", tmp_path / "short" / "metrics.csv"):
         finding = next(iter(findings(path).values()))
         assert (finding["id"], finding["severity"]) == ("memory-leak", "critical")
-        assert finding["evidence"]["growth_mib_per_step"] == pytest.approx(20, rel=0.01)
-        assert 60 + finding["evidence"]["steps_left"] == pytest.approx(survived, rel=0.03)
+        assert finding["evidence"]["growth_mib_per_step"] == pytest.approx(40, rel=0.01)
+        assert 30 + finding["evidence"]["steps_left"] == pytest.approx(survived, rel=0.03)
     assert list(findings(tmp_path / "long"))[:2] == ["out-of-memory", "memory-leak"]
     assert findings(tmp_path / "long")["out-of-memory"]["evidence"]["cause"] == "growth"
 
 
-def test_a_leak_that_begins_late(tmp_path):
-    on_small_card(fit_script, tmp_path, leak_late, 60, True)
-
-    assert findings(tmp_path)["memory-leak"]["evidence"]["growth_mib_per_step"] == pytest.approx(20, rel=0.01)
-    assert "memory-headroom" not in findings(tmp_path)
+def held_by_step(mib_at, steps=60, every=2):
+    """Rows in which `mib_at(step)` stay allocated on top of the model."""
+    return rows(lambda number: allocated(100 + mib_at((number + 1) * every - 1)), steps // every, every)
 
 
-@pytest.mark.parametrize(("script", "batches"), [(unfreeze, 60), (gather_each_epoch, 48), (fill_a_cache, 60)])
-def test_growth_that_ends_is_no_leak(tmp_path, script, batches):
-    on_small_card(fit_script, tmp_path, script, batches)
+@pytest.mark.parametrize("rate", [20, 0])
+def test_a_leak_that_begins_late_is_found_and_leaves_no_headroom(tmp_path, rate):
+    found = findings(store(tmp_path, held_by_step(lambda step: rate * max(0, step - 29)), memory_trace(2000)))
 
-    assert_quiet(tmp_path, "memory-leak")
+    assert list(found) == ["memory-leak" if rate else "memory-headroom"]
+    if rate:
+        assert found["memory-leak"]["evidence"]["growth_mib_per_step"] == pytest.approx(20, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("mib_at", "steps"),
+    [
+        (lambda step: 1000 * (step >= 30), 60),
+        (lambda step: 20 * (step % 24 + 1), 48),
+        (lambda step: 20 * min(step + 1, 20), 60),
+        (lambda step: 200 * (step >= 20), 60),
+        (lambda step: 600 * (step >= 20) + 100 * (step >= 40), 60),
+    ],
+    ids=["one jump", "outputs that each epoch frees", "a cache that fills", "after one epoch", "two unlike jumps"],
+)
+@pytest.mark.parametrize("every", [2, 5])
+def test_growth_that_ends_is_no_leak(tmp_path, mib_at, steps, every):
+    assert_quiet(store(tmp_path, held_by_step(mib_at, steps, every)), "memory-leak")
 
 
 class EachEpoch(Task):
-    """Keeps `mibs[epoch]` as each epoch ends, or unfreezes one more layer."""
+    """Keeps 200 MiB more as each epoch ends, or else unfreezes one more layer."""
 
-    def __init__(self, mibs=None):
+    def __init__(self, leaks):
         super().__init__(nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(3))), torch.optim.Adam)
-        self.mibs, self.kept = mibs, []
+        self.leaks, self.kept = leaks, []
 
     def on_train_epoch_start(self):
-        if self.mibs is None:
+        if not self.leaks:
             self.network.requires_grad_(False)[2 - self.current_epoch :].requires_grad_(True)
 
     def on_train_epoch_end(self):
-        if self.mibs is not None:
-            self.kept.append(hold(self.mibs[self.current_epoch]))
+        if self.leaks:
+            self.kept.append(hold(200))
 
 
-def fit_three_epochs(folder, mibs, batches):
+def fit_three_epochs(folder, leaks):
     trainer = make_trainer(folder, [GPUStatsMonitor(), MFUMonitor()], accelerator="cuda", max_epochs=3)
-    trainer.fit(EachEpoch(mibs), Repeat(torch.ones(4, 2048, device="cuda"), batches))
+    trainer.fit(EachEpoch(leaks), Repeat(torch.ones(4, 2048, device="cuda"), 20))
 
 
-@pytest.mark.parametrize("batches", [5, 20, 23])
-def test_a_leak_once_an_epoch_is_found_by_the_third(tmp_path, batches):
-    on_small_card(fit_three_epochs, tmp_path, [200] * 3, batches)
-
-    for path in (tmp_path, tmp_path / "metrics.csv"):
-        evidence = findings(path)["memory-leak"]["evidence"]
-        # A jump is seen up to one row of five steps late.
-        assert 200 / evidence["growth_mib_per_step"] == pytest.approx(batches, abs=2.5)
-        assert evidence.get("steps_per_jump", 5) == pytest.approx(batches, abs=2.5)
+def assert_leaks_each_epoch(path, batches):
+    evidence = findings(path)["memory-leak"]["evidence"]
+    # A jump is seen up to one row of five steps late.
+    assert 200 / evidence["growth_mib_per_step"] == pytest.approx(batches, abs=2.5)
+    assert evidence.get("steps_per_jump", 5) == pytest.approx(batches, abs=2.5)
 
 
-@pytest.mark.parametrize("mibs", [[200, 0, 0], [600, 100, 0], None], ids=["once", "two unlike jumps", "unfreezing"])
-def test_jumps_between_epochs_that_are_no_leak(tmp_path, mibs):
-    on_small_card(fit_three_epochs, tmp_path, mibs, 20)
+@pytest.mark.simulator
+def test_a_leak_once_an_epoch_is_found_by_the_third(tmp_path):
+    on_small_card(fit_three_epochs, tmp_path, True)
+
+    assert_leaks_each_epoch(tmp_path, 20)
+    assert_leaks_each_epoch(tmp_path / "metrics.csv", 20)
+
+
+@pytest.mark.parametrize("batches", [5, 23], ids=["one row an epoch", "epochs that end between rows"])
+def test_a_leak_once_an_epoch_is_found_wherever_the_rows_fall(tmp_path, batches):
+    logged = held_by_step(lambda step: 200 * (step // batches), 3 * batches, every=5)
+
+    assert_leaks_each_epoch(store(tmp_path / "run", logged), batches)
+    assert_leaks_each_epoch(store_csv("bare.csv", logged), batches)
+
+
+@pytest.mark.simulator
+def test_unfreezing_a_layer_each_epoch_is_no_leak(tmp_path):
+    on_small_card(fit_three_epochs, tmp_path, False)
 
     assert_quiet(tmp_path, "memory-leak")
 
@@ -143,6 +149,7 @@ def fit_sizes(folder, sizes):
     trainer.fit(Task(nn.Linear(1024, 1024)), batches)
 
 
+@pytest.mark.simulator
 @pytest.mark.parametrize("order", ["growing", "shuffled"])
 def test_changing_batch_sizes_are_no_fault(tmp_path, order):
     sizes = [4096 + 256 * index for index in range(60)]
@@ -159,6 +166,7 @@ def fit_and_count_retries(folder, script):
     return torch.cuda.memory_stats()["num_alloc_retries"]
 
 
+@pytest.mark.simulator
 def test_allocator_retries_are_fragmentation(tmp_path):
     retries = on_small_card(fit_and_count_retries, tmp_path, outgrow_the_cache)
 
@@ -172,6 +180,7 @@ def strand_blocks(module, index):
         hold(900 + 120 * index)
 
 
+@pytest.mark.simulator
 def test_a_card_full_of_blocks_too_small_to_use_is_fragmentation(tmp_path):
     assert on_small_card(fit_and_count_retries, tmp_path, strand_blocks) == 0
 
@@ -180,7 +189,8 @@ def test_a_card_full_of_blocks_too_small_to_use_is_fragmentation(tmp_path):
 
 
 def test_a_full_card_that_reuses_its_blocks_is_not_fragmented(tmp_path):
-    on_small_card(fit_script, tmp_path, reuse_one_block, 30)
+    full = {"gpu0/torch.reserved_mib": 78_000, "gpu0/memory.free_mib": 1000}
+    store(tmp_path, rows(full | allocated(1000, working_mib=76_000)))
 
     assert_quiet(tmp_path, "fragmentation")
 
@@ -216,44 +226,50 @@ MODELS = {
 }
 
 
-def fit_model(folder, name, batch_size, foreign_mib=0):
+def fit_model(folder, name, batch_size, callbacks):
     """Returns the share of the card that was still free at the peak, as nvidia-smi would show it."""
-    import simgpu
-
-    simgpu.foreign_memory(foreign_mib)
     make_network, shape, _, options = MODELS[name]
     with torch.device("cuda"):
         model = Task(make_network(), torch.optim.AdamW)
-    callbacks = [GPUStatsMonitor(sample_interval_s=0.02), MemoryTracerCallback()]
-    trainer = make_trainer(folder, callbacks, accelerator="cuda", log_every_n_steps=2, **options)
+    callbacks = copy.deepcopy(callbacks)  # Lightning gives each callback a reference that keeps the model alive.
+    trainer = make_trainer(folder, callbacks, accelerator="cuda", log_every_n_steps=2, max_steps=5, **options)
+    trainer.strategy.teardown = lambda: None  # It would copy the model and the optimizer's state to the host.
     trainer.fit(model, Batches(lambda _: torch.empty(batch_size, *shape, device="cuda"), 10))
     free, total = torch.cuda.mem_get_info()
     return (free + torch.cuda.memory_reserved() - torch.cuda.max_memory_reserved()) / total
 
 
+def fit_and_follow_the_advice(folder, name, batch_size, callbacks, foreign_mib=0, share=1.0):
+    """Fits in `folder`, and then in `large` with the advised batch size. Returns what that left free."""
+    import simgpu
+
+    simgpu.foreign_memory(foreign_mib)
+    torch.cuda.set_per_process_memory_fraction(share)
+    fit_model(folder, name, batch_size, callbacks)
+    advised = findings(folder)["memory-headroom"]["evidence"]["estimated_batch_size"]
+
+    # The second fit finds the allocator as empty as a new process would.
+    gc.collect()
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    assert torch.cuda.memory_reserved() == 0
+    return fit_model(folder / "large", name, advised, callbacks)
+
+
+@pytest.mark.simulator
 @pytest.mark.parametrize(("name", "foreign_mib"), [*((name, 0) for name in MODELS), ("transformer", 3000)])
 def test_the_headroom_estimate_fits_and_leaves_under_a_fifth_of_the_card(tmp_path, name, foreign_mib):
-    on_small_card(fit_model, tmp_path / "small", name, MODELS[name][2], foreign_mib)
-    estimate = findings(tmp_path / "small")["memory-headroom"]["evidence"]["estimated_batch_size"]
+    callbacks = [GPUStatsMonitor(sample_interval_s=0.02), MemoryTracerCallback()]
+    unused = on_small_card(fit_and_follow_the_advice, tmp_path, name, MODELS[name][2], callbacks, foreign_mib)
 
-    unused = on_small_card(fit_model, tmp_path / "large", name, estimate, foreign_mib)
-
+    estimate = findings(tmp_path)["memory-headroom"]["evidence"]["estimated_batch_size"]
     print(f"{name}: batch {MODELS[name][2]} -> {estimate}, {unused:.1%} of the card unused")
     assert 0 < unused < 0.2
     assert_quiet(tmp_path / "large", "memory-headroom")
 
 
-def fit_on_part_of_the_card(folder, batch_size, foreign_mib, share, callbacks):
-    import simgpu
-
-    simgpu.foreign_memory(foreign_mib)
-    torch.cuda.set_per_process_memory_fraction(share)
-    with torch.device("cuda"):
-        model = Task(transformer(), torch.optim.AdamW)
-    batches = Batches(lambda _: torch.empty(batch_size, 256, 512, device="cuda"), 10)
-    make_trainer(folder, callbacks, accelerator="cuda").fit(model, batches)
-
-
+@pytest.mark.simulator
 @pytest.mark.parametrize(
     ("foreign_mib", "share", "callbacks"),
     [
@@ -264,20 +280,20 @@ def fit_on_part_of_the_card(folder, batch_size, foreign_mib, share, callbacks):
     ids=["NVML is not read", "NVML was read before memory grew", "the process has a limit"],
 )
 def test_the_advised_batch_fits_in_half_a_card(tmp_path, foreign_mib, share, callbacks):
-    on_small_card(fit_on_part_of_the_card, tmp_path, 8, foreign_mib, share, [*callbacks, MemoryTracerCallback()])
-    evidence = findings(tmp_path)["memory-headroom"]["evidence"]
+    callbacks = [*callbacks, MemoryTracerCallback()]
+    on_small_card(fit_and_follow_the_advice, tmp_path, "transformer", 8, callbacks, foreign_mib, share)
 
-    assert CARD_MIB / 2 - 1024 < evidence["capacity_mib"] <= CARD_MIB / 2  # The context takes under a GiB.
-    on_small_card(fit_on_part_of_the_card, tmp_path / "large", evidence["estimated_batch_size"], foreign_mib, share, [])
+    capacity_mib = findings(tmp_path)["memory-headroom"]["evidence"]["capacity_mib"]
+    assert CARD_MIB / 2 - 1024 < capacity_mib <= CARD_MIB / 2  # The context takes under a GiB.
 
 
 def run_out(module, index):
     if index == 7:
-        hold(9000)
+        hold(TOO_MUCH_MIB)
 
 
 def run_out_at_once(module, index):
-    hold(9000)
+    hold(TOO_MUCH_MIB)
 
 
 def run_out_and_recover(module, index):
@@ -285,34 +301,37 @@ def run_out_and_recover(module, index):
         run_out(module, index)
 
 
+@pytest.mark.simulator
 def test_running_out_of_memory_comes_first(tmp_path):
-    on_small_card(fit_script, tmp_path, run_out, 20, True)
+    fit_script(tmp_path, run_out, 20, tracer=True)
     (tmp_path / "gpustats" / "oom-rank0.pickle").write_bytes(b"cno_such_module\nno_such_name\n.")
 
     result = report(tmp_path)
     finding = result["findings"][0]
     assert (finding["id"], finding["severity"]) == ("out-of-memory", "critical")
-    expected = {"step": 7, "phase": "forward", "cause": "size", "requested_mib": 9000, "batch_size": 4}
+    expected = {"step": 7, "phase": "forward", "cause": "size", "requested_mib": TOO_MUCH_MIB, "batch_size": 4}
     assert {name: finding["evidence"][name] for name in expected} == expected
     assert "memory-headroom" not in findings(tmp_path)
     assert command("report", tmp_path).out.startswith("The run ran out of memory at step 7.")
     assert finding["explanation"].startswith("It was in ")
 
 
+@pytest.mark.simulator
 def test_running_out_before_any_row_is_still_reported(tmp_path):
-    on_small_card(fit_script, tmp_path, run_out_at_once, 20, True)
+    fit_script(tmp_path, run_out_at_once, 20, tracer=True)
 
     assert findings(tmp_path)["out-of-memory"]["evidence"]["step"] == 0
 
 
+@pytest.mark.simulator
 def test_an_oom_that_the_user_handles_is_not_reported(tmp_path):
-    assert on_small_card(fit_script, tmp_path, run_out_and_recover, 20, True) == 20
+    assert fit_script(tmp_path, run_out_and_recover, 20, tracer=True) == 20
 
     assert_quiet(tmp_path, "out-of-memory")
 
 
 def test_a_failed_run_without_the_tracer_is_told_of_it(tmp_path):
-    on_small_card(fit_script, tmp_path, run_out, 20)
+    store(tmp_path, rows(count=3), status="failed", callbacks=["GPUStatsMonitor"])
 
     assert unchecked(tmp_path)["out-of-memory"] == "add MemoryTracerCallback()"
 
@@ -326,17 +345,18 @@ def fail_and_resume(folder):
             trainer.fit(Scripted(script), Repeat(torch.ones(4, 8, device="cuda"), 20), ckpt_path=resume)
 
 
+@pytest.mark.simulator
 def test_an_oom_that_a_resume_got_past_is_history(tmp_path):
-    on_small_card(fail_and_resume, tmp_path)
+    fail_and_resume(tmp_path)
 
     finding = findings(tmp_path)["out-of-memory"]
     assert (finding["severity"], finding["title"]) == ("info", "An earlier attempt ran out of memory at step 7")
 
 
 def small_fits_around_a_large_one():
-    for folder, rows in (("before", 2048), ("large", 200_000), ("after", 2048)):
+    for folder, samples in (("before", 2048), ("large", 200_000), ("after", 2048)):
         gc.collect()
-        batches = Repeat(torch.empty(rows, 1024), 10)
+        batches = Repeat(torch.empty(samples, 1024), 10)
         monitors = [GPUStatsMonitor(), MemoryTracerCallback()]
         make_trainer(folder, monitors, accelerator="cuda").fit(Task(nn.Linear(1024, 1024)), batches)
         if folder == "before":
@@ -344,6 +364,7 @@ def small_fits_around_a_large_one():
     return truth, torch.cuda.max_memory_allocated() / 2**20
 
 
+@pytest.mark.simulator
 def test_a_fit_after_a_larger_one_reports_its_own_peak(tmp_path):
     small, large = on_small_card(small_fits_around_a_large_one)
     before, during, after = (report(tmp_path / folder) for folder in ("before", "large", "after"))

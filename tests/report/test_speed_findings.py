@@ -1,4 +1,4 @@
-"""Each speed fault planted in a real Trainer run, and near misses that must stay quiet."""
+"""The rules on speed: real Trainer runs with a fault planted in them, and variants and near misses as records."""
 
 import os
 import time
@@ -7,11 +7,14 @@ from functools import partial
 import pytest
 import torch
 from lightning.pytorch.strategies import DDPStrategy
+from msgspec import structs
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_gpustats import GPUStatsMonitor, MFUMonitor
-from tests.report.support import assert_quiet, findings, report, unchecked, window, write_run
+from lightning_gpustats._format import schema
+from tests.report.records import H100, rows, store
+from tests.report.support import assert_quiet, findings, report, unchecked
 from tests.report.workloads import Batches, Scripted, all_callbacks, fit_one_layer, fit_sleeping
 from tests.support import Repeat, Task, in_new_process, make_trainer, read_run_file
 
@@ -25,15 +28,15 @@ class SlowData(Dataset):
         return torch.ones(8)
 
 
-def test_a_slow_loader_is_input_bound_from_the_folder_and_from_the_csv(tmp_path):
+def test_a_slow_loader_is_input_bound_from_the_folder_and_from_the_csv(tmp_path, clock):
     model = Scripted(lambda *_: time.sleep(0.04))
     make_trainer(tmp_path, [GPUStatsMonitor()], log_every_n_steps=4).fit(model, DataLoader(SlowData(), batch_size=2))
 
     for path in (tmp_path, tmp_path / "metrics.csv"):
         assert list(findings(path)) == ["input-bound"]
         finding = findings(path)["input-bound"]
-        assert 40 <= finding["evidence"]["wait_ms"] < 60
-        assert finding["max_speedup"] == pytest.approx((40 + 40) / 40, rel=0.2)
+        assert finding["evidence"]["wait_ms"] == pytest.approx(40, rel=0.01)
+        assert finding["max_speedup"] == pytest.approx((40 + 40) / 40, rel=0.01)
     assert "num_workers=0" in findings(tmp_path)["input-bound"]["advice"][0]
 
 
@@ -42,14 +45,14 @@ def test_a_slow_loader_is_input_bound_from_the_folder_and_from_the_csv(tmp_path)
     [0.003, lambda index: 0.15 * (index < 7), lambda index: 1.0 * (index == 17)],
     ids=["a short wait", "a cold cache", "one stall"],
 )
-def test_waiting_that_is_no_fault(tmp_path, wait_s):
+def test_waiting_that_is_no_fault(tmp_path, clock, wait_s):
     fit_sleeping(tmp_path, 0.07, wait_s)
 
     assert_quiet(tmp_path, "input-bound")
     assert_quiet(tmp_path / "metrics.csv", "input-bound")
 
 
-def test_a_run_of_three_batches_is_not_judged(tmp_path):
+def test_a_run_of_three_batches_is_not_judged(tmp_path, clock):
     fit_sleeping(tmp_path, 0.0, 0.02, batches=3)
 
     assert findings(tmp_path) == {}
@@ -66,7 +69,7 @@ def test_a_healthy_run_with_loading_hidden_behind_the_gpu_has_no_fault(tmp_path,
     result = report(tmp_path)
     assert [finding["id"] for finding in result["findings"] if finding["severity"] != "info"] == []
     assert result["unchecked"] == []
-    assert result["verdict"].endswith(" of the peak goes unused.")  # The simulator's products reach 40% of it.
+    assert result["verdict"].endswith(" of the peak goes unused.")  # The simulator's matmuls reach 40% of it.
     summary = result["summary"]
     assert summary["batch_ms"] == pytest.approx(100, rel=0.05)
     assert summary["mfu"] == pytest.approx(400 / 989.4, rel=0.05)
@@ -77,24 +80,21 @@ def test_a_healthy_run_with_loading_hidden_behind_the_gpu_has_no_fault(tmp_path,
 
 @pytest.mark.simulator
 def test_a_starved_gpu_is_input_bound_and_not_host_bound(tmp_path):
-    fit_one_layer(tmp_path, 35, step_ms=50, wait_s=0.1, precision="bf16-mixed")
+    fit_one_layer(tmp_path, 30, step_ms=50, wait_s=0.1, precision="bf16-mixed")
 
     assert list(findings(tmp_path)) == ["input-bound"]
     assert findings(tmp_path)["input-bound"]["max_speedup"] == pytest.approx(100 / 50, rel=0.2)
     assert_quiet(tmp_path, "host-bound")
 
 
-def sync_and_sleep(seconds):
-    def script(*_):
-        torch.cuda.synchronize()
-        time.sleep(seconds)
-
-    return script
+def sync_and_sleep(*_):
+    torch.cuda.synchronize()
+    time.sleep(0.06)
 
 
 @pytest.mark.simulator
 def test_python_between_kernels_is_host_bound(tmp_path):
-    fit_one_layer(tmp_path, 35, step_ms=40, script=sync_and_sleep(0.06), precision="bf16-mixed")
+    fit_one_layer(tmp_path, 30, step_ms=40, script=sync_and_sleep, precision="bf16-mixed")
 
     assert list(findings(tmp_path)) == ["host-bound"]
     finding = findings(tmp_path)["host-bound"]
@@ -102,58 +102,60 @@ def test_python_between_kernels_is_host_bound(tmp_path):
     assert finding["max_speedup"] == pytest.approx(100 / 40, rel=0.3)
 
 
-@pytest.mark.simulator
 def test_a_little_python_between_kernels_is_not_host_bound(tmp_path):
-    fit_one_layer(tmp_path, 30, step_ms=100, script=sync_and_sleep(0.012), precision="bf16-mixed")
+    store(tmp_path, rows({"batch_time/intra_step_ms": 112, "gpu0/utilization.gpu_pct": 100 * 100 / 113}))
 
     assert_quiet(tmp_path, "host-bound")
 
 
-def fit_in_precision(folder, matmul_precision, precision, counts=True):
+def fit_in_fp32(folder, matmul_precision):
     torch.set_float32_matmul_precision(matmul_precision)
-    callbacks = [GPUStatsMonitor(), *[MFUMonitor()] * counts]
-    return fit_one_layer(folder, 25, step_ms=40, callbacks=callbacks, precision=precision)
+    fit_one_layer(folder, 15, step_ms=40, callbacks=[GPUStatsMonitor(), MFUMonitor()], precision="32-true")
 
 
 @pytest.mark.simulator
-def test_fp32_products_are_slow_precision(tmp_path):
-    in_new_process(fit_in_precision, tmp_path, "highest", "32-true")
+def test_fp32_matmuls_are_slow_precision(tmp_path):
+    in_new_process(fit_in_fp32, tmp_path, "highest")
 
     finding = findings(tmp_path)["slow-precision"]
     assert (finding["severity"], finding["evidence"]["fp32_share"]) == ("warning", 1)
     assert 3 < finding["max_speedup"] <= 989.4 / 67 + 1e-6
     assert "bf16-mixed" in finding["advice"][0]
+    assert read_run_file(tmp_path)["tf32"]["matmul"] is False
 
 
 @pytest.mark.simulator
+def test_fp32_with_tf32_on_is_no_fault(tmp_path):
+    in_new_process(fit_in_fp32, tmp_path, "high")
+
+    assert_quiet(tmp_path, "slow-precision")
+
+
 def test_without_a_count_fp32_is_only_a_suggestion(tmp_path):
-    in_new_process(fit_in_precision, tmp_path, "highest", "32-true", False)
+    store(tmp_path, rows(), precision="32-true", tf32=schema.Tf32(matmul=False))
 
     finding = findings(tmp_path)["slow-precision"]
     assert (finding["severity"], finding["max_speedup"]) == ("info", None)
     assert "MFUMonitor" in finding["explanation"]
 
 
-@pytest.mark.simulator
-@pytest.mark.parametrize(
-    ("matmul_precision", "card"),
-    [("high", {}), ("highest", {"SIMGPU_NAME": "NVIDIA GeForce GTX 1660", "SIMGPU_SM": 75})],
-    ids=["TF32 on", "no tensor cores"],
-)
-def test_fp32_that_is_no_fault(tmp_path, matmul_precision, card):
-    in_new_process(fit_in_precision, tmp_path, matmul_precision, "32-true", **card)
+@pytest.mark.parametrize(("name", "has_cores"), [("NVIDIA GeForce GTX 1660", False), ("Tesla T4", True)])
+def test_fp32_is_no_fault_on_a_card_without_tensor_cores(tmp_path, name, has_cores):
+    card = structs.replace(H100, name=name, compute_capability=(7, 5))
+    store(tmp_path, rows(), devices=[card], precision="32-true", flops=schema.Flops(share_by_dtype={"fp32": 1}))
 
-    assert_quiet(tmp_path, "slow-precision")
+    assert ("slow-precision" in findings(tmp_path)) == has_cores
+    assert "slow-precision" not in unchecked(tmp_path)
 
 
-def fit_throttled(folder, monkeypatch, bits, mhz, from_batch=0):
+def fit_throttled(folder, monkeypatch, bits, mhz, batches=20, from_batch=0):
     def script(module, index):
         if index == from_batch:
             os.environ.update(SIMGPU_CLOCK_EVENTS=str(bits), SIMGPU_CLOCK_MHZ=str(mhz))
 
     monkeypatch.setenv("SIMGPU_CLOCK_EVENTS", "0")
     monkeypatch.setenv("SIMGPU_CLOCK_MHZ", "1980")
-    fit_one_layer(folder, 30, script=script, precision="bf16-mixed")
+    fit_one_layer(folder, batches, script=script, precision="bf16-mixed")
 
 
 @pytest.mark.simulator
@@ -170,8 +172,8 @@ def test_a_clock_that_is_held_down(tmp_path, monkeypatch, bits, rule):
 
 
 @pytest.mark.simulator
-def test_a_hardware_slowdown_counts_as_heat_only_with_a_thermal_flag(tmp_path, monkeypatch):
-    for bits, thermal, power in [(0x8, 0, 100), (0x8 | 0x40, 100, 0)]:
+def test_a_hardware_slowdown_is_heat_only_with_a_thermal_flag_and_a_chosen_clock_is_neither(tmp_path, monkeypatch):
+    for bits, thermal, power in [(0x8, 0, 100), (0x8 | 0x40, 100, 0), (0x2, 0, 0)]:
         monkeypatch.setenv("SIMGPU_CLOCK_EVENTS", str(bits))
         metrics = read_run_file(fit_one_layer(tmp_path / str(bits), 5), "metrics.jsonl")[-1]["metrics"]
         assert (metrics["gpu0/throttle.thermal_pct"], metrics["gpu0/throttle.power_pct"]) == pytest.approx(
@@ -186,8 +188,8 @@ def test_a_hardware_slowdown_counts_as_heat_only_with_a_thermal_flag(tmp_path, m
 )
 def test_a_t4_is_told_to_raise_its_cap_only_if_it_can(tmp_path, limit_w, draw_w, severity, advice):
     held = {"clocks.sm_mhz": 900, "throttle.power_pct": 100, "power.limit_w": limit_w, "power.draw_w": draw_w}
-    rows = [window(number, {f"gpu0/{key}": value for key, value in held.items()}) for number in range(10)]
-    write_run(tmp_path, rows, nvml={"cards": {"0": {"max_sm_clock_mhz": 1590, "max_power_limit_w": 70}}})
+    nvml = schema.Nvml(cards={"0": schema.NvmlCard(max_sm_clock_mhz=1590, max_power_limit_w=70)})
+    store(tmp_path, rows({f"gpu0/{key}": value for key, value in held.items()}), nvml=nvml)
 
     finding = findings(tmp_path)["power-throttling"]
     (given,) = finding["advice"]
@@ -197,33 +199,36 @@ def test_a_t4_is_told_to_raise_its_cap_only_if_it_can(tmp_path, limit_w, draw_w,
 
 @pytest.mark.simulator
 def test_throttling_that_sets_in_shows_in_a_bare_csv(tmp_path, monkeypatch):
-    fit_throttled(tmp_path, monkeypatch, 0x40, 990, from_batch=16)
+    fit_throttled(tmp_path, monkeypatch, 0x40, 990, batches=30, from_batch=16)
 
     evidence = findings(tmp_path / "metrics.csv")["thermal-throttling"]["evidence"]
     assert evidence["full_clock_mhz"] == pytest.approx(1980)
     assert 0.35 < evidence["time_share"] < 0.85
 
 
-@pytest.mark.simulator
 @pytest.mark.parametrize(
-    ("bits", "mhz"), [(0x20, 1900), (0x4, 1500), (0x2, 990)], ids=["warm", "at the cap", "a chosen clock"]
+    ("flags", "mhz"),
+    [({"gpu0/throttle.thermal_pct": 100}, 1900), ({"gpu0/throttle.power_pct": 100}, 1500), ({}, 990)],
+    ids=["warm", "at the cap", "a chosen clock"],
 )
-def test_flags_and_clocks_that_are_no_fault(tmp_path, monkeypatch, bits, mhz):
-    fit_throttled(tmp_path, monkeypatch, bits, mhz)
+def test_flags_and_clocks_that_are_no_fault(tmp_path, flags, mhz):
+    store(tmp_path, rows({**flags, "gpu0/clocks.sm_mhz": mhz}))
 
     assert_quiet(tmp_path, "thermal-throttling")
     assert_quiet(tmp_path, "power-throttling")
 
 
-def fit_two_ranks(folder, slow_rank_by_window, where, all_ranks=True):
-    def lag(rank, index):
-        time.sleep(0.04 * (rank == slow_rank_by_window[index // 4]))
+def fit_two_ranks(folder, where):
+    """Rank 1 takes 40 ms longer over each batch."""
+
+    def lag(rank):
+        time.sleep(0.04 * rank)
 
     def step(module, index):
         time.sleep(0.04)
         if where == "forward":
-            lag(module.global_rank, index)
-        module.late = partial(lag, module.global_rank, index)
+            lag(module.global_rank)
+        module.late = partial(lag, module.global_rank)
 
     class Lagging(Scripted):
         def loss(self, batch):
@@ -239,20 +244,21 @@ def fit_two_ranks(folder, slow_rank_by_window, where, all_ranks=True):
 
     def load(index):
         if where == "loader":
-            lag(torch.distributed.get_rank(), index)
+            lag(torch.distributed.get_rank())
         return torch.ones(4, 8)
 
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     trainer = make_trainer(
         folder,
-        [GPUStatsMonitor(all_ranks=all_ranks)],
+        [GPUStatsMonitor(all_ranks=True)],
         devices=2,
         strategy=DDPStrategy(start_method="fork"),
         log_every_n_steps=4,
     )
-    trainer.fit(Lagging(step), Batches(load, 4 * len(slow_rank_by_window)))
+    trainer.fit(Lagging(step), Batches(load, 24))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("where", "hint"),
     [
@@ -263,7 +269,7 @@ def fit_two_ranks(folder, slow_rank_by_window, where, all_ranks=True):
     ],
 )
 def test_a_slow_rank_is_a_straggler(tmp_path, where, hint):
-    in_new_process(fit_two_ranks, tmp_path, [1] * 7, where)
+    in_new_process(fit_two_ranks, tmp_path, where)
 
     for path in (tmp_path, tmp_path / "metrics.csv"):
         finding = findings(path)["straggler"]
@@ -274,13 +280,14 @@ def test_a_slow_rank_is_a_straggler(tmp_path, where, hint):
 
 
 def test_ranks_that_take_turns_at_being_slow_have_no_straggler(tmp_path):
-    in_new_process(fit_two_ranks, tmp_path, [0, 1] * 4 + [0], "forward")
+    lag = {"ranks/slowest_lag_ms": 40, "ranks/own_backward_ms_max": 1}
+    store(tmp_path, rows(lambda number: {"ranks/slowest": number % 2, **lag}), world_size=2)
 
     assert_quiet(tmp_path, "straggler")
 
 
 def fit_two_cards(folder, synchronises_batch_norm):
-    """Rank 1 queues 40 ms more of products in backward, which only the device's clock can show."""
+    """Rank 1 queues 40 ms more of matmuls in backward, which only the device's clock can show."""
 
     class Lagging(Task):
         def loss(self, batch):
@@ -296,7 +303,7 @@ def fit_two_cards(folder, synchronises_batch_norm):
     strategy = DDPStrategy(start_method="fork", process_group_backend="gloo")
     callbacks = [GPUStatsMonitor(all_ranks=True)]
     trainer = make_trainer(folder, callbacks, accelerator="cuda", devices=2, strategy=strategy, log_every_n_steps=4)
-    trainer.fit(task, Repeat(torch.ones(4, 8), 28))
+    trainer.fit(task, Repeat(torch.ones(4, 8), 24))
 
 
 @pytest.mark.simulator
@@ -316,7 +323,7 @@ def test_where_backward_holds_collectives_the_report_says_that_it_cannot_tell(tm
 
 
 def test_several_ranks_without_all_ranks_are_told_of_it(tmp_path):
-    in_new_process(fit_two_ranks, tmp_path, [1], "forward", False)
+    store(tmp_path, rows(), world_size=2)
 
     assert "all_ranks=True" in unchecked(tmp_path)["straggler"]
 

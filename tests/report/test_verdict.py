@@ -1,6 +1,5 @@
 """When a run gets an all-clear, what is said of checks that could not be made, and `slowdown`."""
 
-import json
 import random
 import time
 
@@ -8,7 +7,9 @@ import pytest
 import torch
 
 from lightning_gpustats import GPUStatsMonitor, MFUMonitor
-from tests.report.support import assert_quiet, budget, command, findings, report, unchecked, window, write_run
+from lightning_gpustats._format import schema
+from tests.report.records import budget, rows, store
+from tests.report.support import assert_quiet, command, findings, report, unchecked
 from tests.report.workloads import Scripted
 from tests.support import Repeat, Task, loader, make_trainer
 
@@ -33,7 +34,7 @@ STEP, WAIT, FORWARD = "batch_time/intra_step_ms", "batch_time/inter_step_ms", "b
     ],
 )
 def test_only_a_finished_run_with_high_goodput_gets_an_all_clear(tmp_path, status, seconds, start):
-    write_run(tmp_path, map(window, range(8)), status=status, time_budget=seconds and budget(**seconds))
+    store(tmp_path, rows(count=8), status=status, time_budget=seconds and budget(**seconds))
 
     assert report(tmp_path)["verdict"].startswith(start)
     command("report", tmp_path, "--html", "page.html")
@@ -42,7 +43,7 @@ def test_only_a_finished_run_with_high_goodput_gets_an_all_clear(tmp_path, statu
 
 @pytest.mark.parametrize("mfu", [0.99, 1.3])
 def test_an_mfu_above_one_carries_its_caveat_everywhere(tmp_path, mfu):
-    write_run(tmp_path, [window(n, {"flops/mfu": mfu}) for n in range(4)], flops={"peak_source": "measured"})
+    store(tmp_path, rows({"flops/mfu": mfu}, count=4), flops=schema.Flops(peak_source="measured"))
 
     text = command("report", tmp_path, "--html", "page.html").out
     shown = [
@@ -69,14 +70,14 @@ def test_the_csv_of_a_cpu_run_is_not_told_to_add_the_callback_that_wrote_it(tmp_
 
 
 def test_many_steps_in_too_short_a_time_are_not_called_too_few(tmp_path):
-    write_run(tmp_path, [window(n, {STEP: 1}) for n in range(30)])
+    store(tmp_path, rows({STEP: 1}, count=30))
 
     assert "needs 2 s" in unchecked(tmp_path)["host-bound"]
 
 
 def paced(folder, step_ms, more=lambda number: {}):
     """41 windows of ten batches, of which the first is warm-up."""
-    return write_run(folder, [window(n, {STEP: step_ms(n), WAIT: 0, **more(n)}) for n in range(41)])
+    return store(folder, rows(lambda n: {STEP: step_ms(n), WAIT: 0, **more(n)}, count=41))
 
 
 @pytest.mark.parametrize("part", ["forward", "the time between steps"])
@@ -122,7 +123,7 @@ def test_a_falling_clock_is_not_blamed_on_the_users_code(tmp_path):
     ]
 
 
-def test_a_real_run_whose_forward_gets_slower(tmp_path):
+def test_a_real_run_whose_forward_gets_slower(tmp_path, clock):
     model = Scripted(lambda _, index: time.sleep(0.003 * index))
     make_trainer(tmp_path, [GPUStatsMonitor(), MFUMonitor()], log_every_n_steps=4).fit(
         model, Repeat(torch.ones(4, 8), 50)
@@ -137,9 +138,8 @@ def test_a_real_run_whose_forward_gets_slower(tmp_path):
     [(21, "The run stood still for 21.0 s of its 1.67 min, at step 40 in forward."), (19, "Nothing")],
 )
 def test_a_long_stall_inside_a_step_takes_the_all_clear_away(tmp_path, stood_s, start):
-    write_run(tmp_path, map(window, range(8)), time_budget=budget(training=100))
-    stall = {"format_version": 1, "run": "abc", "step": 40, "phase": "forward", "since": 50, "resumed": 50 + stood_s}
-    (tmp_path / "gpustats" / "stall-rank0.json").write_text(json.dumps(stall))
+    stall = schema.Stall(step=40, phase="forward", since=50, resumed=50 + stood_s)
+    store(tmp_path, rows(count=8), stall, time_budget=budget(training=100))
 
     result = report(tmp_path)
     assert result["verdict"].startswith(start)
@@ -151,7 +151,7 @@ def test_a_long_stall_inside_a_step_takes_the_all_clear_away(tmp_path, stood_s, 
 )
 def test_a_loop_that_loses_unmarked_time_between_epochs_is_told_of_sections(tmp_path, loop, unmarked_s, is_told):
     seconds = budget(training=100 - unmarked_s, data=unmarked_s - 10, other=10)
-    write_run(tmp_path, map(window, range(8)), loop=loop, time_budget=seconds)
+    store(tmp_path, rows(count=8), loop=loop, time_budget=seconds)
 
     assert any("run.section()" in note for note in report(tmp_path)["notes"]) == is_told
 
@@ -161,31 +161,32 @@ def test_a_loop_that_loses_unmarked_time_between_epochs_is_told_of_sections(tmp_
 )
 def test_a_run_that_counting_held_up_is_told_how_to_avoid_it(tmp_path, bucket, counted, is_told):
     seconds = budget(training=40, **{bucket: 60})
-    write_run(tmp_path, map(window, range(8)), time_budget=seconds, flops={"counted_steps": counted})
+    store(tmp_path, rows(count=8), time_budget=seconds, flops=schema.Flops(counted_steps=counted))
 
     assert ("counted in 12 steps; MFUMonitor(flops_per_batch=" in report(tmp_path)["verdict"]) == is_told
 
 
 @pytest.mark.parametrize("bucket", ["evaluation", "checkpoints", "hooks"])
-@pytest.mark.parametrize(("rows", "found"), [(0, 1), (8, 2)])
-def test_a_run_that_failed_before_its_first_row_gets_no_advice_on_speed(tmp_path, bucket, rows, found):
-    write_run(tmp_path, map(window, range(rows)), status="failed", time_budget=budget(startup=10, **{bucket: 90}))
+@pytest.mark.parametrize(("count", "found"), [(0, 1), (8, 2)])
+def test_a_run_that_failed_before_its_first_row_gets_no_advice_on_speed(tmp_path, bucket, count, found):
+    store(tmp_path, rows(count=count), status="failed", time_budget=budget(startup=10, **{bucket: 90}))
 
     assert len(findings(tmp_path).keys() & {"failed", "slow-evaluation", "slow-checkpoints", "slow-hook"}) == found
 
 
 @pytest.mark.parametrize(("loop", "is_told"), [("plain", True), ("fabric", True), ("trainer", False)])
 def test_slow_logging_in_a_loop_may_be_the_loops_own(tmp_path, loop, is_told):
-    write_run(tmp_path, map(window, range(8)), loop=loop, time_budget=budget(training=60, logging=40))
+    store(tmp_path, rows(count=8), loop=loop, time_budget=budget(training=60, logging=40))
 
     assert ('run.section("logging")' in findings(tmp_path)["slow-hook"]["advice"][0]) == is_told
 
 
 @pytest.mark.parametrize(("loop", "is_told"), [("plain", True), ("trainer", False)])
 def test_a_wait_for_data_in_a_loop_says_at_once_that_it_may_be_unmarked_work(tmp_path, loop, is_told):
-    rows = [window(n) for n in range(8)]
-    for row in rows:
-        row["metrics"][WAIT] = row["metrics"][STEP]
-    write_run(tmp_path, rows, loop=loop)
+    store(tmp_path, rows({WAIT: 99}), loop=loop)
 
     assert ("run.section()" in findings(tmp_path)["input-bound"]["explanation"]) == is_told
+
+
+def test_ranks_whose_strategy_is_not_known_are_shown_without_one():
+    assert "2 ranks, bf16-mixed" in " ".join(command("report", store("run", rows(), world_size=2)).out.split())

@@ -62,7 +62,7 @@ def rows_for(step_ms, tflops=400):
 
 
 def fit_one_layer(folder, batches, step_ms=50, script=lambda *_: None, wait_s=0.0, callbacks=None, **options):
-    """On the simulator, with `step_ms` of products in each batch. The host keeps within a batch of the device."""
+    """On the simulator, with `step_ms` of matmuls in each batch. The host keeps within a batch of the device."""
     batch = torch.empty(rows_for(step_ms), WIDTH, device="cuda")
 
     def step(module, index):

@@ -3,18 +3,22 @@
 import json
 
 import pytest
+from msgspec import structs
 
-from lightning_gpustats._format.codec import to_dict
+from lightning_gpustats._format import schema
 from lightning_gpustats._profile.explain import explain_trace
-from tests.report.support import assert_quiet, budget, command, findings, report, window, write_run
+from tests.report.records import budget, rows, store
+from tests.report.support import assert_quiet, command, findings, report
 from tests.time.traces import ALL_REDUCE, TraceWriter
 
 
 def traced_run(folder, trace, changes=(), **description):
     """A run whose ordinary batches take 99 ms after a wait of 1 ms, but for `changes`."""
-    write_run(folder, [window(number, changes) for number in range(6)], time_budget=budget(training=6), **description)
-    record = {"format_version": 1, **to_dict(explain_trace(trace.write(folder / "trace.json"))), "step": 10}
-    (folder / "gpustats" / "time-rank0.jsonl").write_text(json.dumps(record) + '\n{"format_version": 1, "sp')
+    folder.mkdir(exist_ok=True)
+    profile = structs.replace(explain_trace(trace.write(folder / "trace.json")), step=10)
+    store(folder, rows(dict(changes), count=6), profile, time_budget=budget(training=6), **description)
+    with open(folder / "gpustats" / "time-rank0.jsonl", "a") as file:
+        file.write('{"format_version": 1, "sp')  # As a run leaves it that is killed while it writes.
     return folder
 
 
@@ -62,7 +66,7 @@ def test_the_waterfall_goes_from_the_peak_to_the_mfu_with_ordinary_steps_idle_ti
 @pytest.mark.parametrize(
     ("head_ms", "changes"),
     [(500, {"flops/mfu": 0.38}), (5, {"flops/mfu": 0.6}), (50, {}), (50, {"flops/mfu": 1.7})],
-    ids=["heavier traced batches", "products that seem to beat the peak", "no MFU", "an MFU above one"],
+    ids=["heavier traced batches", "matmuls that seem to beat the peak", "no MFU", "an MFU above one"],
 )
 def test_the_waterfall_always_adds_up(tmp_path, head_ms, changes):
     parts = parts_of(traced_run(tmp_path, one_step(head_ms), changes))
@@ -71,7 +75,7 @@ def test_the_waterfall_always_adds_up(tmp_path, head_ms, changes):
     assert ("mfu" in parts) == (changes.get("flops/mfu", 2) < 1)
 
 
-def test_recomputation_that_only_the_count_sees_is_taken_from_the_products(tmp_path):
+def test_recomputation_that_only_the_count_sees_is_taken_from_the_matmuls(tmp_path):
     trace = TraceWriter()
     with trace.step(0):
         trace.product(80)
@@ -92,9 +96,7 @@ def test_recomputation_that_only_the_count_sees_is_put_where_fused_attention_run
 
 def test_low_mfu_takes_the_place_of_the_all_clear_and_says_how_to_learn_more(tmp_path):
     def run(name, **changes):
-        return write_run(
-            tmp_path / name, [window(number, changes) for number in range(6)], time_budget=budget(training=6)
-        )
+        return store(tmp_path / name, rows(changes, count=6), time_budget=budget(training=6))
 
     result = report(run("low", **{"flops/mfu": 0.38}))
     assert result["verdict"].startswith("MFU is only 38%.")
@@ -227,9 +229,8 @@ def test_host_bound_names_host_work_that_launches_do_not_explain(tmp_path, launc
     ("utilization", "wait_ms", "speedup"), [(60, 55, 1 / 0.6), (60, 20, 1.25), (60, 2, None), (98, 90, None)]
 )
 def test_a_sync_is_a_warning_only_where_the_host_waits_and_the_gpu_idles(tmp_path, utilization, wait_ms, speedup):
-    rows = [window(number, {"gpu0/utilization.gpu_pct": utilization}) for number in range(6)]
-    places = [{"place": "train.py:12", "inside": "", "per_step": 2, "wait_ms": wait_ms}]
-    found = findings(write_run(tmp_path, rows, host_syncs={"places": places}))["host-sync"]
+    syncs = schema.HostSyncs(places=[schema.SyncPlace("train.py:12", per_step=2, wait_ms=wait_ms)])
+    found = findings(store(tmp_path, rows({"gpu0/utilization.gpu_pct": utilization}), host_syncs=syncs))["host-sync"]
     assert "train.py:12 (2 times)" in found["explanation"]
     assert (found["severity"], found["max_speedup"]) == ("warning" if speedup else "info", pytest.approx(speedup))
 
@@ -253,12 +254,13 @@ def test_compare_says_which_modules_and_kinds_changed(tmp_path):
 
 def test_a_finding_is_not_called_fixed_in_a_run_that_was_not_traced(tmp_path):
     a = planted_run(tmp_path / "a", lambda trace: pageable(trace, 20))
-    b = write_run(tmp_path / "b", [window(number) for number in range(6)])
+    b = store(tmp_path / "b", rows(count=6))
     result = json.loads(command("compare", a, b, "--json").out)
     assert (result["findings"]["fixed"], result["findings"]["unchecked"]) == ([], ["pageable-copy"])
     assert result["profile"] is None
 
 
+@pytest.mark.slow
 def test_a_damaged_profile_cannot_break_the_report(tmp_path):
     folder = traced_run(tmp_path, one_step(), {"flops/mfu": 0.38})
     path = folder / "gpustats" / "time-rank0.jsonl"
