@@ -34,7 +34,7 @@ def test_the_text_has_the_verdict_then_the_figures_then_the_findings_on_one_scre
     lines = command("report", STORED_RUN).out.splitlines()
 
     starts = [
-        "Matrix products",
+        "Matmuls",
         "Throughput",
         "Compute",
         "Batch time",

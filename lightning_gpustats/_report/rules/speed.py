@@ -334,7 +334,7 @@ def slow_precision(run: Run) -> Outcome:
             return TOO_SHORT
         return Finding(
             "info",
-            "Matrix products may be missing the tensor cores",
+            "Matmuls may be missing the tensor cores",
             f"The run's precision is {description.precision} and TF32 is off. MFUMonitor() would tell how much "
             "work that affects.",
             {"precision": description.precision},
@@ -354,7 +354,7 @@ def slow_precision(run: Run) -> Outcome:
     )
     return Finding(
         "warning",
-        "Matrix products miss the tensor cores",
+        "Matmuls miss the tensor cores",
         f"{units.percent(share)} of the FLOPs run in fp32 with TF32 off."
         + (f" The card's rated TFLOP/s are {rated}." if rated else ""),
         {"fp32_share": share, **{f"rated_{dtype}_tflops": rate for dtype, rate in rates.items()}},

@@ -28,7 +28,7 @@ pytestmark = pytest.mark.slow
 def test_the_page_has_every_part(open_report):
     page = open_report(STORED_RUN, **WITHOUT_CHARTS)
 
-    assert page.locator("h1").inner_text().startswith("Matrix products miss the tensor cores")
+    assert page.locator("h1").inner_text().startswith("Matmuls miss the tensor cores")
     assert [item.get_attribute("id") for item in page.locator(".finding").all()] == [
         "slow-precision",
         "input-bound",

@@ -72,7 +72,7 @@ def pictures(sheets, pdf):
 def test_charts_are_drawn_for_the_paper_and_cover_nothing(page, sheets):
     assert {chart["spare"] for chart in page.evaluate("printed")} == {0}
     # A page that is too wide is either cut or shrunk to fit, which would make its title smaller than its 23 px.
-    title = next(line for line in sheets[0] if line.text.startswith("Matrix products miss"))
+    title = next(line for line in sheets[0] if line.text.startswith("Matmuls miss"))
     assert title.bottom - title.top >= 23 * 0.75
     lines = [line for sheet in sheets for line in sheet]
     assert max(line.right for line in lines) < (210 - 11) * POINTS_A_MM
