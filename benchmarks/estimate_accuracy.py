@@ -24,8 +24,8 @@ from benchmarks.harness import SIMULATED, keep_quiet
 from benchmarks.on_the_card import measured_peak, quick_estimate
 from lightning_gpustats._estimate.fake_tensors import map_tensors
 from lightning_gpustats._estimate.runner import repeated_blocks
-from lightning_gpustats._format.memory import CUDA_CONTEXT_MIB
 from lightning_gpustats._format.units import MIB
+from lightning_gpustats._report.fit import CUDA_CONTEXT_MIB
 
 PRECISIONS = ("32-true", "bf16-mixed", "16-mixed", "bf16-true")
 TOLERANCE = {"auto": 0.03, "ddp": 0.05, "fsdp": 0.05}

@@ -22,7 +22,7 @@ from lightning_gpustats._estimate.runner import DryRunner
 from lightning_gpustats._estimate.settings import checked_card, checked_settings
 from lightning_gpustats._estimate.verdict import judge
 from lightning_gpustats._format.units import MIB
-from lightning_gpustats._report.allocator import replay
+from lightning_gpustats._report.fit import replay
 
 GB, GIB = 1e9, 1024 * MIB
 ALLOCATED_TOLERANCE = 0.02

@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from lightning_gpustats._report.errors import ReportError
+from lightning_gpustats._report import ReportError
 
 if TYPE_CHECKING:
     from lightning_gpustats._estimate.result import MemoryEstimate

@@ -13,9 +13,9 @@ from functools import partial
 from typing import Any, TextIO
 
 from lightning_gpustats import __version__
+from lightning_gpustats._report import NoRunYet, ReportError
 from lightning_gpustats._report.comparison import Comparison, parse_gate
 from lightning_gpustats._report.diagnosis import Diagnosis, diagnose
-from lightning_gpustats._report.errors import NoRunYet, ReportError
 from lightning_gpustats._report.read.load import load_run
 from lightning_gpustats._report.render.terminal import OutputError, Screen, printable, progress_bar, write
 from lightning_gpustats._report.render.text import show_comparison, show_report

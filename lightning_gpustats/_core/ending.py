@@ -16,7 +16,7 @@ from lightning_gpustats._core.watchdog import Position
 from lightning_gpustats._format import runfiles
 from lightning_gpustats._format.runfiles import RunFolder
 from lightning_gpustats._format.schema import Claim, Failure, Status
-from lightning_gpustats._report.errors import ReportError
+from lightning_gpustats._report import ReportError
 from lightning_gpustats._report.read.load import QUICK, load_run
 from lightning_gpustats._report.render.text import closing_lines
 

@@ -12,6 +12,7 @@ from lightning_gpustats._core.loggers import describe_loggers
 from lightning_gpustats._core.loop import Loop
 from lightning_gpustats._core.modules import model_checksum
 from lightning_gpustats._format import codec, runfiles
+from lightning_gpustats._format.codec import migrate
 from lightning_gpustats._format.keys import name_for_key
 from lightning_gpustats._format.processes import identify_this_process
 from lightning_gpustats._format.runfiles import RunFolder
@@ -26,8 +27,7 @@ from lightning_gpustats._format.schema import (
     Status,
     Totals,
 )
-from lightning_gpustats._report.read.ending import Liveness
-from lightning_gpustats._report.read.migration import migrate
+from lightning_gpustats._report.read.description import Liveness
 
 # No thread renews a claim, and setup may take hours. To respect a dead job's claim only costs a folder.
 _CLAIM_LASTS_S = 24 * 3600

@@ -23,10 +23,10 @@ from lightning_gpustats._core.probe import Metrics, Window
 from lightning_gpustats._core.ranks import announce_log_dir, announced_log_dir
 from lightning_gpustats._core.run_home import RunHome, base_folder
 from lightning_gpustats._format import runfiles
-from lightning_gpustats._format.memory import uses_expandable_segments
 from lightning_gpustats._format.runfiles import RunFolder
 from lightning_gpustats._format.schema import Heartbeat, Loader, Row, RunFile, Status, Tf32, Versions
 from lightning_gpustats._log import warn_of_failure, warn_once
+from lightning_gpustats._report.fit import uses_expandable_segments
 
 _TICK_S = 1.0
 _LOCAL_FLUSH_S, _REMOTE_FLUSH_S = 1.0, 30.0

@@ -24,7 +24,7 @@ from lightning_gpustats._estimate.runner import DryRunner, repeated_blocks
 from lightning_gpustats._estimate.settings import Settings, checked_card, checked_settings
 from lightning_gpustats._estimate.verdict import Verdict, assumptions, judge, uncovered, verdict_on
 from lightning_gpustats._format.blocks import group_repeats, with_children_included
-from lightning_gpustats._format.memory import MEMORY_KINDS
+from lightning_gpustats._format.schema import MEMORY_KINDS
 from lightning_gpustats._report.fit import has_bfloat16
 
 _CARD_COUNTS = (2, 4, 8, 16, 32, 64)

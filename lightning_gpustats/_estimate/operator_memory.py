@@ -12,7 +12,7 @@ from lightning_gpustats._estimate.fake_tensors import Layout, key_of
 from lightning_gpustats._estimate.record import DryRun
 from lightning_gpustats._estimate.settings import CardSpec
 from lightning_gpustats._format.units import round_up
-from lightning_gpustats._report.allocator import default_workspace
+from lightning_gpustats._report.fit import default_workspace
 from lightning_gpustats._torch import private
 
 _FLOAT = 4

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from lightning_gpustats._estimate.branches import UsersFunctions
-from lightning_gpustats._report.allocator import Request
+from lightning_gpustats._report.fit import Request
 
 #: `hand_over` looks this many events back.
 _HANDED_OVER_WITHIN = 16

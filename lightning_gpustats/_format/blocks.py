@@ -1,8 +1,20 @@
-"""Blocks: modules with their children included, and with repeats under one name, such as `layers.*.mlp`."""
+"""Names of modules, and blocks: modules with their children included and repeats under one name, as `layers.*.mlp`."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
+
+#: The ranges that the time tracer adds to a trace. The first is torch's own name, which other tools know.
+STEP_MARK = "ProfilerStep#"
+MODULE_MARK = "module: "
+
+#: These stand for a module's name where work belongs to none.
+OPTIMIZER = "(optimizer)"
+BETWEEN_STEPS = "(between steps)"
+COMPILED = "(compiled code)"
+COMMUNICATION = "(communication)"
+EARLIER = "(launched before the trace)"
+OUTSIDE_MODULES = "(outside modules)"
 
 _NEARLY_ALL = 0.9
 #: Stages such as ConvNeXt's repeat too, and hold only a little more than the many blocks inside them.

@@ -1,15 +1,27 @@
-"""Turns the records of `schema` into JSON and back. Damage costs only the field that it is in."""
+"""Turns the records of `schema` into JSON and back. Damage costs only the field that it is in.
+
+Everything that the runs of older releases need is in `migrate`, so that no other code asks which release wrote a run.
+"""
 
 import json
 import re
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
 
 import msgspec
 from msgspec import Struct
 
-from lightning_gpustats._format.schema import LARGEST, Count, Totals
+from lightning_gpustats._format.schema import (
+    LARGEST,
+    Count,
+    MemoryTrace,
+    Row,
+    RunFile,
+    SampleElements,
+    Totals,
+    sample_elements,
+)
 
 FORMAT_VERSION = 1
 
@@ -94,6 +106,19 @@ def convert(record: object, schema: type[RecordT]) -> RecordT:
     """A record as `decode` would give it after a trip through a file."""
     converted: RecordT = _salvage(_made_safe(msgspec.to_builtins(record)), schema, "", [])
     return converted
+
+
+def migrate(run: RunFile, traces: Sequence[MemoryTrace] = (), rows: Iterable[Row] | None = None) -> None:
+    """Fill in what an older run.json lacks. `rows` must be all the run's rows, and is read only if that is needed."""
+    if not run.calls and "fit" in run.functions and run.status:  # Release 0.1.0 kept one status for all calls.
+        run.calls = {"fit": run.status}
+    if not run.sample_elements.most and traces:  # Release 0.1.0 kept only the shapes of the batches that it traced.
+        sizes = [sample_elements(trace.batch_shapes.values()) for trace in traces]
+        run.sample_elements = SampleElements(min(sizes), max(sizes))
+    if run.totals is None and rows is not None:  # Releases up to 0.2.0 stored no totals.
+        run.totals = Totals()
+        for row in rows:
+            run.totals.add(row, run.loop)
 
 
 def _parse(content: bytes) -> Any:

@@ -10,14 +10,14 @@ None is written as null, except in a class with `omit_defaults`, where it leaves
 
 import copy
 import functools
-from collections.abc import Mapping
-from typing import Annotated, Literal, TypeVar
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Annotated, Literal, NamedTuple, TypeVar, get_args
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct, field, structs
 
 from lightning_gpustats._format import keys
 from lightning_gpustats._format.keys import Bucket
-from lightning_gpustats._format.profile import TimeKind
 from lightning_gpustats._format.units import MIB
 
 #: No measurement comes near this, and products of a few values below it stay finite.
@@ -33,10 +33,16 @@ LoopKind = Literal["trainer", "fabric", "plain"]
 Stage = Literal["train", "sanity", "val", "test", "predict"]
 #: "unknown" means that our monitoring stopped before the run did.
 Status = Literal["running", "finished", "failed", "interrupted", "killed", "unknown"]
-#: "kept" is whatever else stays allocated from one step to the next, such as a leak.
+#: Memory that is several kinds at once counts as the first of them. "kept" is whatever else stays allocated from one
+#: step to the next, such as a leak, and only a real run shows it.
 MemoryKind = Literal["parameters", "buffers", "gradients", "optimizer", "activations", "temporary", "kept"]
+TRACED_KINDS: tuple[MemoryKind, ...] = get_args(MemoryKind)
+MEMORY_KINDS: tuple[str, ...] = TRACED_KINDS[:-1]
 #: A kind of memory, or one of the two sums of kinds.
 MemoryGroup = Literal[MemoryKind, "model_data", "non_model_data"]
+#: Where work of two kinds overlaps, the earlier in this list has the time. "products" are matmuls.
+TimeKind = Literal["products", "attention", "other_kernels", "communication", "copies", "idle"]
+TIME_KINDS: tuple[TimeKind, ...] = get_args(TimeKind)
 OomCause = Literal["size", "growth", "fragmentation", "cache", "other-process"]
 CardErrorKind = Literal["ecc", "xid", "lost"]
 
@@ -127,7 +133,7 @@ class Totals(Struct):
     - Each flush passes its rows to `add` in order, then appends them to metrics.jsonl, and then writes run.json.
 
     A kill can fall between those two writes, so the reader adds any rows that are later than `until`. Where there are
-    no totals, its migration passes all the rows to `add`.
+    no totals, `codec.migrate` passes all the rows to `add`.
     """
 
     #: What rank zero trained on. None once a training window has had no count.
@@ -499,6 +505,15 @@ class CardErrorRow(Struct, kw_only=True):
 # memory-rank{r}.jsonl and oom-rank{r}.json
 
 
+def kind_label(kind: str) -> str:
+    return "kept between steps" if kind == "kept" else kind
+
+
+def sample_elements(shapes: Iterable[Sequence[float]]) -> float:
+    """The size of one sample of a batch with these shapes. A short last batch has the same as the others."""
+    return sum(math.prod(shape[1:]) for shape in shapes if len(shape) > 1)
+
+
 class ModuleMemory(Struct, omit_defaults=True):
     """One module, without its children."""
 
@@ -548,6 +563,18 @@ class MemoryEvents(Struct):
     model_data_bytes: list[Count] = []
 
 
+class MemoryEvent(NamedTuple):
+    """One row of `MemoryEvents`."""
+
+    time_ms: float
+    module: str
+    phase: str
+    edge: str
+    allocated_mib: float
+    peak_mib: float
+    model_data_mib: float
+
+
 class MemoryTrace(Struct):
     """One traced step."""
 
@@ -580,6 +607,18 @@ class MemoryTrace(Struct):
     events: MemoryEvents = field(default_factory=MemoryEvents)
     #: Sentences on what the trace could not see.
     limits: list[str] = []
+
+    @property
+    def peak_mib(self) -> float:
+        return self.peak_bytes / MIB
+
+    def timeline(self) -> list[MemoryEvent]:
+        names = {index: module.name for index, module in enumerate(self.modules)}
+        rows = zip(*structs.astuple(self.events), strict=False)
+        return [
+            MemoryEvent(time_ms, names.get(module, ""), phase, edge, allocated / MIB, peak / MIB, model_data / MIB)
+            for time_ms, module, phase, edge, allocated, peak, model_data in rows
+        ]
 
 
 class RepeatedBlock(Struct):

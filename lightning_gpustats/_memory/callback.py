@@ -22,9 +22,8 @@ from lightning_gpustats._core.probe import Metrics, Probe, Stage, Step, Window
 from lightning_gpustats._core.session import Session
 from lightning_gpustats._core.tensors import Shapes
 from lightning_gpustats._format import codec, keys, runfiles
-from lightning_gpustats._format.memory import sample_elements
 from lightning_gpustats._format.runfiles import RunFolder
-from lightning_gpustats._format.schema import MemoryGroup, MemoryTrace, SampleElements
+from lightning_gpustats._format.schema import MemoryGroup, MemoryTrace, SampleElements, sample_elements
 from lightning_gpustats._format.units import MIB
 from lightning_gpustats._memory.allocations import BrokenLogError, StorageLog
 from lightning_gpustats._memory.module_tracker import OperatorHook, OperatorHooks

@@ -21,7 +21,7 @@ from lightning_gpustats._memory.allocations import (
     Reading,
     StorageLog,
 )
-from lightning_gpustats._report.allocator import ALIGNMENT, LARGEST_SMALL_REQUEST, default_workspace
+from lightning_gpustats._report.fit import ALIGNMENT, LARGEST_SMALL_REQUEST, default_workspace
 from lightning_gpustats._torch import private
 from lightning_gpustats._torch.unseen import own_operators
 

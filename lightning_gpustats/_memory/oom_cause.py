@@ -10,10 +10,9 @@ import torch
 from lightning_gpustats._core.loop import Loop
 from lightning_gpustats._format import units
 from lightning_gpustats._format.keys import STAGE_NAMES
-from lightning_gpustats._format.memory import CUDA_CONTEXT_MIB, kind_label, uses_expandable_segments
-from lightning_gpustats._format.schema import OomReport
+from lightning_gpustats._format.schema import OomReport, kind_label
 from lightning_gpustats._report.advice import wording_for
-from lightning_gpustats._report.fit import has_bfloat16
+from lightning_gpustats._report.fit import CUDA_CONTEXT_MIB, has_bfloat16, uses_expandable_segments
 
 #: A cause other than size must account for at least this share of the card.
 _NOTABLE_SHARE = 0.1

@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from lightning_gpustats._format.profile import MODULE_MARK, TimeKind
+from lightning_gpustats._format.blocks import MODULE_MARK
+from lightning_gpustats._format.schema import TimeKind
 from lightning_gpustats._profile.events import (
     STACK_MODULE_MARK,
     DriverCall,

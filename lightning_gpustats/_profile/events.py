@@ -7,7 +7,8 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from lightning_gpustats._format.profile import MODULE_MARK, STEP_MARK, TimeKind
+from lightning_gpustats._format.blocks import MODULE_MARK, STEP_MARK
+from lightning_gpustats._format.schema import TimeKind
 from lightning_gpustats._profile.formulas import TracedMatmul, matmul_of, shapes_of
 from lightning_gpustats._profile.stream import OnProgress, read_events
 

@@ -6,8 +6,7 @@ import os
 from collections.abc import Iterator, Mapping
 
 from lightning_gpustats._format import units
-from lightning_gpustats._format.profile import TIME_KINDS
-from lightning_gpustats._format.schema import Profile
+from lightning_gpustats._format.schema import TIME_KINDS, Profile
 from lightning_gpustats._profile.calls import CallNesting
 from lightning_gpustats._profile.events import Events, load_events
 from lightning_gpustats._profile.stream import OnProgress, TraceError

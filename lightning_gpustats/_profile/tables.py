@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import NamedTuple
 
-from lightning_gpustats._format.blocks import with_ancestors
-from lightning_gpustats._format.profile import COMMUNICATION, TimeKind
-from lightning_gpustats._format.schema import Cause, Causes, ModuleTime, OperatorShapes, OperatorTime
+from lightning_gpustats._format.blocks import COMMUNICATION, with_ancestors
+from lightning_gpustats._format.schema import Cause, Causes, ModuleTime, OperatorShapes, OperatorTime, TimeKind
 from lightning_gpustats._profile.calls import Calls, HostCall
 from lightning_gpustats._profile.events import (
     DriverCall,

@@ -11,15 +11,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from operator import attrgetter
 
-from lightning_gpustats._format.profile import (
-    BETWEEN_STEPS,
-    COMPILED,
-    EARLIER,
-    OPTIMIZER,
-    OUTSIDE_MODULES,
-    TIME_KINDS,
-    TimeKind,
-)
+from lightning_gpustats._format.blocks import BETWEEN_STEPS, COMPILED, EARLIER, OPTIMIZER, OUTSIDE_MODULES
+from lightning_gpustats._format.schema import TIME_KINDS, TimeKind
 from lightning_gpustats._profile.calls import Calls, HostCall, ModuleChanges
 from lightning_gpustats._profile.events import Events, HostRange, kernel_kind
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lightning_gpustats._format import units
+from lightning_gpustats._report import ReportError
 from lightning_gpustats._report.diagnosis import JSON_FORMAT_VERSION, Diagnosis
-from lightning_gpustats._report.errors import ReportError
 from lightning_gpustats._report.read.locate import CSV
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.read.spellings import recognise

@@ -1,14 +1,33 @@
-"""What would fit on a card: the arithmetic behind advice on the batch size and the precision."""
+"""What would fit on a card: a model of torch's CUDA caching allocator, and a traced step scaled to a larger batch.
+
+The tensors' own peak is not what must fit. The allocator takes whole segments from the driver, cuts them into blocks,
+and can give a segment back only when all of it is free. The sizes are those of c10/core/AllocatorConfig.h.
+"""
 
 import itertools
 import math
-from collections.abc import Iterator
+import os
+import re
+from bisect import bisect_left, insort
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from lightning_gpustats._format.schema import ModuleMemory
-from lightning_gpustats._format.units import MIB
-from lightning_gpustats._report.allocator import Request
-from lightning_gpustats._report.read.traces import TracedStep
+from lightning_gpustats._format.schema import MemoryEvent, MemoryTrace, ModuleMemory
+from lightning_gpustats._format.units import MIB, round_up
+
+#: The assumed size of a process's CUDA context, which lies outside torch's allocator, if the driver does not give it.
+CUDA_CONTEXT_MIB = 640
+
+ALIGNMENT = 512
+LARGEST_SMALL_REQUEST = MIB
+_SMALL_SEGMENT = 2 * MIB
+_LARGEST_MEDIUM_REQUEST = 10 * MIB
+_MEDIUM_SEGMENT = 20 * MIB
+_LARGE_ALIGNMENT = 2 * MIB
+
+#: Small differences change which blocks keep a segment from being freed, so a step must also fit in a little less room.
+_SHARES_OF_ROOM = (1.0, 0.98, 0.96)
 
 #: The allocator's gaps settle within this many steps.
 _STEPS = 3
@@ -23,6 +42,162 @@ _LEAST_CHANGE_MIB = 1.0
 def has_bfloat16(capability: tuple[int, int]) -> bool:
     """Cards before Ampere have no bfloat16 arithmetic, so mixed precision on them means float16."""
     return capability >= (8, 0)
+
+
+def uses_expandable_segments() -> bool:
+    """Whether this process's environment turns expandable segments on, so that they need not be advised."""
+    settings = (os.environ.get(f"PYTORCH_{kind}ALLOC_CONF", "") for kind in ("", "CUDA_", "HIP_"))
+    return any(re.search(r"expandable_segments\s*:\s*True", setting) for setting in settings)
+
+
+def default_workspace(capability: tuple[int, int]) -> int:
+    """The bytes that torch gives cuBLAS unless told otherwise. See aten/src/ATen/cuda/CublasHandlePool.cpp."""
+    return (32 * 1024 if capability >= (9, 0) else 2 * 4096 + 8 * 16) * 2**10
+
+
+# The allocator
+
+
+class Request(NamedTuple):
+    """An allocation, or with no bytes, the release of the allocation that has the same key."""
+
+    key: int
+    nbytes: int = 0
+    #: Each CUDA stream has a cache of its own.
+    stream: int = 0
+
+
+class Usage(NamedTuple):
+    #: As `torch.cuda.max_memory_allocated()`.
+    allocated: int
+    #: As `torch.cuda.max_memory_reserved()`.
+    reserved: int
+    #: The bytes of each allocation, by its key, at the moment when most was allocated.
+    at_peak: dict[int, int]
+
+
+class _CachedBlock:
+    """A part of a segment, in use or free."""
+
+    __slots__ = ("address", "after", "before", "is_free", "pool", "size")
+
+    def __init__(self, pool: "_Pool", address: int, size: int) -> None:
+        self.pool, self.address, self.size = pool, address, size
+        self.before: _CachedBlock | None = None
+        self.after: _CachedBlock | None = None
+        self.is_free = False
+
+
+#: Free blocks in the order of best fit: by size, and then by address.
+_Pool = list[tuple[int, int, _CachedBlock]]
+
+
+class _Allocator:
+    def __init__(self, room: float) -> None:
+        self._room = room
+        self._pools: dict[tuple[bool, int], _Pool] = defaultdict(list)
+        self._next_address = 0
+        self.reserved = 0
+
+    def allocate(self, nbytes: int, stream: int) -> _CachedBlock | None:
+        size = round_up(nbytes, ALIGNMENT)
+        is_small = size <= LARGEST_SMALL_REQUEST
+        pool = self._pools[is_small, stream]
+        index = bisect_left(pool, (size,))
+        block = pool.pop(index)[2] if index < len(pool) else self._new_segment(pool, size)
+        if block is None:
+            return None
+        block.is_free = False
+        if block.size - size > (0 if is_small else LARGEST_SMALL_REQUEST):
+            rest = _CachedBlock(pool, block.address + size, block.size - size)
+            rest.before, rest.after = block, block.after
+            if block.after is not None:
+                block.after.before = rest
+            block.size, block.after = size, rest
+            _put_back(rest)
+        return block
+
+    def release(self, block: _CachedBlock) -> None:
+        if block.after is not None and block.after.is_free:
+            _join(block, _take_out(block.after))
+        if block.before is not None and block.before.is_free:
+            block = _join(_take_out(block.before), block)
+        _put_back(block)
+
+    def _new_segment(self, pool: _Pool, size: int) -> _CachedBlock | None:
+        if size < _LARGEST_MEDIUM_REQUEST:
+            size = _SMALL_SEGMENT if size <= LARGEST_SMALL_REQUEST else _MEDIUM_SEGMENT
+        size = round_up(size, _LARGE_ALIGNMENT)
+        if self.reserved + size > self._room:
+            self._empty_cache()
+        if self.reserved + size > self._room:
+            return None
+        self.reserved += size
+        self._next_address += size
+        return _CachedBlock(pool, self._next_address - size, size)
+
+    def _empty_cache(self) -> None:
+        for pool in self._pools.values():
+            self.reserved -= sum(size for size, _, block in pool if block.before is None and block.after is None)
+            pool[:] = [entry for entry in pool if entry[2].before is not None or entry[2].after is not None]
+
+
+def _put_back(block: _CachedBlock) -> None:
+    block.is_free = True
+    insort(block.pool, (block.size, block.address, block))
+
+
+def _take_out(block: _CachedBlock) -> _CachedBlock:
+    del block.pool[bisect_left(block.pool, (block.size, block.address))]
+    return block
+
+
+def _join(first: _CachedBlock, second: _CachedBlock) -> _CachedBlock:
+    first.size += second.size
+    first.after = second.after
+    if second.after is not None:
+        second.after.before = first
+    return first
+
+
+def replay(requests: Sequence[Request], room: float = float("inf")) -> Usage | None:
+    """What the allocator does with these requests when the driver gives it `room` bytes. None if it runs out."""
+    allocator = _Allocator(room)
+    live: dict[int, _CachedBlock] = {}
+    sizes: dict[int, int] = {}
+    allocated = most_allocated = most_reserved = peak_position = 0
+    for position, (key, nbytes, stream) in enumerate(requests, 1):
+        if not nbytes:
+            allocated -= sizes[key]
+            allocator.release(live.pop(key))
+            continue
+        if (block := allocator.allocate(nbytes, stream)) is None:
+            return None
+        live[key], sizes[key] = block, block.size
+        allocated += block.size
+        most_reserved = max(most_reserved, allocator.reserved)
+        if allocated > most_allocated:
+            most_allocated, peak_position = allocated, position
+    at_peak = {}
+    for key, nbytes, _ in requests[:peak_position]:
+        if nbytes:
+            at_peak[key] = sizes[key]
+        else:
+            del at_peak[key]
+    return Usage(most_allocated, most_reserved, at_peak)
+
+
+def fits_safely(requests: Sequence[Request], room: float) -> bool:
+    """Whether the requests can be met in `room` bytes without relying on luck."""
+    for share in _SHARES_OF_ROOM:
+        if (usage := replay(requests, share * room)) is None:
+            return False
+        if usage.reserved < _SHARES_OF_ROOM[-1] * room / 2:
+            break  # With so much to spare, the other replays would be the same as this one.
+    return True
+
+
+# A traced step at another batch size
 
 
 class Interval(NamedTuple):
@@ -76,11 +251,12 @@ class ScalableStep:
     is taken to grow, so a batch that fits here should also fit on the card.
     """
 
-    def __init__(self, trace: TracedStep, *, autocasts: bool) -> None:
-        first = trace.timeline[0]
+    def __init__(self, trace: MemoryTrace, *, autocasts: bool) -> None:
+        events = trace.timeline()
+        first = events[0]
         # Between steps there are workspaces and gradient buckets, which are fixed, and the batch itself, which is not.
-        self._standing_mib = max(0.0, first.allocated_mib - first.model_data_mib - trace.batch_mib)
-        self.intervals = list(self._split(trace, autocasts))
+        self._standing_mib = max(0.0, first.allocated_mib - first.model_data_mib - trace.batch_bytes / MIB)
+        self.intervals = list(self._split(trace, events, autocasts))
         self.most_growing_mib = max((interval.growing_mib for interval in self.intervals), default=0.0)
         rises = (
             max(after.kept_mib - before.kept_mib, after.growing_mib - max(before.kept_mib, after.kept_mib))
@@ -124,12 +300,12 @@ class ScalableStep:
             copies.move_to(interval.copies_mib)
         return requests
 
-    def _split(self, trace: TracedStep, autocasts: bool) -> Iterator[Interval]:
+    def _split(self, trace: MemoryTrace, events: list[MemoryEvent], autocasts: bool) -> Iterator[Interval]:
         layers = {module.name: module for module in trace.modules if _is_one_matmul(module)}
         # Autocast keeps a half-size copy of each such layer's weight from its forward until its backward.
         copies: dict[str, float] = {}
         copies_mib = 0.0
-        for before, event in itertools.pairwise([trace.timeline[0], *trace.timeline]):
+        for before, event in itertools.pairwise([events[0], *events]):
             layer = layers.get(event.module) if event.edge == "after" else None
             if layer and autocasts and event.phase == "forward" and layer.name not in copies:
                 copy_mib = layer.parameter_mib / 2
@@ -143,7 +319,7 @@ class ScalableStep:
                 copies_mib -= copies.pop(layer.name, 0.0)
             kept = event.allocated_mib - event.model_data_mib - self._standing_mib - copies_mib
             if event.phase == "optimizer":
-                growing = min(trace.batch_mib, event.peak_mib)
+                growing = min(trace.batch_bytes / MIB, event.peak_mib)
             kept = min(max(0.0, kept), growing)
             yield Interval(event.phase, event.peak_mib - growing, growing, event.model_data_mib, copies_mib, kept)
 

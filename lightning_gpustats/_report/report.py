@@ -5,8 +5,8 @@ import html
 import os
 from typing import Any
 
+from lightning_gpustats._report import ReportError
 from lightning_gpustats._report.diagnosis import Diagnosis, diagnose
-from lightning_gpustats._report.errors import ReportError
 from lightning_gpustats._report.read.load import load_run
 from lightning_gpustats._report.render.page import render_page, write_page
 from lightning_gpustats._report.render.terminal import Screen

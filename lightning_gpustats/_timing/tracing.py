@@ -17,8 +17,7 @@ from torch.profiler import ProfilerActivity
 
 from lightning_gpustats._core.modules import TracedModule, safe_to_watch
 from lightning_gpustats._format import codec, runfiles
-from lightning_gpustats._format.blocks import shared_names
-from lightning_gpustats._format.profile import MODULE_MARK, STEP_MARK
+from lightning_gpustats._format.blocks import MODULE_MARK, STEP_MARK, shared_names
 from lightning_gpustats._format.runfiles import RunFolder
 from lightning_gpustats._format.schema import Profile
 from lightning_gpustats._profile import worker

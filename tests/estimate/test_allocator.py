@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lightning_gpustats._format.units import MIB
-from lightning_gpustats._report.allocator import Request, fits_safely, replay
+from lightning_gpustats._report.fit import Request, fits_safely, replay
 from tests.support import in_new_process
 
 

@@ -10,8 +10,8 @@ from benchmarks import estimate_accuracy, estimate_sweep
 from benchmarks.architectures import PLAIN, Task
 from benchmarks.estimate_accuracy import TOLERANCE, Case
 from benchmarks.on_the_card import measured_peak, precision_without_overflow, quick_estimate
-from lightning_gpustats._format.memory import CUDA_CONTEXT_MIB
 from lightning_gpustats._format.units import MIB
+from lightning_gpustats._report.fit import CUDA_CONTEXT_MIB
 from tests.estimate.support import Averaging, Stack, Validated, rows
 from tests.support import Repeat, in_new_process, make_trainer
 

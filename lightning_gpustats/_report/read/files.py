@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from lightning_gpustats._format import codec
-from lightning_gpustats._report.errors import ReportError
+from lightning_gpustats._report import ReportError
 
 LARGEST_FILE = 16 * 2**30
 LARGEST_DOCUMENT = 16 * 2**20

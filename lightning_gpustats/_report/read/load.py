@@ -12,13 +12,18 @@ import msgspec
 
 from lightning_gpustats._format import codec, keys, runfiles, schema, units
 from lightning_gpustats._format.card_errors import CardError
-from lightning_gpustats._report.errors import NoRunYet, ReportError
-from lightning_gpustats._report.read.description import RunDescription
-from lightning_gpustats._report.read.ending import RankFailure, RankStall, RecordedError, RunEnding, work_out_ending
+from lightning_gpustats._report import NoRunYet, ReportError
+from lightning_gpustats._report.read.description import (
+    RankFailure,
+    RankStall,
+    RecordedError,
+    RunDescription,
+    RunEnding,
+    work_out_ending,
+)
 from lightning_gpustats._report.read.files import RowLimit, blocks_of_lines, read_document, read_excerpt, read_tail
 from lightning_gpustats._report.read.locate import CSV, locate, run_files_folder
 from lightning_gpustats._report.read.metrics_csv import read_csv
-from lightning_gpustats._report.read.migration import migrate
 from lightning_gpustats._report.read.run import LoggedWindow, MetricsLog, Run, measurement
 from lightning_gpustats._report.read.spellings import recognise
 from lightning_gpustats._report.read.traces import FailedStep, TimeProfile, TracedStep
@@ -130,7 +135,9 @@ def _load_run_files(run: Run, folder: Path, limits: ReadLimits) -> None:
         traces = codec.decode_lines(read_tail(path, limits.trace_bytes), TracedStep, path)
         run.traces = [trace for trace in traces if trace.peak_bytes]
     is_long = run.log.share_read < 1
-    migrate(run.description, run.traces, _all_rows(parts, run.description) if is_long and limits.exact_totals else None)
+    codec.migrate(
+        run.description, run.traces, _all_rows(parts, run.description) if is_long and limits.exact_totals else None
+    )
     if is_long:
         _complete_totals(run.log, parts[-1], run.description)
     _drop_earlier_peak(run)

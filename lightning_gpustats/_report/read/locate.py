@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lightning_gpustats._format import codec, runfiles, schema
-from lightning_gpustats._report.errors import NoRunYet, ReportError
+from lightning_gpustats._report import NoRunYet, ReportError
 from lightning_gpustats._report.read.description import RunDescription
 from lightning_gpustats._report.read.files import read_document
 

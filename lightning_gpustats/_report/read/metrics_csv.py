@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lightning_gpustats._format import keys, schema, units
-from lightning_gpustats._report.errors import NoRunYet, ReportError
+from lightning_gpustats._report import NoRunYet, ReportError
 from lightning_gpustats._report.read.files import Excerpt, RowLimit, blocks_of_lines, checked_size, read_excerpt
 from lightning_gpustats._report.read.run import LoggedWindow, MetricsLog, measurement
 from lightning_gpustats._report.read.spellings import ParsedKey, has_only_counts, recognise, recognise_lightning_columns

@@ -9,10 +9,9 @@ from functools import cached_property
 from pathlib import Path
 
 from lightning_gpustats._format import keys, schema
-from lightning_gpustats._format.memory import CUDA_CONTEXT_MIB
 from lightning_gpustats._format.units import MIB
-from lightning_gpustats._report.read.description import RunDescription, StoredBudget
-from lightning_gpustats._report.read.ending import RecordedError, RunEnding
+from lightning_gpustats._report.fit import CUDA_CONTEXT_MIB
+from lightning_gpustats._report.read.description import RecordedError, RunDescription, RunEnding, StoredBudget
 from lightning_gpustats._report.read.spellings import callback_of, recognise
 from lightning_gpustats._report.read.traces import FailedStep, TimeProfile, TracedStep
 

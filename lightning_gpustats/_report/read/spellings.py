@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from lightning_gpustats._format import keys
-from lightning_gpustats._format.profile import TIME_KINDS
+from lightning_gpustats._format.schema import TIME_KINDS
 from lightning_gpustats._format.units import MIB
 
 _STAGE = re.compile(r"(val|test|predict)/(.*)", re.IGNORECASE)

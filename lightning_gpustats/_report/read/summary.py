@@ -5,8 +5,7 @@ from typing import Literal, NamedTuple
 
 from lightning_gpustats._format import keys, units
 from lightning_gpustats._format.blocks import BlockGroup, group_repeats, with_children_included
-from lightning_gpustats._format.memory import TRACED_KINDS
-from lightning_gpustats._format.schema import ModuleMemory
+from lightning_gpustats._format.schema import TRACED_KINDS, ModuleMemory
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.read.spellings import MACHINE_CPU, MACHINE_MEMORY, module_of
 

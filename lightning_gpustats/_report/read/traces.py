@@ -1,15 +1,13 @@
 """The tracers' records, with what the report derives from them: a traced step, a failed step and a profile of time."""
 
 from collections.abc import Mapping
-from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from msgspec import structs
 
 from lightning_gpustats._format import codec, schema
 from lightning_gpustats._format.blocks import shortened
-from lightning_gpustats._format.memory import sample_elements
-from lightning_gpustats._format.profile import TIME_KINDS
+from lightning_gpustats._format.schema import TIME_KINDS, sample_elements
 from lightning_gpustats._format.units import MIB
 
 _LONGEST_MEMORY_NAME = 500
@@ -31,19 +29,7 @@ def _shorten_names(modules: list[schema.ModuleMemory]) -> None:
         module.name = shortened(module.name, _LONGEST_MEMORY_NAME) or "(root)"
 
 
-class MemoryEvent(NamedTuple):
-    """One row of `schema.MemoryEvents`."""
-
-    time_ms: float
-    module: str
-    phase: str
-    edge: str
-    allocated_mib: float
-    peak_mib: float
-    model_data_mib: float
-
-
-class TracedStep(schema.MemoryTrace, dict=True):
+class TracedStep(schema.MemoryTrace):
     def __post_init__(self) -> None:
         _shorten_names(self.modules)
         self.peak_module = self.peak_module and shortened(self.peak_module, _LONGEST_MEMORY_NAME)
@@ -57,10 +43,6 @@ class TracedStep(schema.MemoryTrace, dict=True):
         return self.start_bytes / MIB or None
 
     @property
-    def peak_mib(self) -> float:
-        return self.peak_bytes / MIB
-
-    @property
     def kinds_mib(self) -> dict[str, float]:
         return _in_mib(self.kinds)
 
@@ -71,17 +53,6 @@ class TracedStep(schema.MemoryTrace, dict=True):
     @property
     def sample_elements(self) -> float:
         return sample_elements(self.batch_shapes.values())
-
-    @cached_property
-    def timeline(self) -> list[MemoryEvent]:
-        events, names = self.events, {index: module.name for index, module in enumerate(self.modules)}
-        sizes = zip(events.allocated_bytes, events.peak_bytes, events.model_data_bytes, strict=False)
-        return [
-            MemoryEvent(time_ms, names.get(module, ""), phase, edge, allocated / MIB, peak / MIB, model_data / MIB)
-            for time_ms, module, phase, edge, (allocated, peak, model_data) in zip(
-                events.time_ms, events.module, events.phase, events.edge, sizes, strict=False
-            )
-        ]
 
 
 class FailedStep(schema.OomReport):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from lightning_gpustats._format import keys
-from lightning_gpustats._format.profile import BETWEEN_STEPS
+from lightning_gpustats._format.blocks import BETWEEN_STEPS
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.read.traces import TimeProfile
 

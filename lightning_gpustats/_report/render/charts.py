@@ -93,7 +93,7 @@ def chart_data(run: Run) -> Json:
         "over_time": _charts_and_readings(_fill(chart, windows, run.cards) for chart in _over_time(run)),
         "phases": by_phase if by_phase and _has_a_line(by_phase) else None,
         "ranks": _charts_and_readings(_fill(chart, ranks, []) for chart in _RANKS),
-        "memory_curve": _memory_curve(run.trace) if run.trace and len(run.trace.timeline) > 1 else None,
+        "memory_curve": _memory_curve(run.trace) if run.trace and len(run.trace.timeline()) > 1 else None,
     }
 
 
@@ -161,7 +161,7 @@ def _fill(chart: Chart, windows: Sequence[LoggedWindow], cards: list[int]) -> Js
 
 
 def _memory_curve(trace: TracedStep) -> Json:
-    events = [max(group, key=lambda event: event.peak_mib) for group in _in_groups(trace.timeline, MOST_EVENTS)]
+    events = [max(group, key=lambda event: event.peak_mib) for group in _in_groups(trace.timeline(), MOST_EVENTS)]
     return {
         "time_ms": [round(event.time_ms, 4) for event in events],
         "module": [event.module[-LONGEST_NAME:] for event in events],

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from lightning_gpustats._format.blocks import parent_of, shared_names, shortened, with_ancestors
-from lightning_gpustats._format.profile import OUTSIDE_MODULES
+from lightning_gpustats._format.blocks import OUTSIDE_MODULES, parent_of, shared_names, shortened, with_ancestors
 from lightning_gpustats._format.schema import ModuleMemory
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.read.summary import heaviest_modules

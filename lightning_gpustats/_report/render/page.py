@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lightning_gpustats import __version__
 from lightning_gpustats._format import keys, units
-from lightning_gpustats._format.memory import TRACED_KINDS, kind_label
+from lightning_gpustats._format.schema import TRACED_KINDS, kind_label
+from lightning_gpustats._report import ReportError
 from lightning_gpustats._report.diagnosis import Diagnosis
-from lightning_gpustats._report.errors import ReportError
 from lightning_gpustats._report.read.locate import CSV, is_run_file
 from lightning_gpustats._report.read.summary import FIGURES, time_split
 from lightning_gpustats._report.read.traces import FailedStep

@@ -7,13 +7,11 @@ import statistics
 import textwrap
 
 from lightning_gpustats._format import units
-from lightning_gpustats._format.blocks import worth_showing
-from lightning_gpustats._format.memory import TRACED_KINDS, kind_label
-from lightning_gpustats._format.profile import BETWEEN_STEPS, COMMUNICATION, EARLIER, OPTIMIZER
-from lightning_gpustats._format.schema import ModuleTime
+from lightning_gpustats._format.blocks import BETWEEN_STEPS, COMMUNICATION, EARLIER, OPTIMIZER, worth_showing
+from lightning_gpustats._format.schema import TRACED_KINDS, ModuleTime, kind_label
+from lightning_gpustats._report import ReportError
 from lightning_gpustats._report.comparison import NOTABLE_CHANGE, Comparison, ProfileChanges
 from lightning_gpustats._report.diagnosis import Diagnosis, diagnose
-from lightning_gpustats._report.errors import ReportError
 from lightning_gpustats._report.read.description import StoredBudget
 from lightning_gpustats._report.read.load import QUICK, load_run
 from lightning_gpustats._report.read.run import Run

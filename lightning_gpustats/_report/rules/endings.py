@@ -5,7 +5,7 @@ import re
 
 from lightning_gpustats._format import keys, runfiles, units
 from lightning_gpustats._format.schema import RankEvent
-from lightning_gpustats._report.read.ending import RankFailure, RankStall, place_in_words
+from lightning_gpustats._report.read.description import RankFailure, RankStall, place_in_words
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.read.traces import FailedStep
 from lightning_gpustats._report.rules.finding import (

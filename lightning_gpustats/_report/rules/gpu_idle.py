@@ -4,7 +4,7 @@ import statistics
 from typing import NamedTuple
 
 from lightning_gpustats._format import keys, units
-from lightning_gpustats._format.profile import OUTSIDE_MODULES
+from lightning_gpustats._format.blocks import OUTSIDE_MODULES
 from lightning_gpustats._format.schema import SyncPlace
 from lightning_gpustats._report.read.run import Run, WindowSeries, weighted_mean
 from lightning_gpustats._report.read.waterfall import waterfall_of

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from lightning_gpustats._format import keys, units
 from lightning_gpustats._format.card_errors import CardError
 from lightning_gpustats._format.schema import CardErrorKind
-from lightning_gpustats._report.read.ending import RecordedError
+from lightning_gpustats._report.read.description import RecordedError
 from lightning_gpustats._report.read.run import LoggedWindow, Run, WindowSeries
 from lightning_gpustats._report.rules.finding import (
     FEWEST_BATCHES,

@@ -6,8 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from lightning_gpustats._format import keys, units
-from lightning_gpustats._report.allocator import fits_safely
-from lightning_gpustats._report.fit import ScalableStep
+from lightning_gpustats._report.fit import ScalableStep, fits_safely
 from lightning_gpustats._report.read.run import LoggedWindow, Run, WindowSeries, rises
 from lightning_gpustats._report.read.traces import TracedStep
 from lightning_gpustats._report.rules.finding import (
@@ -307,7 +306,7 @@ def memory_headroom(run: Run) -> Outcome:
     # The tracer takes a batch's first dimension for its size, which is wrong for graphs and time-major sequences.
     if not trace.batch_size or trace.batch_size > (loader_size or math.inf):
         return Unchecked("the traced batch's first dimension is not its size")
-    step = ScalableStep(trace, autocasts=run.description.precision.endswith("mixed")) if trace.timeline else None
+    step = ScalableStep(trace, autocasts=run.description.precision.endswith("mixed")) if trace.timeline() else None
     if step is None or not step.most_growing_mib:
         return Unchecked("the trace shows no memory that depends on the batch")
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from lightning_gpustats._format import units
-from lightning_gpustats._format.profile import BETWEEN_STEPS, OPTIMIZER, OUTSIDE_MODULES
+from lightning_gpustats._format.blocks import BETWEEN_STEPS, OPTIMIZER, OUTSIDE_MODULES
 from lightning_gpustats._format.schema import Cause
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.read.waterfall import Waterfall, waterfall_of
