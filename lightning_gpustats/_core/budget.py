@@ -1,6 +1,6 @@
-"""How long the batches of one window took.
+"""The sums that the stopwatch fills: the times of one window's batches, and the time budget of the whole run.
 
-The time budget: the bucket that each second of a run falls in, across resumes.
+The budget puts each second of a run in one bucket, and carries on across resumes.
 """
 
 import math
@@ -14,8 +14,10 @@ from lightning_gpustats._format import schema
 from lightning_gpustats._format.keys import BUCKETS, Bucket
 
 Phase = Literal["forward", "backward", "optimizer"]
-#: What can make a step take longer than usual. Each is a bucket of the time budget, or for the last, part of one.
+#: What can make a step take longer than usual. Each is a bucket, except that "recompilation" is part of "compilation".
 Delay = Literal["startup", "monitoring", "checkpoints", "compilation", "recompilation"]
+
+_MOST_STORED_HOOKS = 20
 
 
 @dataclass(slots=True)
@@ -70,9 +72,6 @@ class WindowTimes:
         return before.total / before.count + steps.interruptions / steps.step.count if before.count else None
 
 
-_MOST_STORED_HOOKS = 20
-
-
 @dataclass(frozen=True, eq=False, slots=True)
 class Activity:
     """What a loop is busy with during one piece of the timeline."""
@@ -123,19 +122,19 @@ class TimeBudget:
                     self._hook_ms[activity.name] += ms
 
     def add_step(self, bucket: Bucket, ms: float, slowed_by: Delay | None) -> None:
-        """Note a step whose pieces have been added to `bucket`."""
+        """Count a step whose pieces have been added to `bucket`."""
         if ms < self._shortest_step_ms.get(bucket, math.inf):
             self._shortest_step_ms[bucket] = ms
         self._steps[bucket, slowed_by].add(ms)
         self._batches += bucket == "training"
 
     def close(self) -> None:
-        """Whatever the timeline could not tell, as after a failure on the device, is `other`."""
+        """Any time that the timeline did not measure, as after the device has failed, goes to `other`."""
         wall_s = self._earlier_s + time.perf_counter() - self._started_on_clock
         self._ms["other"] += max(0.0, 1e3 * wall_s - sum(self._ms.values()))
 
     def seconds(self) -> dict[Bucket, float]:
-        """Each bucket, as far as the device has come."""
+        """Each bucket's total, up to the last event that has been read."""
         totals = self._ms.copy()
         for bucket, delay, ms in self._delays():
             totals[bucket] -= ms
@@ -143,7 +142,7 @@ class TimeBudget:
         return {bucket: ms / 1e3 for bucket, ms in totals.items()}
 
     def _delays(self) -> Iterator[tuple[Bucket, Delay, float]]:
-        """What slowed steps took beyond usual ones. It is worked out late, since a run's first steps are all slowed."""
+        """The extra time of slowed steps. It is worked out on demand, since at first no usual step is known."""
         for (bucket, delay), steps in self._steps.copy().items():
             if delay is not None:
                 usual = self._steps.get((bucket, None))

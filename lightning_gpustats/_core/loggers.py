@@ -19,10 +19,10 @@ def describe_loggers(loop: Loop) -> list[LoggerIdentity]:
 
 
 def _identity_of(logger: Any) -> LoggerIdentity:
-    """For W&B and MLflow, `name` is the project's. Classes go by their names, which serves both import paths."""
+    """In W&B and MLflow, `logger.name` is not the run's name. Class names serve both of Lightning's import paths."""
     classes = {ancestor.__name__ for ancestor in type(logger).__mro__}
     name = run_id = None
-    with contextlib.suppress(Exception):  # A logger that fails is warned of at the first row.
+    with contextlib.suppress(Exception):  # A broken logger gets its warning at the first row.
         getattr(logger, "experiment", None)  # This starts the run, which has no id before.
         run_id = getattr(logger, "version", None)
         if "WandbLogger" in classes:
@@ -63,7 +63,7 @@ def log_metrics(loop: Loop, metrics: Metrics, step: int) -> None:
 
 
 def finalize_loggers(loop: Loop, status: str) -> None:
-    """Have the loggers write what they hold, for a loop that does not do so itself as a Trainer does."""
+    """Have the loggers write the rows that they hold. A Trainer does this itself, but other loops do not."""
     for destination in loop.loggers if loop.rank == 0 else ():
         try:
             if hasattr(destination, "finalize"):

@@ -16,16 +16,16 @@ BACKWARD = Activity("training", phase="backward")
 OPTIMIZER = Activity("training", phase="optimizer")
 PLAIN = {bucket: Activity(bucket) for bucket in BUCKETS}
 
-# Reading in bunches is cheaper, and these bound the stamps alive however long a window or a gap between batches is.
+# Events are read in bunches, which is cheaper. These limits bound the live events in a long window or a long gap.
 _MOST_UNREAD_GROUPS = 32
 _MOST_PIECES = 256
-# Looking the current stream up costs ten times as much as a stamp.
+# Batches between look-ups of the current stream, each of which costs ten times as much as recording an event.
 _STREAM_EVERY = 64
 
 _ALL_TO_STARTUP: dict[Bucket, Bucket] = dict.fromkeys(BUCKETS, "startup")
 _ALL_TO_RESTARTS: dict[Bucket, Bucket] = dict.fromkeys(BUCKETS, "restarts")
 _WORK_TO_EVALUATION: dict[Bucket, Bucket] = dict.fromkeys(("training", "data", "transfer", "other"), "evaluation")
-#: Time in these buckets is no part of a steady rate, and it makes the wait around it doubtful.
+#: Time in these buckets is no part of a steady rate, and the wait for the next batch may be untypical.
 _BREAKS = frozenset({"checkpoints", "evaluation", "compilation", "startup", "restarts"})
 # A checkpoint callback's hook runs after every batch, and mostly returns at once.
 _SHORTEST_BREAK_MS = 1.0
@@ -54,11 +54,12 @@ class Stopwatch:
         #: What the host is doing now: the innermost section, or else the main activity.
         self.activity = self._main = PLAIN["startup"]
         self._sections: list[Activity] = []
-        #: So many sections were open as the running batch started. Its own time is not theirs.
+        #: How many sections were open when the running batch started. The batch's time does not go to them.
         self._sections_around_batch = 0
         self._batch_is_timed = False
-        # The rest follows the device, so it lags behind the above.
+        # The state below is updated as events are read, so it lags behind the host.
         self._has_trained = False
+        #: Whether the run is repeating steps that it had already done before it resumed.
         self._is_repeating = False
         self._follows_steady_batch = False
         self._opens_epoch = False
@@ -67,7 +68,7 @@ class Stopwatch:
         self._use(clock_for(device))
 
     def use_host(self) -> None:
-        """The groups that the device has not passed are lost, and so are all if it has failed."""
+        """This drops the groups that the device has not finished, or all unread groups if the device has failed."""
         self._use(HostClock())
 
     def _use(self, clock: Clock) -> None:
@@ -120,7 +121,7 @@ class Stopwatch:
         return True
 
     def relabel(self, main: Activity) -> None:
-        """The running piece turns out to be another main activity, unless it is a section's."""
+        """Change the main activity as of the start of the running piece. A section keeps its piece."""
         self._main = main
         if len(self._sections) == self._sections_around_batch:
             self.activity = main
@@ -128,7 +129,7 @@ class Stopwatch:
     def hand_over(self, next_stage: Stage) -> None:
         """The time since the last batch turns out to have led to a batch of another stage.
 
-        Evaluation gets only the running piece, since it would take in sections that the user has given to others.
+        Evaluation gets only the running piece. Earlier pieces may be sections that the user gave to other buckets.
         """
         if next_stage != "train":
             self._timeline.end_group(_Group(self._stage))
@@ -136,7 +137,7 @@ class Stopwatch:
         self.relabel(PLAIN["data"])
 
     def cut(self, next_stage: Stage | None, *, ends_epoch: bool = False) -> None:
-        """Keep the time since the last batch out of the wait for the next."""
+        """End the group here, so that the time since the last batch does not count as a wait for the next."""
         self._timeline.end_piece(self.activity)
         self._timeline.end_group(_Group(self._stage, ends_epoch=ends_epoch))
         self._stage = next_stage
@@ -181,6 +182,7 @@ class Stopwatch:
                 self._budget.add_step(moved.get("training", "training"), step_ms, group.step.slowed_by)
 
     def _buckets_moved_in(self, group: _Group) -> Mapping[Bucket, Bucket]:
+        """Where the group's buckets really belong, given its stage. This also counts the finished steps."""
         if group.stage == "train":
             self._has_trained = True
             if group.step is not None:

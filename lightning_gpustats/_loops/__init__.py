@@ -1,1 +1,1 @@
-"""`monitor()`: the adapters through which Fabric and plain loops drive a session."""
+"""`monitor()`, which connects Fabric and plain loops to a session, and the entry point for `GPUSTATS=1`."""

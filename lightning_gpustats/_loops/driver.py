@@ -1,36 +1,21 @@
 """Turns a loop's steps, backward passes and optimizer steps into the session's events."""
 
 import contextlib
-import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal, TypeVar, cast
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
 
 from lightning_gpustats import _log as log
 from lightning_gpustats._core.budget import Activity
+from lightning_gpustats._core.guard import never_raises
 from lightning_gpustats._core.loggers import finalize_loggers
 from lightning_gpustats._core.probe import Stage
 from lightning_gpustats._core.ranks import follow_rank_zero
 from lightning_gpustats._core.session import ProbeFactory, Session
 from lightning_gpustats._core.stopwatch import OPTIMIZER, PLAIN
 from lightning_gpustats._format.keys import Bucket
-from lightning_gpustats._loops.backward import BackwardWatch
 from lightning_gpustats._loops.plain import PlainLoop
-from lightning_gpustats._loops.updates import UpdateWatch
-
-_Method = TypeVar("_Method", bound=Callable[..., None])
-
-
-def _never_raises(method: _Method) -> _Method:
-    @functools.wraps(method)
-    def guarded(driver: "Driver", *arguments: Any) -> None:
-        if not driver.session.is_off:
-            try:
-                method(driver, *arguments)
-            except Exception as error:
-                driver.session.give_up(error)
-
-    return cast(_Method, guarded)
+from lightning_gpustats._loops.watch import BackwardWatch, UpdateWatch
 
 
 class Driver:
@@ -51,13 +36,19 @@ class Driver:
         self._is_in_closure = False
         self._steps_after_block = False
         self._has_seen_batch = self._has_seen_backward = False
-        self._described_accumulation = loop.accumulate_grad_batches
         #: The id of the latest exception to leave a step or a section, and what the loop was doing there.
         self._raised: tuple[int, Activity] | None = None
         self._watches = contextlib.ExitStack()
         self._start()
 
-    @_never_raises
+    @property
+    def is_off(self) -> bool:
+        return self.session.is_off
+
+    def give_up(self, error: Exception) -> None:
+        self.session.give_up(error)
+
+    @never_raises
     def _start(self) -> None:
         self._backward = BackwardWatch(self._backward_started, self._backward_ended)
         self._watches.callback(self._backward.remove)
@@ -70,7 +61,7 @@ class Driver:
             self.session.stage_started("train")
             self._stopwatch.relabel(PLAIN["startup"])
 
-    @_never_raises
+    @never_raises
     def step_entered(self, batch: Any, stage: Stage) -> None:
         self._settle("data")
         self._raised = None
@@ -95,11 +86,11 @@ class Driver:
             self.session.stage_started(stage)
         self._stage = stage
 
-    @_never_raises
+    @never_raises
     def step_left(self, exception: BaseException | None) -> None:
         self._backward.thread = None
         if exception is not None:
-            self._note_where_it_rose(exception)
+            self._record_where_raised(exception)
             self._state, self._batch = "broken", None
             self._stopwatch.switch(PLAIN["other"])
         elif self._state == "evaluating":
@@ -113,7 +104,7 @@ class Driver:
 
     def _end_training_batch(self) -> None:
         progress = self._progress
-        # With no gradients waiting, a batch that makes none is a step of its own, as it is to a Trainer.
+        # As under a Trainer, a batch with no backward pass counts as a step, unless gradients are accumulating.
         ends_group = self._updates.is_step_over or not (progress.batches or self.session.step.passes)
         batch, self._batch, self._state = self._batch, None, "none"
         self.session.batch_ended(batch, ends_group)
@@ -124,9 +115,7 @@ class Driver:
     def _count_step(self) -> None:
         self._progress.step_ended()
         self._updates.forget()
-        if self._progress.usual_batches != self._described_accumulation:
-            self._described_accumulation = self._progress.usual_batches
-            self.session.writer.run.accumulate_grad_batches = self._described_accumulation
+        self.session.writer.run.accumulate_grad_batches = self._progress.usual_batches
 
     def _count_missed_step(self) -> None:
         """Notice a step that was taken, or skipped, after its last batch had ended."""
@@ -136,9 +125,9 @@ class Driver:
                 self._count_step()
             self._updates.forget()
 
-    @_never_raises
+    @never_raises
     def _settle(self, bucket: Bucket) -> None:
-        """Between blocks, end a batch that has outlasted its own. The time that it waited in vain goes to `bucket`."""
+        """End a batch that has outlasted its `with` block. Time spent awaiting an optimizer step goes to `bucket`."""
         if self._state == "awaits its step":
             self._stopwatch.relabel(PLAIN[bucket])
             self._end_training_batch()
@@ -148,7 +137,7 @@ class Driver:
         if self._state == "none":
             self._count_missed_step()
 
-    @_never_raises
+    @never_raises
     def _backward_started(self, outputs: Sequence[Any]) -> None:
         if self._progress.batches and self.session.step.phase == "forward":  # Many loops clear gradients only now.
             self._count_missed_step()
@@ -158,7 +147,7 @@ class Driver:
             self.session.writer.run.precision = self._loop.precision
         self.session.backward_started()
 
-    @_never_raises
+    @never_raises
     def _backward_ended(self) -> None:
         self._updates.backward_ended()
         self.session.backward_ended()
@@ -170,7 +159,7 @@ class Driver:
         is_open = self._state in ("training", "awaits its step")
         return is_open and self.session.step.phase != "backward" and threading.get_ident() == self._thread
 
-    @_never_raises
+    @never_raises
     def _optimizer_started(self, has_closure: bool) -> None:
         if self._state == "none" and self._stage == "train":
             self._steps_after_block = True
@@ -180,7 +169,7 @@ class Driver:
             if not has_closure:
                 self.session.optimizer_started()
 
-    @_never_raises
+    @never_raises
     def _optimizer_ended(self) -> None:
         if self._state == "none" and self._stage == "train":
             self._count_missed_step()
@@ -190,7 +179,7 @@ class Driver:
         elif self._optimizer_is_a_phase():
             self._is_in_closure = False
             self.session.optimizer_ended()
-            self._stopwatch.relabel(OPTIMIZER)  # Unless a backward pass shows it to have been another forward.
+            self._stopwatch.relabel(OPTIMIZER)  # If a backward pass follows, this time becomes forward.
 
     @contextlib.contextmanager
     def section(self, bucket: Bucket, name: str | None) -> Iterator[None]:
@@ -202,16 +191,16 @@ class Driver:
             try:
                 yield
             except BaseException as exception:
-                self._note_where_it_rose(exception)
+                self._record_where_raised(exception)
                 raise
 
-    def _note_where_it_rose(self, exception: BaseException) -> None:
-        """Call before leaving a step or a section. The exception itself would keep the step's tensors alive."""
+    def _record_where_raised(self, exception: BaseException) -> None:
+        """Call before leaving a step or a section. Only the id is kept, since an exception keeps tensors alive."""
         if self._raised is None or self._raised[0] != id(exception):
             self._raised = id(exception), self._stopwatch.activity
 
     def run_ended(self, exception: BaseException | None) -> None:
-        with self._watches:  # They go last, since a probe may have put its own wrapper in front of ours.
+        with self._watches:
             self._end_session(exception)
         self._batch = None
         finalize_loggers(self._loop, "success" if exception is None else "failed")
@@ -230,7 +219,7 @@ class Driver:
             self.session.failed(exception)
 
     def _warn_of_nothing_seen(self) -> None:
-        if self.session.is_off:
+        if self.is_off:
             return
         if not self._has_seen_batch:
             log.warn_once("loop:no-step", "monitor() saw no step. Put each batch's work in `with run.step(batch):`.")

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from types import TracebackType
 from typing import Any, Literal, get_args
@@ -13,16 +13,27 @@ from torch.optim import Optimizer
 
 from lightning_gpustats import _log as log
 from lightning_gpustats._core import arguments
-from lightning_gpustats._core.callback import probe_factories
+from lightning_gpustats._core.callback import Monitor, probe_factories
 from lightning_gpustats._core.session import ProbeFactory
+from lightning_gpustats._flops.callback import MFUMonitor
 from lightning_gpustats._format.keys import BUCKETS, Bucket
-from lightning_gpustats._loops import given
+from lightning_gpustats._gpu.callback import GPUStatsMonitor
 from lightning_gpustats._loops.driver import Driver
-from lightning_gpustats._loops.fabric import FabricLoop
-from lightning_gpustats._loops.plain import LoopSettings, PlainLoop
+from lightning_gpustats._loops.plain import FabricLoop, LoopSettings, PlainLoop
+from lightning_gpustats._memory.callback import MemoryTracerCallback
+from lightning_gpustats._torch import lightning, private
+from lightning_gpustats._torch.unseen import uncompiled
 
 StepStage = Literal["train", "val", "test", "predict"]
 _STAGES = get_args(StepStage)
+#: The attribute that holds the model, by the wrapper's class. Names serve both of Lightning's import paths.
+_WRAPPERS = {
+    lightning.FABRIC_MODULE: "module",
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+    "FullyShardedDataParallel": "module",
+    "OptimizedModule": private.COMPILED_ORIGINAL,
+}
 
 
 def monitor(
@@ -67,14 +78,14 @@ def monitor(
         A context manager for one run, with the methods `step` and `section`.
     """
     settings = LoopSettings(
-        module=given.unwrapped_model(model),
+        module=_unwrapped_model(model),
         wrapped_module=model,
-        optimizers=given.unwrapped_optimizers(optimizer, model),
-        log_dir=given.folder(log_dir),
-        loggers=given.loggers(loggers, given.checked_fabric(fabric)),
+        optimizers=_unwrapped_optimizers(optimizer, model),
+        log_dir=_checked_folder(log_dir),
+        loggers=_checked_loggers(loggers, _checked_fabric(fabric)),
         log_every_n_steps=arguments.whole_number("log_every_n_steps", log_every_n_steps, minimum=0),
     )
-    return MonitoredRun(settings, fabric, probe_factories(given.monitors(callbacks)))
+    return MonitoredRun(settings, fabric, probe_factories(_checked_monitors(callbacks)))
 
 
 class MonitoredRun:
@@ -118,7 +129,7 @@ class MonitoredRun:
                 "stage='val', 'test' or 'predict'."
             )
         self._check_is_running("run.step()")
-        return _StepContext(self, batch, stage)
+        return _StepContext(self._step_entered, self._step_left, batch, stage)
 
     def section(self, bucket: Bucket) -> AbstractContextManager[None]:
         """Use as `with run.section("checkpoints"):` to say where time goes. Unmarked time between steps is "data".
@@ -163,20 +174,103 @@ class MonitoredRun:
 
 
 class _StepContext:
-    def __init__(self, run: MonitoredRun, batch: Any, stage: StepStage) -> None:
-        self._run, self._batch, self._stage = run, batch, stage
+    def __init__(
+        self,
+        entered: Callable[[Any, StepStage], None],
+        left: Callable[[BaseException | None], None],
+        batch: Any,
+        stage: StepStage,
+    ) -> None:
+        self._entered, self._left, self._batch, self._stage = entered, left, batch, stage
 
-    # A compiled function may hold the `with`, and the compiler must not read the session.
-    @torch.compiler.disable  # type: ignore[misc, untyped-decorator]
+    # The `with` statement may be inside a compiled function, and the compiler must not trace the session.
+    @uncompiled
     def __enter__(self) -> None:
-        self._run._step_entered(self._batch, self._stage)
+        self._entered(self._batch, self._stage)
 
-    @torch.compiler.disable  # type: ignore[misc, untyped-decorator]
+    @uncompiled
     def __exit__(self, kind: object, exception: BaseException | None, traceback: TracebackType | None) -> None:
-        self._run._step_left(exception)
+        self._left(exception)
 
 
 def _callers_line() -> str:
-    """Stands in for a hook's name in the report."""
+    """The file and line that called `run.section`, which the report shows in place of a hook's name."""
     frame = sys._getframe(2)
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+
+# The checks of `monitor()`'s arguments. Each error names the argument.
+
+
+def _unwrapped_model(model: Any) -> torch.nn.Module:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module (an nn.ModuleDict for several), not {_kind_of(model)}")
+    for name, attribute in _WRAPPERS.items():
+        if _is_a(model, name):
+            return _unwrapped_model(getattr(model, attribute))
+    return model
+
+
+def _unwrapped_optimizers(optimizer: Any, model: torch.nn.Module) -> list[Optimizer]:
+    optimizers = list(dict.fromkeys(map(_unwrapped_optimizer, _listed(optimizer))))
+    owned = {id(parameter) for parameter in model.parameters()}
+    trained = (parameter for each in optimizers for group in each.param_groups for parameter in group["params"])
+    if optimizers and owned.isdisjoint(map(id, trained)):
+        raise ValueError(
+            f"optimizer holds none of the parameters of model ({type(_unwrapped_model(model)).__name__}). Pass the "
+            "model that it trains, and make the optimizer after any wrapper, such as FSDP, has replaced them."
+        )
+    return optimizers
+
+
+def _unwrapped_optimizer(optimizer: Any) -> Optimizer:
+    """Fabric's wrapper, and others like it, pass `step` on to their `optimizer`, which alone runs the hooks."""
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"optimizer must be a torch.optim.Optimizer, a list of them or None, not {_kind_of(optimizer)}")
+    inner = getattr(optimizer, "optimizer", None)
+    return _unwrapped_optimizer(inner) if isinstance(inner, Optimizer) and inner is not optimizer else optimizer
+
+
+def _checked_folder(log_dir: Any) -> str | None:
+    if log_dir is not None and not isinstance(log_dir, str | os.PathLike):
+        raise TypeError(f"log_dir must be a path or None, not {_kind_of(log_dir)}")
+    return None if log_dir is None else os.fsdecode(log_dir)
+
+
+def _checked_fabric(fabric: Any) -> Any:
+    if fabric is not None and not _is_a(fabric, "Fabric"):
+        raise TypeError(f"fabric must be a Fabric or None, not {_kind_of(fabric)}")
+    return fabric
+
+
+def _checked_loggers(own: Any, fabric: Any) -> list[Any]:
+    """The given loggers, then Fabric's, each once."""
+    for logger in _listed(own):
+        if isinstance(logger, type) or not callable(getattr(logger, "log_metrics", None)):
+            raise TypeError(f"loggers must have a method log_metrics(metrics, step), which {_kind_of(logger)} lacks")
+    both = (*_listed(own), *(() if fabric is None else fabric.loggers))
+    return list({id(logger): logger for logger in both}.values())
+
+
+def _checked_monitors(callbacks: Any) -> list[Monitor]:
+    if callbacks is None:
+        return [GPUStatsMonitor(), MFUMonitor(), MemoryTracerCallback()]
+    for callback in _listed(callbacks):
+        if not isinstance(callback, Monitor):
+            raise TypeError(
+                f"callbacks must be this package's, such as GPUStatsMonitor(), not {_kind_of(callback)}: "
+                "monitor() calls none of Lightning's hooks"
+            )
+    return list(dict.fromkeys(_listed(callbacks)))
+
+
+def _listed(value: Any) -> Sequence[Any]:
+    return () if value is None else value if isinstance(value, list | tuple) else (value,)
+
+
+def _is_a(value: object, class_name: str) -> bool:
+    return any(ancestor.__name__ == class_name for ancestor in type(value).__mro__)
+
+
+def _kind_of(value: object) -> str:
+    return f"the class {value.__name__}" if isinstance(value, type) else type(value).__name__

@@ -1,18 +1,25 @@
-"""A plain PyTorch loop as a `Loop`. It declares nothing, so its settings come from the model or are learnt."""
+"""A plain PyTorch loop and a Fabric loop, each as a `Loop`.
+
+A plain loop declares no settings, so they are read from the model or learnt from what the loop does.
+"""
 
 import contextlib
 import itertools
+import numbers
 import os
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
+from lightning_gpustats._core import trainer
 from lightning_gpustats._format.keys import Bucket
 from lightning_gpustats._format.schema import Function, LoopKind
-from lightning_gpustats._loops.precision import Precision
-from lightning_gpustats._loops.progress import Progress, steps_taken
+from lightning_gpustats._torch.autograd import nodes_behind, result_dtypes, saved_by
+
+_BITS = {torch.float16: "16", torch.bfloat16: "bf16", torch.float32: "32", torch.float64: "64"}
 
 
 class LoopSettings(NamedTuple):
@@ -27,19 +34,33 @@ class LoopSettings(NamedTuple):
     log_every_n_steps: int
 
 
-def _tensor_parallel_size(model: torch.nn.Module) -> int:
-    """How many ranks split a matrix between them, and so work on one batch.
+class Progress:
+    """Counts a loop's optimizer steps, and learns how many batches it accumulates for each."""
 
-    FSDP's shards are DTensors too, but each of those ranks has its own batch. Its dimension of the mesh comes first.
-    """
-    is_fully_sharded = any(hasattr(type(module), "unshard") for module in model.modules())
-    for parameter in model.parameters():
-        if hasattr(type(parameter), "placements") and parameter.ndim == 2:  # Stacked experts have more dimensions.
-            mesh, placements = parameter.device_mesh, parameter.placements  # type: ignore[attr-defined]
-            split = [dim for dim, placement in enumerate(placements) if not placement.is_replicate()]
-            if split[is_fully_sharded:] and "dp" not in (mesh.mesh_dim_names or [""] * mesh.ndim)[split[-1]]:
-                return int(mesh.size(split[-1]))
-    return 1
+    def __init__(self, steps: int) -> None:
+        #: Optimizer steps finished, as a Trainer counts them: several optimizers in one batch make one step.
+        self.steps = steps
+        #: Training batches that have ended since the last step.
+        self.batches = 0
+        #: The commonest number of batches in a step. An epoch's last step is often shorter.
+        self.usual_batches = 1
+        self._lengths: Counter[int] = Counter()
+
+    @property
+    def has_stepped(self) -> bool:
+        return bool(self._lengths)
+
+    @property
+    def expects_step(self) -> bool:
+        """Whether the running batch is likely to step the optimizer."""
+        return self.batches + 1 >= self.usual_batches
+
+    def step_ended(self) -> None:
+        length, self.batches = self.batches, 0
+        self.steps += 1
+        self._lengths[length] += 1
+        if self._lengths[length] > self._lengths[self.usual_batches]:
+            self.usual_batches = length
 
 
 class PlainLoop:
@@ -54,16 +75,17 @@ class PlainLoop:
 
     def __init__(self, settings: LoopSettings) -> None:
         self._settings = settings
-        #: A run with no optimizer gets its true function from its first step.
+        #: Without an optimizer, the driver corrects this once it knows the first step's stage.
         self.function: Function = "fit" if settings.optimizers else "validate"
         self.module = settings.module
         self.optimizers = settings.optimizers
         self.loggers = settings.loggers
         self.log_every_n_steps = settings.log_every_n_steps
-        self.progress = Progress(steps_taken(settings.optimizers))
+        self.progress = Progress(_steps_taken(settings.optimizers))
         self.is_resuming = self.progress.steps > 0
         self.rank, self.world_size, self.device = self._placement()
-        self._precision = Precision(self.module, self.device)
+        self._weights_dtype = _main_dtype(self.module)
+        self._autocast_dtype: torch.dtype | None = None
 
     def _placement(self) -> tuple[int, int, torch.device]:
         model = self._settings.wrapped_module
@@ -75,14 +97,14 @@ class PlainLoop:
 
     @property
     def log_dir(self) -> str | None:
-        """Only rank zero asks its logger: one on another rank would pick the next version."""
+        """Only rank zero asks its logger, since a logger on another rank would pick the next version."""
         if self._settings.log_dir is not None:
             return self._settings.log_dir
         folder = getattr(self.loggers[0], "log_dir", None) if self.loggers and self.rank == 0 else None
         if not isinstance(folder, str | os.PathLike):
             return None
-        # The logger opens its folder first, as under a Trainer. CSVLogger would warn that it is to delete our files.
-        with contextlib.suppress(Exception):  # A logger that fails is warned of at the first row.
+        # Start the logger before we write, as a Trainer does. CSVLogger warns if its folder already has files.
+        with contextlib.suppress(Exception):  # A broken logger gets its warning at the first row.
             _ = self.loggers[0].experiment
         return os.fspath(folder)
 
@@ -93,11 +115,11 @@ class PlainLoop:
     @property
     def optimizer_steps(self) -> int:
         """The optimizer's own count is the lower one where a gradient scaler has skipped steps."""
-        return steps_taken(self.optimizers) or self.progress.steps
+        return _steps_taken(self.optimizers) or self.progress.steps
 
     @property
     def _ranks_on_node(self) -> int | None:
-        """As torchrun tells it."""
+        """None if the job has several ranks and was not started by torchrun."""
         ranks = os.environ.get("LOCAL_WORLD_SIZE", "") if self.world_size > 1 else "1"
         return int(ranks) if ranks.isdecimal() and 0 < int(ranks) <= self.world_size else None
 
@@ -118,10 +140,18 @@ class PlainLoop:
 
     @property
     def precision(self) -> str:
-        return self._precision.name
+        autocast, device_type = self._autocast_dtype, self.device.type
+        # An out-of-memory report may ask from inside the first forward pass.
+        if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
+            autocast = torch.get_autocast_dtype(device_type)
+        if autocast in _BITS and self._weights_dtype == torch.float32:
+            return f"{_BITS[autocast]}-mixed"
+        return f"{_BITS[self._weights_dtype]}-true"
 
     def first_backward_started(self, outputs: Sequence[Any]) -> None:
-        self._precision.look_at_graph(outputs)
+        """Autocast is usually on only during the forward pass, where we have no hook, but it shows in the graph."""
+        halves = (dtype for dtype in _dtypes_behind(outputs) if dtype in (torch.float16, torch.bfloat16))
+        self._autocast_dtype = next(halves, None)
 
     @property
     def accumulate_grad_batches(self) -> int:
@@ -133,7 +163,7 @@ class PlainLoop:
 
     @property
     def may_step_optimizer(self) -> bool:
-        """Nothing is sure in such a loop. A wrong guess costs one trace, which is taken again at the next step."""
+        """This is only a guess. A wrong one costs a memory trace, which is taken again at the next step."""
         return self.progress.expects_step
 
     def fetched_batch(self) -> None:
@@ -150,3 +180,82 @@ class PlainLoop:
     @property
     def num_nodes(self) -> int | None:
         return self._ranks_on_node and self.world_size // self._ranks_on_node
+
+
+class FabricLoop(PlainLoop):
+    """Works with both `lightning.fabric` and `lightning_fabric`, so it checks no class."""
+
+    kind: LoopKind = "fabric"
+
+    def __init__(self, settings: LoopSettings, fabric: Any) -> None:
+        self._fabric = fabric
+        super().__init__(settings)
+        self.lightning_version = trainer.version_of(fabric)
+
+    def _placement(self) -> tuple[int, int, torch.device]:
+        return int(self._fabric.global_rank), int(self._fabric.world_size), self._fabric.device
+
+    @property
+    def node_devices(self) -> list[torch.device]:
+        return trainer.node_devices(self._fabric.strategy)
+
+    @property
+    def data_parallel_size(self) -> int:
+        return trainer.data_parallel_size(self._fabric.strategy, self.world_size)
+
+    @property
+    def precision(self) -> str:
+        """Under Fabric's default, the loop may still use autocast or half-precision weights of its own accord."""
+        declared = str(getattr(self._fabric.strategy.precision, "precision", "32-true"))
+        return super().precision if declared == "32-true" else declared
+
+    @property
+    def strategy(self) -> str:
+        return type(self._fabric.strategy).__name__
+
+    @property
+    def num_nodes(self) -> int:
+        return int(getattr(self._fabric.strategy, "num_nodes", 1))
+
+
+def _steps_taken(optimizers: Iterable[torch.optim.Optimizer]) -> int:
+    """The count in a restored optimizer's state. A count on the device is not read, since the host would wait."""
+    counts = [state.get("step") for each in optimizers for state in each.state.values() if isinstance(state, dict)]
+    on_host = (
+        count
+        for count in counts
+        if isinstance(count, numbers.Integral) or (type(count) is torch.Tensor and count.is_cpu and count.ndim == 0)
+    )
+    return max(map(int, on_host), default=0)
+
+
+def _tensor_parallel_size(model: torch.nn.Module) -> int:
+    """How many ranks split a matrix between them, and so work on one batch.
+
+    FSDP's shards are DTensors too, but each of those ranks has its own batch. FSDP's mesh dimension comes first.
+    """
+    is_fully_sharded = any(hasattr(type(module), "unshard") for module in model.modules())
+    for parameter in model.parameters():
+        if hasattr(type(parameter), "placements") and parameter.ndim == 2:  # Stacked experts have more dimensions.
+            mesh, placements = parameter.device_mesh, parameter.placements  # type: ignore[attr-defined]
+            split = [dim for dim, placement in enumerate(placements) if not placement.is_replicate()]
+            if split[is_fully_sharded:] and "dp" not in (mesh.mesh_dim_names or [""] * mesh.ndim)[split[-1]]:
+                return int(mesh.size(split[-1]))
+    return 1
+
+
+def _main_dtype(model: torch.nn.Module) -> torch.dtype:
+    """The floating-point dtype that most weights have, or float32 if there are none."""
+    sizes = dict.fromkeys((torch.float32, *_BITS), 0)
+    for weight in model.parameters():
+        if weight.dtype in sizes and not torch.nn.parameter.is_lazy(weight):
+            sizes[weight.dtype] += weight.numel()
+    return max(sizes, key=sizes.__getitem__)
+
+
+def _dtypes_behind(outputs: Sequence[Any]) -> Iterator[torch.dtype | None]:
+    for node in nodes_behind(getattr(output, "grad_fn", None) for output in outputs):
+        yield from result_dtypes(node)
+        # Compiled code is a single node, and the tensors that it saved show which dtypes it used inside.
+        if isinstance(node, torch.autograd.function.BackwardCFunction):
+            yield from (getattr(saved, "dtype", None) for saved in saved_by(node))

@@ -184,6 +184,8 @@ sparse_values: Callable[[torch.Tensor], torch.Tensor] = methodcaller("_values")
 #: The processes that `multiprocessing` has started. Its `active_children` also reaps those that have ended, which would
 #: race with a loader's own `join`.
 child_processes: Callable[[], list[Any]] = lambda: list(vars(multiprocessing.process)["_children"])  # noqa: E731
+#: The attribute in which the wrapper that `torch.compile` returns keeps the user's module.
+COMPILED_ORIGINAL = "_orig_mod"
 #: The attributes that torch.compile, DDP, FSDP and checkpoint wrappers put between a module and its children.
 WRAPPER_ATTRIBUTES = frozenset({"_orig_mod", "_forward_module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
 #: Where a TensorDict and the storage of a PyTorch Geometric graph keep their entries.

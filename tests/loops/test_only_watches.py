@@ -180,7 +180,7 @@ def test_the_host_never_waits_for_the_device(tmp_path):
 
 
 @pytest.mark.plants_failure
-@pytest.mark.parametrize("part", ["Progress.__init__", "Progress.step_ended", "Precision.look_at_graph"])
+@pytest.mark.parametrize("part", ["Progress.__init__", "Progress.step_ended", "PlainLoop.first_backward_started"])
 def test_a_failure_of_ours_is_one_warning(tmp_path, monkeypatch, messages, part):
     monkeypatch.setattr(f"lightning_gpustats._loops.plain.{part}", lambda *_: 1 / 0)
     model = network()
@@ -196,8 +196,8 @@ def test_a_failure_of_ours_is_one_warning(tmp_path, monkeypatch, messages, part)
 
 
 def test_a_torch_that_hides_backward_costs_that_phase_alone(tmp_path, monkeypatch, messages):
-    moved = private.NAMES["user_runs_backward"]._replace(path="torch.autograd:_gone")
-    monkeypatch.setitem(private.NAMES, "user_runs_backward", moved)
+    moved = private.PATCHED["user_runs_backward"]._replace(path="torch.autograd:_gone")
+    monkeypatch.setitem(private.PATCHED, "user_runs_backward", moved)
     model = network()
     train(tmp_path, model, torch.optim.SGD(model.parameters(), 0.1), batches(10))
     assert curves(tmp_path)["flops/per_batch"] == {4: FLOPS, 9: FLOPS}
