@@ -1,4 +1,4 @@
-"""A training script of several processes: `python -m tests.every_callback.job FOLDER SETTINGS_AS_JSON`."""
+"""A job of several processes. Call `main`, or run `python -m tests.every_callback.job FOLDER SETTINGS_AS_JSON`."""
 
 import json
 import os
@@ -65,6 +65,7 @@ def collectives():
 
 
 def main(folder, settings):
+    os.environ.pop("PL_GLOBAL_SEED", None)  # An earlier test may have set it, and only some jobs would inherit it.
     gpustats.log_to_file(folder)
     strategies = {
         "ddp": lambda: DDPStrategy(process_group_backend="gloo"),

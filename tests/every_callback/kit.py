@@ -19,7 +19,7 @@ SIGNS = {
 }
 EVERY_NAME = list(SIGNS)
 BATCH_SIZE, LENGTH, WIDTH, ROWS = 4, 6, 8, 50
-#: Three products a layer: forward, and the gradients of the weight and of the input, which the embedding needs.
+#: Three matmuls a layer: forward, and the gradients of the weight and of the input, which the embedding needs.
 FLOPS_PER_BATCH = 3 * 2 * BATCH_SIZE * (LENGTH * WIDTH * 16 + 16 * 4)
 
 alone_and_together = pytest.mark.parametrize(

@@ -163,7 +163,13 @@ def test_a_bug_that_strikes_inside_a_module_does_not_reach_the_step(tmp_path, mo
     ],
 )
 def test_a_bug_in_the_shared_core_stops_monitoring_alone(tmp_path, monkeypatch, plain_weights, messages, owner, method):
-    monkeypatch.setattr(owner, method, raiser(ZeroDivisionError("planted")))
+    def buggy(*arguments, **options):
+        if method == "close":  # Nothing else would stop the writer's thread.
+            close(*arguments, **options)
+        raise ZeroDivisionError("planted")
+
+    close = Writer.close
+    monkeypatch.setattr(owner, method, buggy)
     assert list(train_with_a_bug(tmp_path, monitors(), plain_weights, messages)["loss"]) == [4, 9]
     assert len(messages.containing("planted")) == 1
 

@@ -16,6 +16,7 @@ from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from torch.utils.flop_counter import FlopCounterMode
 
+import lightning_gpustats
 from lightning_gpustats import MFUMonitor
 from tests.every_callback.kit import (
     BATCH_SIZE,
@@ -122,6 +123,18 @@ def test_copies_made_before_during_and_after_a_run_work(tmp_path, names, duplica
     for number, callbacks in enumerate([*copies, duplicate(originals), originals]):
         make_trainer(tmp_path / str(number), callbacks).fit(Model(), data())
         assert_logged(read_csv(tmp_path / str(number)), names)
+
+
+PUBLIC_CLASSES = [name for name in lightning_gpustats.__all__ if isinstance(getattr(lightning_gpustats, name), type)]
+
+
+@pytest.mark.parametrize("name", PUBLIC_CLASSES)
+def test_each_public_class_pickles_under_its_public_name(name):
+    """A pickle that named a private module would stop loading as soon as that module moved."""
+    cls = getattr(lightning_gpustats, name)
+    content = pickle.dumps(cls(), protocol=2)
+    assert f"clightning_gpustats\n{name}\n".encode() in content
+    assert type(pickle.loads(content)) is cls
 
 
 @alone_and_together
@@ -276,12 +289,12 @@ def test_on_train_batch_start_returning_minus_one(tmp_path, names, stop_at):
 
 @alone_and_together
 def test_the_users_profiler_keeps_its_trace(tmp_path, names):
-    def profiled_products(folder, names):
+    def profiled_matmuls(folder, names):
         profiler = PyTorchProfiler(folder, "profile", export_to_chrome=False, profile_memory=True)
         make_trainer(folder, monitors(names), profiler=profiler).fit(Model(), data())
         return sum(event.name == "aten::linear" for event in profiler.function_events)
 
-    assert profiled_products(tmp_path / "with", names) == profiled_products(tmp_path / "without", []) > 0
+    assert profiled_matmuls(tmp_path / "with", names) == profiled_matmuls(tmp_path / "without", []) > 0
     assert_logged(read_csv(tmp_path / "with"), names)
 
 
@@ -407,7 +420,7 @@ def test_a_first_listed_subclass_that_swallows_a_hook_silences_nobody(tmp_path, 
         assert_nothing_attached(model)
 
 
-def test_a_hook_that_every_monitor_overrides_is_heard_once(tmp_path):
+def test_a_hook_that_every_monitor_overrides_reaches_the_session_once(tmp_path):
     def passing_on(base):
         return type("Mine", (base,), {"on_train_batch_end": lambda *arguments: base.on_train_batch_end(*arguments)})()
 

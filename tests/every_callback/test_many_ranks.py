@@ -2,46 +2,49 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 
 import pytest
 import torch
+from lightning.fabric.plugins.environments.lightning import find_free_network_port
 
-from tests.every_callback.job import LAG_S
+from tests.every_callback.job import LAG_S, main
 from tests.every_callback.kit import BATCH_SIZE, assert_logged, assert_same_weights
-from tests.support import ROOT, read_csv, read_run_file
+from tests.memory.test_ranks import run_ranks
+from tests.support import ROOT, in_new_process, read_csv, read_run_file
+
+pytestmark = pytest.mark.slow
 
 STEPS = [9, 19, 29]
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return str(probe.getsockname()[1])
-
-
-def start(folder, settings, port, **environment):
-    folder.mkdir(exist_ok=True)
-    environment = {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "SIMGPU_COUNT": "2", **environment}
+def as_a_script(folder, settings):
+    """Lightning starts the second rank, by running the script again."""
+    environment = {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(find_free_network_port())}
     command = [sys.executable, "-m", "tests.every_callback.job", str(folder), json.dumps(settings)]
-    return subprocess.Popen(
-        command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    )
+    process = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=240)
+    assert process.returncode == 0, process.stdout + process.stderr
 
 
-def finish(process):
-    try:
-        output, _ = process.communicate(timeout=240)
-    finally:
-        process.kill()
-    assert process.returncode == 0, output
-    assert "failed and is off" not in output, output
+def as_a_node(folder, settings):
+    os.environ.update(NODE_RANK=os.environ["LOCAL_RANK"], LOCAL_RANK="0")
+    main(folder / f"node{os.environ['NODE_RANK']}", settings)
+
+
+def assert_nothing_failed(folder):
+    assert not [path for path in folder.rglob("gpustats-rank*.log") if "failed and is off" in path.read_text()]
 
 
 def launch(folder, **settings):
-    finish(start(folder, settings, free_port()))
+    """Ranks are forked, as that is far quicker, unless the test is about how they start."""
+    if settings.get("is_script"):
+        as_a_script(folder, settings)
+    elif settings["strategy"] == "spawn":
+        in_new_process(main, folder, settings, MASTER_ADDR="127.0.0.1", SIMGPU_COUNT=2)
+    else:
+        run_ranks(main, folder, settings)
+    assert_nothing_failed(folder)
     return read_csv(folder / "logs" / "version_0")
 
 
@@ -66,7 +69,7 @@ def plain(tmp_path_factory):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"strategy": "ddp"},
+        {"strategy": "ddp", "is_script": True},
         {"strategy": "ddp", "all_ranks": True, "slow": [1, "forward"]},
         {"strategy": "spawn", "all_ranks": True, "slow": [0, "loading"]},
     ],
@@ -95,10 +98,8 @@ def test_same_weights_and_no_collective_on_cpu(tmp_path, plain, settings):
 
 def test_two_nodes_on_loopback(tmp_path):
     settings = {"strategy": "ddp", "all_ranks": True, "slow": [1, "loading"], "trainer": {"devices": 1, "num_nodes": 2}}
-    port = free_port()
-    nodes = [start(tmp_path / f"node{node}", settings, port, NODE_RANK=str(node)) for node in (0, 1)]
-    for node in nodes:
-        finish(node)
+    run_ranks(as_a_node, tmp_path, settings)
+    assert_nothing_failed(tmp_path)
     assert_slow_rank_found(read_csv(tmp_path / "node0" / "logs" / "version_0"), 1)
     assert not (tmp_path / "node1" / "logs").exists()
 

@@ -1,7 +1,5 @@
 """A small model and a plain loop for the tests of `monitor()`."""
 
-import time
-
 import torch
 from torch import nn
 
@@ -9,7 +7,7 @@ from lightning_gpustats import monitor
 from tests.support import read_run_file
 
 ROWS, WIDTH = 4, 16
-#: Two layers, each with three products of 2 x rows x width x width, but for the gradient of the input.
+#: Two layers, each with three matmuls of 2 x rows x width x width, but for the gradient of the input.
 FLOPS = 5 * 2 * ROWS * WIDTH * WIDTH
 PHASES = ("forward", "backward", "optimizer")
 
@@ -53,24 +51,6 @@ def windows(folder, stage="train"):
     """The step and the number of batches of each row."""
     rows = read_run_file(folder, "metrics.jsonl")
     return [(row["step"], row["batches"]) for row in rows if row["stage"] == stage and "batches" in row]
-
-
-class Sleeps:
-    """Sleeps, and keeps how long each really took: a busy machine oversleeps."""
-
-    def __init__(self):
-        self.seconds = {}
-
-    def __call__(self, name, seconds):
-        started = time.perf_counter()
-        time.sleep(seconds)
-        self.seconds.setdefault(name, []).append(time.perf_counter() - started)
-
-    def total(self, name):
-        return sum(self.seconds[name])
-
-    def mean_ms(self, name, last):
-        return 1e3 * sum(self.seconds[name][-last:]) / last
 
 
 class Calls(nn.Module):

@@ -112,7 +112,9 @@ def outcome(folder):
 
 
 @pytest.mark.parametrize(("precision", "accumulation"), [("32-true", 1), ("bf16-mixed", 2)])
-def test_the_same_flops_memory_and_findings(tmp_path, device, precision, accumulation):
+def test_the_same_flops_memory_and_findings(tmp_path, request, device, precision, accumulation):
+    if device == "cpu":
+        request.getfixturevalue("clock")
     run_all(tmp_path, device, precision, accumulation)
     expected, expected_memory = outcome(tmp_path / "trainer")
     assert "input-bound" in expected["findings"]

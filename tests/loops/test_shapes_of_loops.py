@@ -1,6 +1,7 @@
 """`monitor()` finds backward and the optimizer's step however a loop is written."""
 
 import itertools
+import time
 
 import pytest
 import torch
@@ -8,25 +9,35 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_gpustats import EmbeddingStatsMonitor, GPUStatsMonitor, load_report, monitor
-from tests.loops.kit import FLOPS, PHASES, WIDTH, Calls, Sleeps, batches, curves, loss_of, network, train, windows
+from tests.loops.kit import FLOPS, PHASES, WIDTH, Calls, batches, curves, loss_of, network, train, windows
 from tests.support import read_run_file
 
-FORWARD_S, BACKWARD_S, OPTIMIZER_S, DATA_S = 0.01, 0.02, 0.03, 0.015
+pytestmark = pytest.mark.usefixtures("clock")
+
+MS = {"forward": 10, "backward": 20, "optimizer": 30, "inter_step": 15}
+
+
+def spend(name):
+    time.sleep(MS[name] / 1e3)
+
+
+def exactly(milliseconds):
+    """Each reading of the scripted clock adds a ten-thousandth of a millisecond."""
+    return pytest.approx(milliseconds, abs=0.01)
 
 
 class SlowSGD(torch.optim.Optimizer):
-    """Its update has a product, which is no part of the model's FLOPs."""
+    """Its update has a matmul, which is no part of the model's FLOPs."""
 
-    def __init__(self, parameters, sleep):
+    def __init__(self, parameters):
         super().__init__(parameters, {})
-        self.sleep = sleep
 
     @torch.no_grad()
     def step(self, closure=None):
         if closure is not None:
             with torch.enable_grad():
                 closure()
-        self.sleep("optimizer", OPTIMIZER_S)
+        spend("optimizer")
         for parameter in self.param_groups[0]["params"]:
             parameter -= 0.01 * parameter.grad @ torch.eye(WIDTH)
 
@@ -80,33 +91,26 @@ def update(optimizers):
     ],
 )
 def test_phases_steps_and_flops(tmp_path, body, accumulation, optimizer_count):
-    sleep = Sleeps()
-    model = network(Calls(lambda: sleep("forward", FORWARD_S), lambda: sleep("backward", BACKWARD_S)))
-    optimizers = [SlowSGD(list(model.parameters())[i::optimizer_count], sleep) for i in range(optimizer_count)]
+    model = network(Calls(lambda: spend("forward"), lambda: spend("backward")))
+    optimizers = [SlowSGD(list(model.parameters())[i::optimizer_count]) for i in range(optimizer_count)]
     with monitor(model, optimizers, log_dir=tmp_path, log_every_n_steps=4) as run:
         for index, batch in enumerate(batches(12 * accumulation), start=1):
-            sleep("data", DATA_S)
+            spend("inter_step")
             body(run, model, optimizers, batch, index % accumulation == 0)
     size = 4 * accumulation
     assert windows(tmp_path) == [(3, size), (7, size), (11, size)]
     assert read_run_file(tmp_path)["accumulate_grad_batches"] == accumulation
     logged = curves(tmp_path)
     assert set(logged["flops/per_batch"].values()) == {FLOPS}
-    expected = {
-        "forward": sleep.mean_ms("forward", size),
-        "backward": sleep.mean_ms("backward", size),
-        "optimizer": sleep.mean_ms("optimizer", 4 * optimizer_count) * optimizer_count / accumulation,
-        "inter_step": sleep.mean_ms("data", size),
-    }
-    assert {name: logged[f"batch_time/{name}_ms"][11] for name in expected} == pytest.approx(expected, abs=6)
+    expected = {**MS, "optimizer": MS["optimizer"] * optimizer_count / accumulation}
+    assert {name: logged[f"batch_time/{name}_ms"][11] for name in expected} == exactly(expected)
     (trace,) = read_run_file(tmp_path, "memory-rank0.jsonl")
     assert set(trace["events"]["phase"]) == set(PHASES)
 
 
 def test_two_optimizers_that_take_turns_make_one_step(tmp_path):
-    sleep = Sleeps()
-    models = nn.ModuleDict({name: network(Calls(lambda: sleep("forward", FORWARD_S))) for name in ("first", "second")})
-    optimizers = [SlowSGD(model.parameters(), sleep) for model in models.values()]
+    models = nn.ModuleDict({name: network(Calls(lambda: spend("forward"))) for name in ("first", "second")})
+    optimizers = [SlowSGD(model.parameters()) for model in models.values()]
 
     def step(models, optimizers, batch):
         for model, optimizer in zip(models.values(), optimizers, strict=True):
@@ -117,13 +121,12 @@ def test_two_optimizers_that_take_turns_make_one_step(tmp_path):
     logged = curves(tmp_path)
     assert logged["flops/per_batch"] == {4: 2 * FLOPS, 9: 2 * FLOPS}
     for phase in ("forward", "optimizer"):
-        assert logged[f"batch_time/{phase}_ms"][9] == pytest.approx(2 * sleep.mean_ms(phase, 10), abs=8)
+        assert logged[f"batch_time/{phase}_ms"][9] == exactly(2 * MS[phase])
 
 
 def test_a_gradient_that_the_forward_takes_is_part_of_the_forward(tmp_path):
-    sleep = Sleeps()
     model = network()
-    slow = Calls(backward=lambda: sleep("forward", 0.03))
+    slow = Calls(backward=lambda: spend("forward"))
 
     def step(model, optimizer, batch):
         probe = batch.clone().requires_grad_()
@@ -133,14 +136,13 @@ def test_a_gradient_that_the_forward_takes_is_part_of_the_forward(tmp_path):
 
     train(tmp_path, model, torch.optim.SGD(model.parameters(), 0.1), batches(10), step)
     logged = curves(tmp_path)
-    assert logged["batch_time/forward_ms"][9] >= sleep.mean_ms("forward", 5)
-    assert logged["batch_time/backward_ms"][9] < 15
+    assert logged["batch_time/forward_ms"][9] == exactly(MS["forward"])
+    assert logged["batch_time/backward_ms"][9] == exactly(0)
 
 
 def test_a_backward_pass_inside_another_is_part_of_it(tmp_path):
-    sleep = Sleeps()
     model = network()
-    slow = Calls(backward=lambda: sleep("backward", BACKWARD_S))
+    slow = Calls(backward=lambda: spend("backward"))
 
     def step(model, optimizer, batch):
         checkpoint(model[2], slow(model[1](model[0](batch))), use_reentrant=True).square().mean().backward()
@@ -148,7 +150,7 @@ def test_a_backward_pass_inside_another_is_part_of_it(tmp_path):
 
     train(tmp_path, model, torch.optim.SGD(model.parameters(), 0.1), batches(10), step)
     logged = curves(tmp_path)
-    assert logged["batch_time/backward_ms"][9] >= sleep.mean_ms("backward", 5)
+    assert logged["batch_time/backward_ms"][9] == exactly(MS["backward"])
     assert logged["flops/per_batch"][9] == FLOPS
 
 

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from lightning_gpustats import load_report, monitor
-from tests.budget.conftest import clock  # noqa: F401
 from tests.loops.kit import batches, loss_of, network
 from tests.loops.test_same_as_a_trainer import TRAINERS_OWN
 from tests.support import read_run_file
@@ -28,14 +27,14 @@ CALLS = {
 }
 
 
-def planted_loop(folder, planted, timer=time, device="cpu", steps_outside=False):
+def planted_loop(folder, planted, device="cpu", steps_outside=False):
     """Returns the seconds that each bucket's sleeps really took, and those of the whole block."""
     spent = Counter()
 
     def spend(bucket):
-        started = timer.perf_counter()
-        timer.sleep(planted.get(bucket, 0) / CALLS[bucket])
-        spent[bucket] += timer.perf_counter() - started
+        started = time.perf_counter()
+        time.sleep(planted.get(bucket, 0) / CALLS[bucket])
+        spent[bucket] += time.perf_counter() - started
 
     class Optimizer(torch.optim.Adam):
         def _init_group(self, *arguments):
@@ -45,7 +44,7 @@ def planted_loop(folder, planted, timer=time, device="cpu", steps_outside=False)
     model, data = network().to(device), batches(BATCHES, device)
     optimizer = Optimizer(model.parameters())
     prepared = monitor(model, optimizer, log_dir=folder, log_every_n_steps=5)
-    started = timer.perf_counter()
+    started = time.perf_counter()
     with prepared as run:
         spend("startup")
         for epoch in range(EPOCHS):
@@ -72,21 +71,24 @@ def planted_loop(folder, planted, timer=time, device="cpu", steps_outside=False)
             with run.section("checkpoints"):
                 spend("checkpoints")
         spend("other")
-        ended = timer.perf_counter()
+        ended = time.perf_counter()
     return spent, ended - started
 
 
 @pytest.mark.parametrize("steps_outside", [False, True])
-def test_each_bucket_gets_exactly_its_seconds(tmp_path, clock, steps_outside):  # noqa: F811
+def test_each_bucket_gets_exactly_its_seconds(tmp_path, clock, steps_outside):
     planted = dict(zip(CALLS, (3, 5, 7, 40, 11, 13, 17, 19, 23), strict=True))
-    _, wall_s = planted_loop(tmp_path, planted, clock, steps_outside=steps_outside)
+    _, wall_s = planted_loop(tmp_path, planted, steps_outside=steps_outside)
     budget = load_report(tmp_path).to_dict()["time_budget"]
-    assert {bucket: value for bucket, value in budget["seconds"].items() if value > 1e-4} == pytest.approx(planted)
-    assert budget["total_s"] == pytest.approx(wall_s)
+    assert {bucket: value for bucket, value in budget["seconds"].items() if value > 1e-3} == pytest.approx(
+        planted, abs=1e-3
+    )
+    assert budget["total_s"] == pytest.approx(wall_s, abs=1e-3)
     (hook,) = budget["hooks"]
     assert hook["name"].startswith("test_time_budget.py:")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.simulator)])
 def test_on_the_real_clock(tmp_path, device):
     planted_loop(tmp_path / "warm", {}, device=device)
@@ -111,26 +113,26 @@ def test_on_the_real_clock(tmp_path, device):
         ("training", None),
     ],
 )
-def test_a_planted_fault_leads_with_advice_for_this_loop(tmp_path, clock, bucket, finding):  # noqa: F811
-    planted_loop(tmp_path, {"training": 20, bucket: 30}, clock)
+def test_a_planted_fault_leads_with_advice_for_this_loop(tmp_path, clock, bucket, finding):
+    planted_loop(tmp_path, {"training": 20, bucket: 30})
     report = load_report(tmp_path)
     assert [found["id"] for found in report.findings] == ([finding] if finding else [])
     assert not TRAINERS_OWN.search(repr(report))
 
 
-def test_steps_inside_a_section_keep_their_own_time(tmp_path, clock):  # noqa: F811
+def test_steps_inside_a_section_keep_their_own_time(tmp_path, clock):
     model = network()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     with monitor(model, optimizer, log_dir=tmp_path) as run, run.section("other"):
         for batch in batches(10):
-            clock.sleep(1)
+            time.sleep(1)
             with run.step(batch):
-                clock.sleep(2)
+                time.sleep(2)
     seconds = read_run_file(tmp_path)["time_budget"]["seconds"]
-    assert (seconds["other"], seconds["training"]) == pytest.approx((10, 20))
+    assert (seconds["other"], seconds["training"]) == pytest.approx((10, 20), abs=1e-3)
 
 
-def test_a_section_on_another_thread_takes_no_time_from_the_loop(tmp_path, clock):  # noqa: F811
+def test_a_section_on_another_thread_takes_no_time_from_the_loop(tmp_path, clock):
     model = network()
     saving, trained = threading.Event(), threading.Event()
 
@@ -143,16 +145,16 @@ def test_a_section_on_another_thread_takes_no_time_from_the_loop(tmp_path, clock
         saver = threading.Thread(target=save)
         saver.start()
         saving.wait(60)
-        clock.sleep(5)
+        time.sleep(5)
         trained.set()
         saver.join()
     seconds = read_run_file(tmp_path)["time_budget"]["seconds"]
-    assert (seconds["checkpoints"], seconds["training"]) == pytest.approx((0, 5))
+    assert (seconds["checkpoints"], seconds["training"]) == pytest.approx((0, 5), abs=1e-3)
 
 
-def test_compiling_is_not_training(tmp_path, clock):  # noqa: F811
+def test_compiling_is_not_training(tmp_path, clock):
     def slow_backend(graph, inputs):
-        clock.sleep(30)
+        time.sleep(30)
         return graph
 
     model = torch.compile(network(), backend=slow_backend)
@@ -161,25 +163,25 @@ def test_compiling_is_not_training(tmp_path, clock):  # noqa: F811
         with monitor(model, optimizer, log_dir=tmp_path) as run:
             for batch in batches(10):
                 with run.step(batch):
-                    clock.sleep(1)
+                    time.sleep(1)
                     loss_of(model, batch).backward()
                     optimizer.step()
     finally:
         torch.compiler.reset()
     seconds = read_run_file(tmp_path)["time_budget"]["seconds"]
-    assert (seconds["compilation"], seconds["training"]) == pytest.approx((30, 10))
+    assert (seconds["compilation"], seconds["training"]) == pytest.approx((30, 10), abs=1e-3)
 
 
-def test_the_time_between_a_run_and_its_resume_is_restarts(tmp_path, clock):  # noqa: F811
+def test_the_time_between_a_run_and_its_resume_is_restarts(tmp_path, clock):
     model = network()
     optimizer = torch.optim.Adam(model.parameters())
     for _ in range(2):
         with monitor(model, optimizer, log_dir=tmp_path) as run:
             for batch in batches(5):
                 with run.step(batch):
-                    clock.sleep(1)
+                    time.sleep(1)
                     loss_of(model, batch).backward()
                     optimizer.step()
-        clock.sleep(100)
+        time.sleep(100)
     seconds = read_run_file(tmp_path)["time_budget"]["seconds"]
-    assert (seconds["restarts"], seconds["training"]) == pytest.approx((100, 10))
+    assert (seconds["restarts"], seconds["training"]) == pytest.approx((100, 10), abs=1e-3)
