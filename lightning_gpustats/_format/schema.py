@@ -11,6 +11,7 @@ None is written as null, except in a class with `omit_defaults`, where it leaves
 import copy
 import functools
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Literal, NamedTuple, TypeVar, get_args
 
@@ -464,6 +465,9 @@ class RankEvent(Struct, omit_defaults=True):
     place: Place | None = _always(None)
 
 
+_LOST_PEER = re.compile(r"Connection (closed|reset)|remote process exited|communicator was aborted|Broken pipe")
+
+
 class Failure(RankEvent):
     time: Amount = _always(0.0)
     #: The exception's class.
@@ -473,6 +477,16 @@ class Failure(RankEvent):
     device_error: str | None = None
     #: Outermost line first.
     traceback: list[str] = _always([])
+
+    @property
+    def lost_a_peer(self) -> bool:
+        """Whether the exception looks like a result of another rank's end."""
+        is_distributed = self.exception in ("RuntimeError", "DistBackendError", "DistNetworkError")
+        return is_distributed and bool(_LOST_PEER.search(self.message))
+
+    @property
+    def lost_a_loader_worker(self) -> bool:
+        return self.message.startswith("DataLoader worker")
 
 
 class ThreadStack(Struct):
@@ -490,6 +504,11 @@ class Stall(RankEvent):
     in_collective: bool = _always(False)
     #: The training thread is first.
     threads: list[ThreadStack] = []
+
+    @property
+    def passed_after_s(self) -> float:
+        """How long the stall lasted, or zero if it has not passed."""
+        return max(0.0, (self.resumed or 0.0) - self.since)
 
 
 class CardErrorRow(Struct, kw_only=True):

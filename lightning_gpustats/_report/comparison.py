@@ -2,18 +2,19 @@
 
 import math
 from collections import defaultdict
-from functools import cached_property
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from lightning_gpustats._format import units
+from lightning_gpustats._format.schema import TimeBudget
 from lightning_gpustats._report import ReportError
 from lightning_gpustats._report.diagnosis import JSON_FORMAT_VERSION, Diagnosis
-from lightning_gpustats._report.read.locate import CSV
+from lightning_gpustats._report.read.files import CSV
+from lightning_gpustats._report.read.profile import Waterfall
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.read.spellings import recognise
 from lightning_gpustats._report.read.summary import FIGURES, PHASES
-from lightning_gpustats._report.read.waterfall import Waterfall
 from lightning_gpustats._report.rules.catalogue import TRACE_RULES
 
 # Smaller changes are noise, and are called neither better nor worse.
@@ -35,66 +36,36 @@ _UNFINISHED = {
 
 
 class Change(NamedTuple):
-    """One figure of the summary in both runs. It is None where a run lacks it."""
+    """A figure of the summary, or the time of a bucket, a module or a kind of work. None where a run lacks it."""
 
-    metric: str
+    name: str
     a: float | None
     b: float | None
 
     @property
+    def difference(self) -> float:
+        return (self.b or 0.0) - (self.a or 0.0)
+
+    def signed(self, show: Callable[[float], str]) -> str:
+        return ("+" if self.difference > 0 else "-") + show(abs(self.difference))
+
+    @property
     def ratio(self) -> float | None:
-        """Below 1 if B is worse: B over A, or A over B where less is better. None if it has no finite value."""
+        """For a figure of the summary: B over A, or A over B where less is better. None if that is not finite."""
         if self.a is None or self.b is None:
             return None
-        top, bottom = (self.a, self.b) if FIGURES[self.metric].better == "lower" else (self.b, self.a)
+        top, bottom = (self.a, self.b) if FIGURES[self.name].better == "lower" else (self.b, self.a)
         return 1.0 if top == bottom else top / bottom if bottom else None
 
     @property
     def judgement(self) -> str:
         """Whether B is "better" or "worse" by this figure alone. Empty for a small change."""
-        better = FIGURES[self.metric].better
-        if self.a is None or self.b is None or not better or abs(self.b - self.a) <= NOTABLE_CHANGE * self.a:
+        better = FIGURES[self.name].better
+        if self.a is None or self.b is None or not better or abs(self.difference) <= NOTABLE_CHANGE * self.a:
             return ""
-        if self.metric in PHASES and abs(self.b - self.a) < _NOTABLE_PHASE_MS:
+        if self.name in PHASES and abs(self.difference) < _NOTABLE_PHASE_MS:
             return ""
         return "better" if (self.b > self.a) == (better == "higher") else "worse"
-
-
-class BucketChange(NamedTuple):
-    """The seconds in one bucket of the time budget."""
-
-    name: str
-    a: float
-    b: float
-
-    @property
-    def shown(self) -> str:
-        return f"{'+' if self.b > self.a else '-'}{units.seconds(abs(self.b - self.a))}"
-
-
-class TimeChange(NamedTuple):
-    """The time that a module or a kind of work takes in one batch. It is None where a run lacks the module."""
-
-    name: str
-    a_ms: float | None
-    b_ms: float | None
-
-    @property
-    def ms(self) -> float:
-        return (self.b_ms or 0.0) - (self.a_ms or 0.0)
-
-    def as_json(self) -> dict[str, Any]:
-        return self._asdict()
-
-
-class ProfileChanges(NamedTuple):
-    """What changed notably between two traces, the largest change first."""
-
-    kinds: list[TimeChange]
-    modules: list[TimeChange]
-
-    def as_json(self) -> dict[str, Any]:
-        return {group: [change.as_json() for change in changes] for group, changes in self._asdict().items()}
 
 
 class Gate(NamedTuple):
@@ -106,9 +77,6 @@ class Gate(NamedTuple):
     @property
     def passed(self) -> bool:
         return self.ratio is None or self.ratio >= self.fail_below
-
-    def as_json(self) -> dict[str, Any]:
-        return {**self._asdict(), "passed": self.passed}
 
 
 class Comparison:
@@ -122,7 +90,8 @@ class Comparison:
         self.gates = [Gate(metric, fail_below, self._change(metric).ratio) for metric, fail_below in limits]
         self.passed = all(gate.passed for gate in self.gates)
         self.changes = [self._change(metric) for metric in FIGURES if metric in a.summary or metric in b.summary]
-        self.profile = _profile_changes(a.waterfall, b.waterfall)
+        self.buckets = _bucket_changes(a.run.time_budget, b.run.time_budget)
+        self.profile = _profile_changes(a.run.waterfall, b.run.waterfall)
 
     def _change(self, metric: str) -> Change:
         return Change(metric, self.a.summary.get(metric), self.b.summary.get(metric))
@@ -131,23 +100,13 @@ class Comparison:
         """Whether B is "better" or "worse". Empty where the change is small or only follows from another."""
         _, a_steps, b_steps = self._change("steps")
         is_unfinished = self.a.run.ending.is_unfinished or self.b.run.ending.is_unfinished
-        if change.metric in _GROW_WITH_LENGTH and (a_steps != b_steps or is_unfinished):
+        if change.name in _GROW_WITH_LENGTH and (a_steps != b_steps or is_unfinished):
             return ""
         # An idle card is cool and draws little. That is no gain, and the reverse is no loss.
         loads = {self._change(metric).judgement for metric in (*_SPEEDS, "gpu_utilization_pct", "goodput")}
-        if change.metric in _RISE_WITH_LOAD and loads - {"", change.judgement}:
+        if change.name in _RISE_WITH_LOAD and loads - {"", change.judgement}:
             return ""
         return change.judgement
-
-    @cached_property
-    def changed_buckets(self) -> list[BucketChange]:
-        """The buckets of the time budget that changed notably, the largest change first."""
-        a, b = self.a.run.time_budget, self.b.run.time_budget
-        if a is None or b is None:
-            return []
-        least_s = max(_NOTABLE_BUCKET_S, NOTABLE_CHANGE * min(a.total_s, b.total_s))
-        changes = [BucketChange(bucket, a.seconds[bucket], b.seconds[bucket]) for bucket in a.seconds]
-        return sorted((c for c in changes if abs(c.b - c.a) > least_s), key=lambda c: -abs(c.b - c.a))
 
     @property
     def findings(self) -> dict[str, list[str]]:
@@ -188,7 +147,7 @@ class Comparison:
             took = f"B took {how} A, {units.seconds(b_s)} against {units.seconds(a_s)}"
         else:
             took = f"B took as long as A, within {NOTABLE_CHANGE:.0%}"
-        buckets = ", ".join(f"{change.name} {change.shown}" for change in self.changed_buckets[:_BUCKETS_IN_VERDICT])
+        buckets = ", ".join(f"{c.name} {c.signed(units.seconds)}" for c in self.buckets[:_BUCKETS_IN_VERDICT])
         return f"{took}: {buckets}." if buckets else f"{took}."
 
     def _verdict_on_speed(self) -> str | None:
@@ -208,16 +167,20 @@ class Comparison:
         return None
 
     def as_json(self) -> dict[str, Any]:
+        profile = {
+            group: [{"name": name, "a_ms": a, "b_ms": b} for name, a, b in changes]
+            for group, changes in self.profile.items()
+        }
         return {
             "format_version": JSON_FORMAT_VERSION,
             "verdict": self.verdict,
             "passed": self.passed,
-            "gates": [gate.as_json() for gate in self.gates],
-            "metrics": {c.metric: {"a": c.a, "b": c.b, "ratio": c.ratio} for c in self.changes},
-            "buckets": {name: {"a": a, "b": b} for name, a, b in self.changed_buckets},
+            "gates": [{**gate._asdict(), "passed": gate.passed} for gate in self.gates],
+            "metrics": {c.name: {"a": c.a, "b": c.b, "ratio": c.ratio} for c in self.changes},
+            "buckets": {name: {"a": a, "b": b} for name, a, b in self.buckets},
             "settings": {name: {"a": a, "b": b} for name, (a, b) in self.settings.items()},
             "findings": self.findings,
-            "profile": self.profile and self.profile.as_json(),
+            "profile": profile or None,
             "a": self.a.as_json(),
             "b": self.b.as_json(),
         }
@@ -255,21 +218,34 @@ def _how_it_ended(unfinished: Run) -> str:
     return _UNFINISHED.get(unfinished.ending.status, "is not known to have finished")
 
 
-# Two traces
+# Where the time changed
 
 
-def _profile_changes(a: Waterfall | None, b: Waterfall | None) -> ProfileChanges | None:
-    """None unless both runs were traced, and either both traces mark their steps or neither does."""
+def _notable(a: Mapping[Any, float], b: Mapping[Any, float], least: float) -> list[Change]:
+    """The changes of more than `least`, the largest first."""
+    changes = (Change(name, a.get(name), b.get(name)) for name in {**a, **b})
+    return sorted((c for c in changes if abs(c.difference) > least), key=lambda c: -abs(c.difference))
+
+
+def _bucket_changes(a: TimeBudget | None, b: TimeBudget | None) -> list[Change]:
+    if a is None or b is None:
+        return []
+    return _notable(a.seconds, b.seconds, max(_NOTABLE_BUCKET_S, NOTABLE_CHANGE * min(a.total_s, b.total_s)))
+
+
+def _profile_changes(a: Waterfall | None, b: Waterfall | None) -> dict[str, list[Change]]:
+    """In milliseconds a batch. Empty unless both runs were traced, and both traces or neither mark their steps."""
     if a is None or b is None or (a.profile.steps is None) != (b.profile.steps is None):
-        return None
+        return {}
     least_ms = NOTABLE_CHANGE * max(a.batch_ms, b.batch_ms)
-    modules = _time_changes(_ms_by_module(a), _ms_by_module(b), least_ms)
+    a_ms, b_ms = ({module.name: run.ms_per_batch(module.ms) for module in run.profile.modules} for run in (a, b))
+    modules = _notable(a_ms, b_ms, least_ms)
     # A parent is left out if one of its children accounts for its change.
     children_ms = defaultdict(list)
     for change in modules:
-        children_ms[change.name.rpartition(".")[0]].append(change.ms)
-    modules = [c for c in modules if not any(abs(c.ms - ms) < least_ms for ms in children_ms[c.name])]
-    return ProfileChanges(_time_changes(_ms_by_kind(a), _ms_by_kind(b), least_ms), modules)
+        children_ms[change.name.rpartition(".")[0]].append(change.difference)
+    modules = [c for c in modules if not any(abs(c.difference - ms) < least_ms for ms in children_ms[c.name])]
+    return {"kinds": _notable(_ms_by_kind(a), _ms_by_kind(b), least_ms), "modules": modules}
 
 
 def _ms_by_kind(waterfall: Waterfall) -> dict[str, float]:
@@ -277,15 +253,6 @@ def _ms_by_kind(waterfall: Waterfall) -> dict[str, float]:
     traced = waterfall.profile.kinds_ms
     kinds: dict[str, float] = {kind: waterfall.ms_per_batch(ms) for kind, ms in traced.items() if kind != "idle"}
     return {**kinds, "idle": max(0.0, waterfall.batch_ms - sum(kinds.values()))}
-
-
-def _ms_by_module(waterfall: Waterfall) -> dict[str, float]:
-    return {module.name: waterfall.ms_per_batch(module.ms) for module in waterfall.profile.modules}
-
-
-def _time_changes(a: dict[str, float], b: dict[str, float], least_ms: float) -> list[TimeChange]:
-    changes = (TimeChange(name, a.get(name), b.get(name)) for name in {**a, **b})
-    return sorted((change for change in changes if abs(change.ms) >= least_ms), key=lambda change: -abs(change.ms))
 
 
 # Gates

@@ -10,7 +10,6 @@ from lightning_gpustats._format import keys, runfiles, units
 from lightning_gpustats._format.keys import STAGE_NAMES
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.read.summary import MOST_BLOCKS, heaviest_blocks, heaviest_modules, summarise
-from lightning_gpustats._report.read.waterfall import Waterfall, waterfall_of
 from lightning_gpustats._report.rules.catalogue import RULES
 from lightning_gpustats._report.rules.finding import MEMORY_TRACER, Finding, Unchecked
 
@@ -35,10 +34,6 @@ class Diagnosis:
     @cached_property
     def summary(self) -> dict[str, float]:
         return summarise(self.run)
-
-    @cached_property
-    def waterfall(self) -> Waterfall | None:
-        return waterfall_of(self.run)
 
     @property
     def worst(self) -> Finding | None:
@@ -115,16 +110,9 @@ class Diagnosis:
             ", ".join(filter(None, [f"{ranks:,} ranks", description.strategy])) if ranks > 1 else "",
             description.precision,
             units.counted(steps, f"{STAGE_NAMES.get(run.stage, '')} step".lstrip()) + logged if steps else "",
-            self._status_in_words,
+            run.ending.in_words,
         ]
         return [part for part in parts if part]
-
-    @property
-    def _status_in_words(self) -> str:
-        ending = self.run.ending
-        if ending.status == "running" and ending.heartbeat is None:
-            return "running or killed"
-        return "end not recorded" if ending.status == "unknown" else ending.status
 
     @property
     def unchecked_by_reason(self) -> dict[str, list[str]]:
@@ -175,7 +163,7 @@ class Diagnosis:
                 for name, count, size in heaviest_blocks(self.run, MOST_BLOCKS)
             ],
             "profile": self.run.profile and self.run.profile.as_json(),
-            "waterfall": self.waterfall and self.waterfall.as_json(),
+            "waterfall": self.run.waterfall and self.run.waterfall.as_json(),
             "findings": [
                 {
                     "id": rule,

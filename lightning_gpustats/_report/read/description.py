@@ -1,27 +1,21 @@
 """What a run's JSON files say of its settings, time budget and end. A bare CSV file has an empty description."""
 
 import math
-import os
-import re
 import time
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from msgspec import structs
 
 from lightning_gpustats._format import codec, schema
 from lightning_gpustats._format.card_errors import CardError
-from lightning_gpustats._format.keys import BUCKET_KEYS, BUCKETS, Bucket
+from lightning_gpustats._format.keys import BUCKETS, Bucket
 from lightning_gpustats._format.processes import is_alive
 from lightning_gpustats._report.advice import Wording, wording_for
 
 #: A run on another machine counts as killed after this long without a heartbeat. It allows for clocks that differ a
 #: little, and for network file systems that show a file's old content for a minute.
 SILENT_FOR_S = 120.0
-
-_LOST_PEER = re.compile(r"Connection (closed|reset)|remote process exited|communicator was aborted|Broken pipe")
-_Setting = TypeVar("_Setting", int, bool)
 
 
 class RunDescription(schema.RunFile):
@@ -39,28 +33,12 @@ class RunDescription(schema.RunFile):
     @property
     def loader(self) -> schema.Loader:
         """The lowest value that any training loader has for each setting."""
-        loaders = self.train_loaders or []
-        return schema.Loader(
-            batch_size=_lowest(loader.batch_size for loader in loaders),
-            num_workers=_lowest(loader.num_workers for loader in loaders),
-            pin_memory=_lowest(loader.pin_memory for loader in loaders),
-            persistent_workers=_lowest(loader.persistent_workers for loader in loaders),
-            samples=_lowest(loader.samples for loader in loaders),
-        )
-
-    def device(self, index: int | None) -> schema.Device | None:
-        return next((device for device in self.devices if device.index == index), None)
+        settings = zip(*map(structs.astuple, self.train_loaders or []), strict=True)
+        lowest: list[Any] = [min(set(values) - {None}, default=None) for values in settings]
+        return schema.Loader(*lowest)
 
     def nvml_card(self, index: int | None) -> schema.NvmlCard:
         return self.nvml.cards.get(str(index), schema.NvmlCard())
-
-    def argument_that_switched_off(self, key: str) -> str | None:
-        """The argument of GPUStatsMonitor that kept `key` from being logged."""
-        return next((argument for argument, group in (self.switched_off or {}).items() if key in group), None)
-
-
-def _lowest(values: Iterable[_Setting | None]) -> _Setting | None:
-    return min((value for value in values if value is not None), default=None)
 
 
 class StoredBudget(schema.TimeBudget):
@@ -78,12 +56,6 @@ class StoredBudget(schema.TimeBudget):
         if budget is None or budget.seconds.keys() != set(BUCKETS) or not any(budget.seconds.values()):
             return None
         return cls(**structs.asdict(budget))
-
-    @classmethod
-    def from_metrics(cls, metrics: Mapping[str, float]) -> "StoredBudget | None":
-        """From the `time/` keys of one logged row."""
-        seconds = {bucket: metrics[key] for bucket, key in BUCKET_KEYS.items() if key in metrics}
-        return cls.of(schema.TimeBudget(seconds=seconds))
 
     def extended_to(self, time: float | None) -> "StoredBudget":
         """A run that stands still writes no budget, so the time since its last budget counts as `other`."""
@@ -113,34 +85,6 @@ class StoredBudget(schema.TimeBudget):
 
 
 # How the run ended, or how it is doing if it has not
-
-
-def place_in_words(event: schema.RankEvent) -> str:
-    """Such as "training_step (train.py:12)". A library's line is followed by the user's line that led to it."""
-    lines = (event.place, event.place.caller) if event.place else ()
-    # The page gets shared, so the file's folders are left out.
-    return ", called from ".join(
-        f"{line.function} ({file}:{line.line})" for line in lines if line and (file := os.path.basename(line.file))
-    )
-
-
-class RankFailure(schema.Failure):
-    @property
-    def lost_a_peer(self) -> bool:
-        """Whether the exception looks like a result of another rank's end."""
-        is_distributed = self.exception in ("RuntimeError", "DistBackendError", "DistNetworkError")
-        return is_distributed and bool(_LOST_PEER.search(self.message))
-
-    @property
-    def lost_a_loader_worker(self) -> bool:
-        return self.message.startswith("DataLoader worker")
-
-
-class RankStall(schema.Stall):
-    @property
-    def passed_after_s(self) -> float:
-        """How long the stall lasted, or zero if it has not passed."""
-        return max(0.0, (self.resumed or 0.0) - self.since)
 
 
 class RecordedError(NamedTuple):
@@ -178,8 +122,8 @@ class RunEnding:
     #: A `schema.Status`, or empty where the files do not say. A copy of the files from before the end is "unknown".
     status: str = ""
     #: The likeliest cause first.
-    failures: list[RankFailure] = field(default_factory=list)
-    stalls: list[RankStall] = field(default_factory=list)
+    failures: list[schema.Failure] = field(default_factory=list)
+    stalls: list[schema.Stall] = field(default_factory=list)
     #: Only for a run that never wrote its end.
     heartbeat: Liveness | None = None
     now: float = field(default_factory=time.time)
@@ -189,7 +133,13 @@ class RunEnding:
         return self.status not in ("", "finished")
 
     @property
-    def open_stalls(self) -> list[RankStall]:
+    def in_words(self) -> str:
+        if self.status == "running" and self.heartbeat is None:
+            return "running or killed"
+        return "end not recorded" if self.status == "unknown" else self.status
+
+    @property
+    def open_stalls(self) -> list[schema.Stall]:
         return [stall for stall in self.stalls if stall.resumed is None] if self.is_unfinished else []
 
     @property
@@ -198,21 +148,3 @@ class RunEnding:
         if self.heartbeat is None or not (self.open_stalls or self.heartbeat.is_frozen):
             return None
         return self.now if self.status == "running" and not self.heartbeat.is_copy else self.heartbeat.time
-
-
-def work_out_ending(
-    status: schema.Status | None,
-    heartbeat: schema.Heartbeat | None,
-    failures: list[RankFailure],
-    stalls: list[RankStall],
-    inode: str,
-) -> RunEnding:
-    """From the status in run.json and the other files of the folder that has this inode."""
-    ending = RunEnding(status or "", sorted(failures, key=lambda failure: (failure.lost_a_peer, failure.time)), stalls)
-    if status == "running" and heartbeat:
-        ending.heartbeat = Liveness(heartbeat, ending.now, inode)
-        if ending.heartbeat.has_stopped:
-            ending.status = "unknown" if ending.heartbeat.is_copy else "killed"
-    if failures:  # When another rank fails, rank zero is often killed before it can say so.
-        ending.status = "failed"
-    return ending

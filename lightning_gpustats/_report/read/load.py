@@ -11,22 +11,29 @@ from typing import NamedTuple, TypeVar
 import msgspec
 
 from lightning_gpustats._format import codec, keys, runfiles, schema, units
+from lightning_gpustats._format.blocks import shortened
 from lightning_gpustats._format.card_errors import CardError
 from lightning_gpustats._report import NoRunYet, ReportError
 from lightning_gpustats._report.read.description import (
-    RankFailure,
-    RankStall,
+    Liveness,
     RecordedError,
     RunDescription,
     RunEnding,
-    work_out_ending,
 )
-from lightning_gpustats._report.read.files import RowLimit, blocks_of_lines, read_document, read_excerpt, read_tail
-from lightning_gpustats._report.read.locate import CSV, locate, run_files_folder
+from lightning_gpustats._report.read.files import (
+    CSV,
+    RowLimit,
+    blocks_of_lines,
+    locate,
+    read_document,
+    read_excerpt,
+    read_tail,
+    run_files_folder,
+)
 from lightning_gpustats._report.read.metrics_csv import read_csv
+from lightning_gpustats._report.read.profile import TimeProfile
 from lightning_gpustats._report.read.run import LoggedWindow, MetricsLog, Run, measurement
 from lightning_gpustats._report.read.spellings import recognise
-from lightning_gpustats._report.read.traces import FailedStep, TimeProfile, TracedStep
 
 _PROFILER_TRACE_START = re.compile(rb'\x1f\x8b|\s*(\{\s*"|\[\s*\{)')
 # How much is read from the end of a file.
@@ -34,7 +41,9 @@ _PROFILE_BYTES = 4 * 2**20
 _ERROR_BYTES = 2**20
 _UNCOUNTED_ROW_BYTES = 2**20
 
-_RankRecord = TypeVar("_RankRecord", RankFailure, RankStall, FailedStep)
+_LONGEST_MODULE_NAME = 500
+
+_RankRecord = TypeVar("_RankRecord", schema.Failure, schema.Stall, schema.OomReport)
 
 
 class ReadLimits(NamedTuple):
@@ -62,21 +71,23 @@ QUICK = ReadLimits(RowLimit(rows=500, bytes=2**19), trace_bytes=2**20, oom_repor
 def load_run(given: str, limits: ReadLimits = THOROUGH, on_progress: Callable[[float], None] | None = None) -> Run:
     """`on_progress` is given the fraction of a profiler's trace that has been read. Other input never calls it."""
     try:
-        path, choice, later_attempt, was_picked = locate(given)
-        if _is_profiler_trace(path):
-            return _load_profiler_trace(path, on_progress)
-        run = _load_folder(path, limits) if path.is_dir() else _load_csv(path, limits)
+        run = locate(given)
+        if _is_profiler_trace(run.path):
+            return _load_profiler_trace(run.path, on_progress)
+        if run.path.is_dir():
+            _load_folder(run, limits)
+        else:
+            _load_csv(run, limits)
     except OSError as error:
         raise ReportError(f"Cannot read {error.filename or given}: {error.strerror or error}.") from None
     except codec.NewerFormatError as error:
         raise ReportError(str(error)) from None
-    run.choice, run.later_attempt, run.was_picked = choice, later_attempt, was_picked
-    run.notes = [*filter(None, [choice]), *run.notes, *run.log.notes]
+    run.notes = [*filter(None, [run.choice]), *run.notes, *run.log.notes]
     has_rows = run.log.windows or run.log.ranks
     if not (has_rows or run.traces or run.oom_reports or run.description.exists or run.ending.failures):
-        raise NoRunYet(" ".join([f"{path} holds no rows of this package's metrics.", *run.notes]))
-    if later_attempt:
-        run.notes.append(later_attempt)
+        raise NoRunYet(" ".join([f"{run.path} holds no rows of this package's metrics.", *run.notes]))
+    if run.later_attempt:
+        run.notes.append(run.later_attempt)
     if run.log.share_read < 1:
         run.notes.append(
             f"This run is long: means and charts are from {run.log.share_read:.1%} of its rows, evenly spread."
@@ -101,28 +112,25 @@ def _load_profiler_trace(path: Path, on_progress: Callable[[float], None] | None
         profile = codec.convert(explain_trace(path, on_progress=on_progress), TimeProfile)
     except TraceError as error:
         raise ReportError(f"{path} {error}.") from None
-    return Run(path, MetricsLog(), notes=profile.limits, profile=profile, is_bare_trace=True)
+    return Run(path, notes=profile.limits, profile=profile, is_bare_trace=True)
 
 
-def _load_csv(path: Path, limits: ReadLimits) -> Run:
-    run = Run(path, read_csv(path, limits.rows, "trainer", exact_totals=limits.exact_totals), is_bare_csv=True)
-    if (folder := path.parent / runfiles.FOLDER).is_dir():  # Otherwise a failed run would pass by its CSV file.
+def _load_csv(run: Run, limits: ReadLimits) -> None:
+    run.log, run.is_bare_csv = read_csv(run.path, limits.rows, "trainer", exact_totals=limits.exact_totals), True
+    if (folder := run.path.parent / runfiles.FOLDER).is_dir():  # Or else a failed run's CSV file would pass a gate.
         run.unread_description, run.ending = _load_ending(folder, limits, run.notes)
-    return run
 
 
-def _load_folder(path: Path, limits: ReadLimits) -> Run:
-    run = Run(path, MetricsLog())
-    if folder := run_files_folder(path):
+def _load_folder(run: Run, limits: ReadLimits) -> None:
+    if folder := run_files_folder(run.path):
         _load_run_files(run, folder, limits)
     run.is_bare_csv = folder is None
-    if not run.log.windows and os.path.exists(path / CSV):
+    if not run.log.windows and os.path.exists(run.path / CSV):
         try:
-            run.log = read_csv(path / CSV, limits.rows, run.description.loop, exact_totals=limits.exact_totals)
+            run.log = read_csv(run.path / CSV, limits.rows, run.description.loop, exact_totals=limits.exact_totals)
         except ReportError:
-            if not (run.description.exists or run.oom_reports):  # With those, the run ended before our first row.
+            if not (run.description.exists or run.oom_reports):  # Either shows that the run ended before its first row.
                 raise
-    return run
 
 
 def _load_run_files(run: Run, folder: Path, limits: ReadLimits) -> None:
@@ -132,7 +140,7 @@ def _load_run_files(run: Run, folder: Path, limits: ReadLimits) -> None:
     if parts := first_part + list(_by_number(folder, runfiles.MORE_METRICS).values()):
         run.log = _read_rows(parts, run.description, limits.rows)
     if path := next(iter(_by_number(folder, runfiles.MEMORY).values()), None):
-        traces = codec.decode_lines(read_tail(path, limits.trace_bytes), TracedStep, path)
+        traces = codec.decode_lines(read_tail(path, limits.trace_bytes), schema.MemoryTrace, path)
         run.traces = [trace for trace in traces if trace.peak_bytes]
     is_long = run.log.share_read < 1
     codec.migrate(
@@ -150,8 +158,12 @@ def _load_run_files(run: Run, folder: Path, limits: ReadLimits) -> None:
         run.profile.own_peak_tflops = flops.peak_tflops if flops.peak_source in ("given", "measured") else None
         run.notes += run.profile.limits
     run.card_errors = _read_card_errors(folder)
-    run.oom_reports = _read_ranks(folder, runfiles.OOM, FailedStep, limits.oom_reports, run.notes)
+    run.oom_reports = _read_ranks(folder, runfiles.OOM, schema.OomReport, limits.oom_reports, run.notes)
     run.ranks_out_of_memory = len(_by_number(folder, runfiles.OOM))
+    for trace in run.traces:
+        trace.peak_module = trace.peak_module and shortened(trace.peak_module, _LONGEST_MODULE_NAME)
+    for module in itertools.chain(*(trace.modules for trace in run.traces), *(oom.modules for oom in run.oom_reports)):
+        module.name = shortened(module.name, _LONGEST_MODULE_NAME) or "(root)"
 
 
 def _by_number(folder: Path, pattern: str) -> dict[int, Path]:
@@ -173,9 +185,17 @@ def _load_ending(folder: Path, limits: ReadLimits, notes: list[str]) -> tuple[Ru
     # A job that ends writes run.json and then removes its heartbeat. Read in this order, it never seems to have died.
     heartbeat = read_document(folder / runfiles.HEARTBEAT, schema.Heartbeat, notes)
     description = read_document(folder / runfiles.RUN, RunDescription, notes) or RunDescription(exists=False)
-    failures = _read_ranks(folder, runfiles.FAILURE, RankFailure, limits.rank_files, notes)
-    stalls = _read_ranks(folder, runfiles.STALL, RankStall, limits.rank_files, notes)
-    return description, work_out_ending(description.status, heartbeat, failures, stalls, runfiles.inode_of(folder))
+    failures = _read_ranks(folder, runfiles.FAILURE, schema.Failure, limits.rank_files, notes)
+    stalls = _read_ranks(folder, runfiles.STALL, schema.Stall, limits.rank_files, notes)
+    failures.sort(key=lambda failure: (failure.lost_a_peer, failure.time))
+    ending = RunEnding(description.status or "", failures, stalls)
+    if ending.status == "running" and heartbeat:
+        ending.heartbeat = Liveness(heartbeat, ending.now, runfiles.inode_of(folder))
+        if ending.heartbeat.has_stopped:
+            ending.status = "unknown" if ending.heartbeat.is_copy else "killed"
+    if failures:  # When another rank fails, rank zero is often killed before it can say so.
+        ending.status = "failed"
+    return description, ending
 
 
 def _read_card_errors(folder: Path) -> list[RecordedError]:
@@ -183,10 +203,9 @@ def _read_card_errors(folder: Path) -> list[RecordedError]:
     found: dict[tuple[str, str, int | None], RecordedError] = {}
     for rank, path in _by_number(folder, runfiles.ERRORS).items():
         for row in codec.decode_lines(read_tail(path, _ERROR_BYTES), schema.CardErrorRow, path):
-            error = RecordedError(
-                CardError(row.card, row.kind, row.xid), row.step, rank, row.uuid, row.time or math.inf
-            )
-            found.setdefault((row.uuid, row.kind, row.xid), error)
+            error = CardError(row.card, row.kind, row.xid)
+            recorded = RecordedError(error, row.step, rank, row.uuid, row.time or math.inf)
+            found.setdefault((row.uuid, row.kind, row.xid), recorded)
     return sorted(found.values(), key=lambda recorded: recorded.time)
 
 

@@ -211,8 +211,8 @@ class _Table:
         for column, key in self._header.columns.items():
             if column >= len(row.cells) or not (cell := row.cells[column]):
                 continue
-            if may_be_cut and column == len(row.cells) - 1 and not _has_all_its_digits(cell):
-                continue
+            if may_be_cut and column == len(row.cells) - 1 and not _has_decimals(cell):
+                continue  # A number that was cut short is safe only if all that it can have lost is decimals.
             if (value := self._value(row, column, key)) is not None:
                 stages.setdefault(key.stage or "train", {})[key.name] = value
         # The evaluation rates carry no prefix, though their rows' steps count evaluation batches.
@@ -241,7 +241,7 @@ class _Table:
 def _decimal_mark(cells: Iterable[str]) -> str | None:
     """The mark of the first cell that can be read in only one way."""
     for cell in cells:
-        if ("." in cell or "," in cell) and "e" not in cell.lower():
+        if _has_decimals(cell):
             marks = [mark for mark, form in _FORMS.items() if form.fullmatch(_bare(cell).removesuffix("%"))]
             if len(marks) == 1:
                 return marks[0]
@@ -275,8 +275,7 @@ def _bare(cell: str) -> str:
     return _SPACES.sub("", cell).removeprefix("=").strip('"').replace("\u2212", "-")
 
 
-def _has_all_its_digits(cell: str) -> bool:
-    """Whether the last cell of a line that was never finished can have lost only decimals."""
+def _has_decimals(cell: str) -> bool:
     return ("." in cell or "," in cell) and "e" not in cell.lower()
 
 
@@ -292,8 +291,8 @@ def _merged(windows: Iterator[LoggedWindow], *, is_whole: bool) -> list[LoggedWi
             merged.append(window)
             latest[window.stage, window.step] = window
     steps = [window.step for window in merged if window.stage == "train"]
-    # A resume repeats steps, and distinct steps out of order were sorted by another column. An excerpt may miss the
-    # repeats, so there only frequent falls count.
+    # Steps that go back show either a resume or a sort by another column, but only a resume repeats steps. An excerpt
+    # may miss the repeats, so it counts as sorted only if its steps often go back.
     falls = sum(after < before for before, after in itertools.pairwise(steps))
     was_sorted = len(set(steps)) == len(steps) and falls > (0 if is_whole else len(steps) / 10)
     return _in_step_order(merged) if was_sorted else merged
@@ -302,7 +301,7 @@ def _merged(windows: Iterator[LoggedWindow], *, is_whole: bool) -> list[LoggedWi
 def _in_step_order(windows: list[LoggedWindow]) -> list[LoggedWindow]:
     stages = list(keys.STAGE_PREFIXES)
     windows = sorted(windows, key=lambda window: (stages.index(window.stage), window.step))
-    # Validation now follows all of training, so its share of the running total counts only where it came last.
+    # Validation now comes after all of training. An energy below training's last would look like a new call.
     trained: dict[str, float] = {}
     for window in windows:
         energy = {key: joules for key, joules in window.metrics.items() if key.endswith("/energy_j")}
@@ -358,47 +357,32 @@ def _rows_with_totals(blocks: Iterable[list[bytes]], skim: _Skim) -> dict[int, b
     A stage's last row has its number of steps. Energy and the allocator's peak are running figures, so the last row of
     each `fit`, `validate`, `test` or `predict` has theirs.
     """
-    search, start, calm_blocks = _TotalsSearch(), 0, 0
+    kept: dict[int, bytes] = {}
+    last_of_stage: dict[str, tuple[int, bytes]] = {}
+    # The latest row that has an energy, the Trainer's function that it belongs to, and that energy.
+    metered: tuple[int, bytes] | None = None
+    function, last_joules = "fit", 0.0
+    start = calm_blocks = kept_bytes = 0
     for block in blocks:
         offsets = list(itertools.accumulate(map(len, block), initial=start))
         start = offsets.pop()
-        rows = zip(reversed(offsets), reversed(block), strict=True)
-        last = next(((row, skimmed) for row in rows if (skimmed := skim(row[1]))), None)
-        if last and calm_blocks >= _BLOCKS_TO_SETTLE and search.is_more_training(*last[1]):
-            search.add(last[0], *last[1])  # Nearly every block is like this, and needs no closer look.
-        elif last:
-            calm_blocks += 1
-            for row in zip(offsets, block, strict=True):
-                if (skimmed := skim(row[1])) and search.add(row, *skimmed):
-                    calm_blocks = 0
-    return search.rows
-
-
-class _TotalsSearch:
-    def __init__(self) -> None:
-        self._around_new_calls: dict[int, bytes] = {}
-        self._kept_bytes = 0
-        self._last_of_stage: dict[str, tuple[int, bytes]] = {}
-        #: The latest row with an energy, its Trainer function, and that energy.
-        self._metered: tuple[int, bytes] | None = None
-        self._function, self._joules = "fit", 0.0
-
-    def is_more_training(self, stage: str, joules: float | None) -> bool:
-        goes_on = self._metered is None if joules is None else joules >= self._joules
-        return stage == "train" and self._function == "fit" and goes_on
-
-    def add(self, row: tuple[int, bytes], stage: str, joules: float | None) -> bool:
-        """True if the row begins a new call."""
-        self._last_of_stage[stage] = row
-        if joules is None:
-            return False
-        is_new_call = joules < self._joules or schema.function_of(stage) != self._function
-        if is_new_call and self._metered and self._kept_bytes < _MOST_KEPT_BYTES:
-            self._around_new_calls.update([self._metered, row])
-            self._kept_bytes += len(self._metered[1]) + len(row[1])
-        self._metered, self._function, self._joules = row, schema.function_of(stage), joules
-        return is_new_call
-
-    @property
-    def rows(self) -> dict[int, bytes]:
-        return self._around_new_calls | dict(filter(None, [self._metered, *self._last_of_stage.values()]))
+        backwards = zip(reversed(offsets), reversed(block), strict=True)
+        if not (last := next(((row, *skimmed) for row in backwards if (skimmed := skim(row[1]))), None)):
+            continue
+        _, stage, joules = last
+        goes_on = metered is None if joules is None else joules >= last_joules
+        found = [last]  # Nearly every block only goes on with training, and needs no closer look.
+        if not (calm_blocks >= _BLOCKS_TO_SETTLE and stage == "train" and function == "fit" and goes_on):
+            found = [(row, *skimmed) for row in zip(offsets, block, strict=True) if (skimmed := skim(row[1]))]
+        calm_blocks += 1
+        for row, stage, joules in found:
+            last_of_stage[stage] = row
+            if joules is None:
+                continue
+            if joules < last_joules or schema.function_of(stage) != function:  # A new call has begun.
+                calm_blocks = 0
+                if metered and kept_bytes < _MOST_KEPT_BYTES:
+                    kept.update([metered, row])
+                    kept_bytes += len(metered[1]) + len(row[1])
+            metered, function, last_joules = row, schema.function_of(stage), joules
+    return kept | dict(filter(None, [metered, *last_of_stage.values()]))

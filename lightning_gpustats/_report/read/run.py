@@ -12,8 +12,8 @@ from lightning_gpustats._format import keys, schema
 from lightning_gpustats._format.units import MIB
 from lightning_gpustats._report.fit import CUDA_CONTEXT_MIB
 from lightning_gpustats._report.read.description import RecordedError, RunDescription, RunEnding, StoredBudget
+from lightning_gpustats._report.read.profile import TimeProfile, Waterfall, waterfall_of
 from lightning_gpustats._report.read.spellings import callback_of, recognise
-from lightning_gpustats._report.read.traces import FailedStep, TimeProfile, TracedStep
 
 # Leading windows this much slower than the median are warm-up: compilation, autotuning, cold caches.
 WARM_UP_SLOWDOWN = 1.5
@@ -31,7 +31,7 @@ def measurement(value: float | None) -> float | None:
 
 @dataclass(slots=True)
 class LoggedWindow:
-    """One logged row. Its keys are the modern ones, without a stage's prefix."""
+    """One logged row. Its keys have their present spelling, not the legacy one, and no stage's prefix."""
 
     stage: str
     step: int
@@ -50,6 +50,11 @@ class LoggedWindow:
             return step_ms + self.metrics.get(keys.INTER_STEP, 0.0)
         rate = self.metrics.get(keys.TRAIN_BATCH_RATE if self.stage == "train" else keys.EVAL_BATCH_RATE)
         return 1e3 / rate if rate else None
+
+    @property
+    def time_budget(self) -> schema.TimeBudget:
+        seconds = {bucket: self.metrics[key] for bucket, key in keys.BUCKET_KEYS.items() if key in self.metrics}
+        return schema.TimeBudget(seconds=seconds)
 
     def busy_share(self, card: int) -> float:
         """How much of the window the card worked: by NVML, or else all that was not waiting for data."""
@@ -109,8 +114,8 @@ def rises(values: Sequence[float]) -> list[float]:
     return [after - before for before, after in itertools.pairwise(values)]
 
 
-def settled(windows: Sequence[LoggedWindow]) -> list[LoggedWindow]:
-    """The windows after warm-up whose times are those of ordinary batches."""
+def _after_warm_up(windows: Sequence[LoggedWindow]) -> list[LoggedWindow]:
+    """The steady windows, without the first of all and without the slow ones that directly follow it."""
     if len(windows) > 2:
         windows = windows[1:]
     steady = [window for window in windows if window.is_steady]
@@ -161,11 +166,11 @@ class MetricsLog:
 @dataclass
 class Run:
     path: Path
-    log: MetricsLog
+    log: MetricsLog = field(default_factory=MetricsLog)
     description: RunDescription = field(default_factory=lambda: RunDescription(exists=False))
-    traces: list[TracedStep] = field(default_factory=list)
-    oom_reports: list[FailedStep] = field(default_factory=list)
-    #: This also counts the ranks whose reports were not read.
+    traces: list[schema.MemoryTrace] = field(default_factory=list)
+    oom_reports: list[schema.OomReport] = field(default_factory=list)
+    #: How many ranks wrote such a report, which may be more than were read.
     ranks_out_of_memory: int = 0
     ending: RunEnding = field(default_factory=RunEnding)
     card_errors: list[RecordedError] = field(default_factory=list)
@@ -213,13 +218,13 @@ class Run:
 
     @cached_property
     def settled(self) -> WindowSeries:
-        """The windows after warm-up, whose times are those of ordinary batches. One that holds a stall is left out."""
+        """The windows after warm-up, without any that holds a stall. Their times are those of ordinary batches."""
         stalled = {
             id(next((window for window in self.latest_attempt.all if window.step >= (stall.step or 0)), None))
             for stall in self.ending.stalls
             if stall.resumed and stall.stage == self.stage
         }
-        return WindowSeries(window for window in settled(self.windows.all) if id(window) not in stalled)
+        return WindowSeries(window for window in _after_warm_up(self.windows.all) if id(window) not in stalled)
 
     @cached_property
     def typical(self) -> WindowSeries:
@@ -229,9 +234,19 @@ class Run:
     @cached_property
     def time_budget(self) -> StoredBudget | None:
         """The budget of `fit`, from run.json or else from the latest row that logged one."""
-        logged = (StoredBudget.from_metrics(window.metrics) for window in reversed(self.windows.all))
-        budget = StoredBudget.of(self.description.time_budget) or next(filter(None, logged), None)
+        logged = (window.time_budget for window in reversed(self.windows.all))
+        budget = next(filter(None, map(StoredBudget.of, itertools.chain([self.description.time_budget], logged))), None)
         return budget and budget.extended_to(self.ending.stood_still_until)
+
+    @cached_property
+    def waterfall(self) -> Waterfall | None:
+        if self.profile is None:
+            return None
+        step_ms, wait_ms = self.settled.per_batch(keys.INTRA_STEP), self.settled.per_batch(keys.INTER_STEP)
+        if not step_ms:  # Without GPUStatsMonitor, the time tracer has timed the batches that it did not trace.
+            step_ms, wait_ms = self.description.time_tracer.step_ms, self.description.time_tracer.wait_ms
+        mfu, hfu = self.typical.over_time(keys.MFU), self.typical.over_time(keys.HFU)
+        return waterfall_of(self.profile, step_ms or 0.0, wait_ms or 0.0, mfu or 0.0, hfu or 0.0)
 
     @cached_property
     def batch_seconds(self) -> float:
@@ -293,6 +308,12 @@ class Run:
             found.update(listed)
         return sorted(found, key=lambda card: (card not in own, [card] != listed[:1], card))
 
+    @property
+    def own_device(self) -> schema.Device:
+        """Rank zero's card, or an empty record if run.json does not describe it."""
+        devices = (device for device in self.description.devices if device.index in self.cards[:1])
+        return next(devices, schema.Device())
+
     def own_card_key(self, key: str) -> str:
         """A `gpu{i}/` key for rank zero's card."""
         return key.format(i=self.cards[0] if self.cards else 0)
@@ -307,7 +328,7 @@ class Run:
         return True if self.cards else None
 
     @cached_property
-    def trace(self) -> TracedStep | None:
+    def trace(self) -> schema.MemoryTrace | None:
         """The trace with the highest peak, and of those the latest."""
         return max(reversed(self.traces), key=lambda trace: trace.peak_mib, default=None)
 
@@ -337,8 +358,7 @@ class Run:
     def capacity_mib(self) -> float | None:
         """What torch could hold on rank zero's card: the card less the driver's part and other processes'."""
         free, reserved = self.own_card_key(keys.MEMORY_FREE), self.own_card_key(keys.TORCH_RESERVED)
-        device = self.description.device(self.cards[0]) if self.cards else None
-        size = device.memory_mib if device else None
+        size = self.own_device.memory_mib
         # Free memory is a window's mean and reserved memory its last value, so their sum is high while memory grows.
         sampled = [
             w.metrics[free] + w.metrics[reserved] for w in self.typical.all if {free, reserved} <= w.metrics.keys()

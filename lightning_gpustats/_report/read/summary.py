@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from lightning_gpustats._format import keys, units
 from lightning_gpustats._format.blocks import BlockGroup, group_repeats, with_children_included
-from lightning_gpustats._format.schema import TRACED_KINDS, ModuleMemory
+from lightning_gpustats._format.schema import TRACED_KINDS, MemoryKind
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.read.spellings import MACHINE_CPU, MACHINE_MEMORY, module_of
 
@@ -71,7 +71,7 @@ _GAUGES = ("gpu_utilization_pct", "power_w", "temperature_c", "sm_clock_mhz")
 
 
 def summarise(run: Run) -> dict[str, float]:
-    """The figures that the run has data for. Means leave out warm-up, and a card's are the mean of the cards read."""
+    """The figures that the run has data for. Means leave out warm-up, and GPU figures are means over the cards."""
     windows = run.typical
     figures: dict[str, float | None] = {name: windows.over_time(_key(name)) for name in _RATES}
     figures |= {name: windows.per_batch(_key(name)) for name in (*PHASES, "step_ms")}
@@ -91,25 +91,18 @@ def summarise(run: Run) -> dict[str, float]:
     if run.is_bare_trace and run.profile is not None and (steps := run.profile.steps):
         batch_ms = run.profile.span_ms / steps
         figures |= {"steps": steps, "batch_ms": batch_ms, "batches_per_s": 1e3 / batch_ms}
-    figures |= _memory_figures(run) | _energy_figures(run)
+    figures["peak_memory_mib"], figures["capacity_mib"] = run.peak_mib, run.capacity_mib
+    figures["used_memory_mib"] = run.windows.highest(run.own_card_key(keys.MEMORY_USED))
+    if run.trace:
+        figures |= {f"{kind}_mib": nbytes / units.MIB for kind, nbytes in run.trace.kinds.items()}
+    else:
+        figures |= {f"{kind}_mib": run.windows.highest(_key(f"{kind}_mib")) for kind in TRACED_KINDS}
+    figures |= _energy_figures(run)
     return {name: value for name in FIGURES if (value := figures.get(name)) is not None}
 
 
 def _key(name: str) -> str:
     return FIGURES[name].key or ""
-
-
-def _memory_figures(run: Run) -> dict[str, float | None]:
-    trace, windows = run.trace, run.windows
-    return {
-        "peak_memory_mib": run.peak_mib,
-        "used_memory_mib": windows.highest(run.own_card_key(keys.MEMORY_USED)),
-        "capacity_mib": run.capacity_mib,
-        **{
-            f"{kind}_mib": trace.kinds_mib.get(kind) if trace else windows.highest(_key(f"{kind}_mib"))
-            for kind in TRACED_KINDS
-        },
-    }
 
 
 def _energy_figures(run: Run) -> dict[str, float | None]:
@@ -127,18 +120,15 @@ def _energy_figures(run: Run) -> dict[str, float | None]:
     return figures
 
 
-class HeavyModule(NamedTuple):
-    name: str
-    #: Its parameters plus the activations that it leaves for backward.
-    mib: float
+def memory_by_kind(summary: dict[str, float]) -> dict[MemoryKind, float]:
+    return {kind: mib for kind in TRACED_KINDS if (mib := summary.get(f"{kind}_mib"))}
 
 
-def heaviest_modules(run: Run, most: int) -> list[HeavyModule]:
-    modules: list[ModuleMemory] = run.trace.modules if run.trace else []
-    sizes = [HeavyModule(module.name, module.total_mib) for module in modules] or [
-        HeavyModule(name, run.windows.highest(key) or 0.0) for key in run.keys if (name := module_of(key))
-    ]
-    return sorted((module for module in sizes if module.mib), key=lambda module: (-module.mib, module.name))[:most]
+def heaviest_modules(run: Run, most: int) -> list[tuple[str, float]]:
+    """Each module's name, and the MiB of its parameters and of the activations that it keeps for backward."""
+    traced = [(module.name, module.total_mib) for module in run.trace.modules] if run.trace else []
+    sizes = traced or [(name, run.windows.highest(key) or 0.0) for key in run.keys if (name := module_of(key))]
+    return sorted(((name, mib) for name, mib in sizes if mib), key=lambda entry: (-entry[1], entry[0]))[:most]
 
 
 def heaviest_blocks(run: Run, most: int) -> list[BlockGroup]:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from lightning_gpustats._format import keys, units
+from lightning_gpustats._format.schema import MemoryEvent
 from lightning_gpustats._report.read.run import LoggedWindow, Run
-from lightning_gpustats._report.read.traces import TracedStep
 
 MOST_POINTS = 600
 MOST_EVENTS = 4_000
@@ -89,11 +89,12 @@ def chart_data(run: Run) -> Json:
     ranks = _latest_by_step(run.settled_ranks.all if len(run.settled_ranks) > 1 else run.log.ranks)
     phases = _PHASES if keys.FORWARD in run.keys else {"step": keys.INTRA_STEP, "waiting": keys.INTER_STEP}
     by_phase = _fill(Chart("Time per batch", "ms", phases), windows, [])
+    timeline = run.trace.timeline() if run.trace else []
     return {
         "over_time": _charts_and_readings(_fill(chart, windows, run.cards) for chart in _over_time(run)),
         "phases": by_phase if by_phase and _has_a_line(by_phase) else None,
         "ranks": _charts_and_readings(_fill(chart, ranks, []) for chart in _RANKS),
-        "memory_curve": _memory_curve(run.trace) if run.trace and len(run.trace.timeline()) > 1 else None,
+        "memory_curve": _memory_curve(timeline) if len(timeline) > 1 else None,
     }
 
 
@@ -160,8 +161,8 @@ def _fill(chart: Chart, windows: Sequence[LoggedWindow], cards: list[int]) -> Js
     return {"title": chart.title, "unit": chart.unit, "lines": lines} if lines else None
 
 
-def _memory_curve(trace: TracedStep) -> Json:
-    events = [max(group, key=lambda event: event.peak_mib) for group in _in_groups(trace.timeline(), MOST_EVENTS)]
+def _memory_curve(timeline: list[MemoryEvent]) -> Json:
+    events = [max(group, key=lambda event: event.peak_mib) for group in _in_groups(timeline, MOST_EVENTS)]
     return {
         "time_ms": [round(event.time_ms, 4) for event in events],
         "module": [event.module[-LONGEST_NAME:] for event in events],

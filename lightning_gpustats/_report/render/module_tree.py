@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from lightning_gpustats._format.blocks import OUTSIDE_MODULES, parent_of, shared_names, shortened, with_ancestors
 from lightning_gpustats._format.schema import ModuleMemory
+from lightning_gpustats._report.read.profile import Waterfall
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.read.summary import heaviest_modules
-from lightning_gpustats._report.read.waterfall import Waterfall
 from lightning_gpustats._report.render.charts import LONGEST_NAME
 from lightning_gpustats._report.render.text import passes_ms
 
@@ -57,12 +57,12 @@ class ModuleTable(NamedTuple):
     is_partial: bool
 
 
-def module_table(run: Run, waterfall: Waterfall | None) -> ModuleTable | None:
+def module_table(run: Run) -> ModuleTable | None:
     traced = run.trace.modules if run.trace else []
     modules = [replace(module, name=shortened(module.name, LONGEST_NAME)) for module in traced]
     if modules:  # The first is the root, which stands for the step's own code.
         modules[0] = replace(modules[0], name=OUTSIDE_MODULES)
-    timed = _timed_rows(waterfall)
+    timed = _timed_rows(run.waterfall)
     sorted_by = "time" if timed else "memory"
     is_partial = not (modules or timed)
     if is_partial:
@@ -74,7 +74,7 @@ def module_table(run: Run, waterfall: Waterfall | None) -> ModuleTable | None:
         trees = [_tree(_with_memory(timed, modules, blocks), sorted_by)]
         if any(name != block for name, block in blocks.items()):
             # A profile of time groups repeated modules, so a single one of them has only figures of memory.
-            single = {name: row for name, row in _timed_rows(waterfall).items() if "*" not in name.split(".")}
+            single = {name: row for name, row in _timed_rows(run.waterfall).items() if "*" not in name.split(".")}
             trees.append(_tree(_with_memory(single, modules, {name: name for name in blocks}), sorted_by))
     rows = [row for tree in trees for row in tree.rows]
     largest = _largest(rows)
@@ -95,7 +95,7 @@ def _timed_rows(waterfall: Waterfall | None) -> dict[str, Row]:
 
 
 def _block_names(modules: list[ModuleMemory], timed: Mapping[str, Row]) -> dict[str, str]:
-    """The name of the row for each module and ancestor. Memory is grouped like the profile of time, if any."""
+    """The name of the row for each module and ancestor. Repeats are grouped as the profile groups them, if any."""
     names = dict.fromkeys(name for module in modules for name in with_ancestors(module.name))
     usual = shared_names(names, {module.name: module.class_name for module in modules})
     blocks: dict[str, str] = {}

@@ -12,13 +12,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lightning_gpustats import __version__
 from lightning_gpustats._format import keys, units
-from lightning_gpustats._format.schema import TRACED_KINDS, kind_label
+from lightning_gpustats._format.schema import TRACED_KINDS, OomReport, kind_label
 from lightning_gpustats._report import ReportError
 from lightning_gpustats._report.diagnosis import Diagnosis
-from lightning_gpustats._report.read.locate import CSV, is_run_file
-from lightning_gpustats._report.read.summary import FIGURES, time_split
-from lightning_gpustats._report.read.traces import FailedStep
-from lightning_gpustats._report.read.waterfall import Part, Waterfall
+from lightning_gpustats._report.read.files import CSV, is_run_file
+from lightning_gpustats._report.read.summary import FIGURES, memory_by_kind, time_split
 from lightning_gpustats._report.render.charts import LONGEST_NAME, chart_data, has_charts
 from lightning_gpustats._report.render.module_tree import module_table
 from lightning_gpustats._report.render.text import rate_of_peak, waterfall_heading
@@ -70,12 +68,14 @@ def _template() -> "jinja2.Template":
     )
     environment.filters.update(
         memory=units.memory,
+        size=units.size,
+        kind_label=kind_label,
         percent=units.percent,
         speedup=units.speedup,
         duration=units.duration,
         figure=units.figure,
     )
-    environment.globals.update(waterfall_heading=waterfall_heading, waterfall_bars=_waterfall_bars, rate=rate_of_peak)
+    environment.globals.update(waterfall_heading=waterfall_heading, rate=rate_of_peak, MIB=units.MIB)
     return environment.get_template("report.html.j2")
 
 
@@ -85,7 +85,8 @@ def _asset(name: str) -> str:
 
 def _content(diagnosis: Diagnosis) -> dict[str, Any]:
     run, oom = diagnosis.run, out_of_memory(diagnosis)
-    started = run.description.started
+    started, kinds = run.description.started, memory_by_kind(diagnosis.summary)
+    slowest = Counter(map(int, run.settled_ranks.values(keys.SLOWEST_RANK)))
     return {
         "diagnosis": diagnosis,
         # A page may be shared, so it does not show the folders above the run.
@@ -98,65 +99,23 @@ def _content(diagnosis: Diagnosis) -> dict[str, Any]:
         "tiles": _tiles(diagnosis, oom),
         "budget": run.time_budget,
         "split": time_split(diagnosis.summary),
-        "waterfall": diagnosis.waterfall,
+        "waterfall": run.waterfall,
         "oom": oom,
-        "kinds": _kind_rows(diagnosis),
+        "kinds": kinds,
+        "at_peak": {kind: nbytes for kind in kinds if run.trace and (nbytes := run.trace.at_peak.get(kind))},
         "trace": run.trace,
-        "modules": module_table(run, diagnosis.waterfall),
-        "slowest_ranks": _slowest_ranks(diagnosis),
+        "modules": module_table(run),
+        "slowest_ranks": [(rank, windows / slowest.total()) for rank, windows in slowest.most_common(_MOST_RANKS)],
         "charts": chart_data(run),
     }
 
 
-def _waterfall_bars(waterfall: Waterfall) -> Iterator[tuple[Part, float]]:
-    """Each part, with the share of a batch that is left once it has been taken off. Its bar starts there."""
-    left = 1.0
-    for part in waterfall.parts.values():
-        left -= part.share
-        yield part, max(0.0, left)
-    yield waterfall.rest, 0.0
-
-
-def _slowest_ranks(diagnosis: Diagnosis) -> list[tuple[int, float]]:
-    """Each rank that was ever the slowest, with its share of the windows."""
-    ranks = diagnosis.run.settled_ranks.values(keys.SLOWEST_RANK)
-    return [(rank, times / len(ranks)) for rank, times in Counter(map(int, ranks)).most_common(_MOST_RANKS)]
-
-
-# Memory: by kind in a traced step, and the whole card as it ran out
-
-
-class KindRow(NamedTuple):
-    name: str
-    label: str
-    most_mib: float
-    #: None if no trace gives the kinds at the peak.
-    at_peak_mib: float | None
-
-
-class CardPart(NamedTuple):
-    #: The CSS class that gives its colour.
-    tone: str
-    label: str
-    mib: float
-
-
 class OutOfMemory(NamedTuple):
-    step: FailedStep
-    #: They add up to the card's memory, if that was recorded.
-    parts: list[CardPart]
+    step: OomReport
+    #: Bytes by the CSS class of their colour. They add up to the card's memory, if that was recorded.
+    parts: dict[str, int]
     #: Whether a resume has got past that step.
     is_past: bool
-
-
-def _kind_rows(diagnosis: Diagnosis) -> list[KindRow]:
-    at_peak = diagnosis.run.trace.at_peak_mib if diagnosis.run.trace else {}
-    has_peak = any(at_peak.get(kind) for kind in TRACED_KINDS)
-    return [
-        KindRow(kind, kind_label(kind), most, at_peak.get(kind, 0.0) if has_peak else None)
-        for kind in TRACED_KINDS
-        if (most := diagnosis.summary.get(f"{kind}_mib"))
-    ]
 
 
 def out_of_memory(diagnosis: Diagnosis) -> OutOfMemory | None:
@@ -165,27 +124,16 @@ def out_of_memory(diagnosis: Diagnosis) -> OutOfMemory | None:
     if finding is None:
         return None
     step = next(report for report in diagnosis.run.oom_reports if report.rank == finding.evidence["rank"])
-    return OutOfMemory(step, _card_parts(step), is_past=finding.severity != "critical")
-
-
-def _card_parts(step: FailedStep) -> list[CardPart]:
-    parts = [CardPart(kind, kind_label(kind), step.kinds_mib.get(kind, 0.0)) for kind in TRACED_KINDS]
-    if step.reserved_mib is not None and step.allocated_mib is not None:
-        parts.append(CardPart("unused", "reserved but unused", step.reserved_mib - step.allocated_mib))
-    if step.reserved_mib is not None and step.total_mib is not None and step.free_mib is not None:
-        outside_mib = step.total_mib - step.free_mib - step.reserved_mib
-        parts.append(CardPart("outside", "CUDA and other processes", outside_mib))
-        parts.append(CardPart("free", "free", step.free_mib))
-    return [part for part in parts if part.mib > 0]
+    parts: dict[str, int] = {kind: step.kinds.get(kind, 0) for kind in TRACED_KINDS}
+    if step.allocated_bytes or step.total_bytes:
+        parts["unused"] = step.reserved_bytes - step.allocated_bytes
+    if step.total_bytes and step.free_bytes is not None:
+        parts |= {"outside": step.total_bytes - step.free_bytes - step.reserved_bytes, "free": step.free_bytes}
+    parts = {part: nbytes for part, nbytes in parts.items() if nbytes > 0}
+    return OutOfMemory(step, parts, is_past=finding.severity != "critical")
 
 
 # The top of the page: how the run ended, and its main figures
-
-
-class Banner(NamedTuple):
-    label: str
-    #: The CSS class that gives its colour.
-    tone: str
 
 
 class Tile(NamedTuple):
@@ -198,21 +146,18 @@ class Tile(NamedTuple):
     tone: str = ""
 
 
-def _banner(diagnosis: Diagnosis) -> Banner | None:
-    """None for a run that finished, and for one whose files cannot record an end."""
+def _banner(diagnosis: Diagnosis) -> tuple[str, str]:
+    """Its text and its CSS class. Both are empty if the run finished, or if its files cannot record an end."""
     fatal = [
         _FATAL_FINDINGS[rule]
         for rule, finding in diagnosis.findings.items()
         if rule in _FATAL_FINDINGS and finding.severity == "critical"
     ]
     if fatal:
-        return Banner(", ".join(fatal).capitalize(), "critical")
-    ending = diagnosis.run.ending
-    if ending.status == "running":
-        return Banner("Running", "info") if ending.heartbeat else Banner("Running or killed", "warning")
-    if ending.is_unfinished:
-        return Banner("Interrupted" if ending.status == "interrupted" else "End not recorded", "warning")
-    return None
+        return ", ".join(fatal).capitalize(), "critical"
+    if not (ending := diagnosis.run.ending).is_unfinished:
+        return "", ""
+    return ending.in_words.capitalize(), "info" if ending.in_words == "running" else "warning"
 
 
 def _tiles(diagnosis: Diagnosis, oom: OutOfMemory | None) -> list[Tile]:
@@ -245,12 +190,12 @@ def _tiles(diagnosis: Diagnosis, oom: OutOfMemory | None) -> list[Tile]:
     if "gpu_utilization_pct" in summary:
         state = ", ".join(shown[name] for name in ("power_w", "temperature_c") if name in shown)
         tiles.append(Tile("GPU utilisation", shown["gpu_utilization_pct"], state, summary["gpu_utilization_pct"] / 100))
-    if oom and not oom.is_past and (held_mib := oom.step.allocated_mib):
+    if oom and not oom.is_past and (held := oom.step.allocated_bytes):
         # The logged peak is that of the steps that fitted, and would look healthy.
         step = oom.step
-        asked = f"{units.memory(step.requested_mib)} refused" if step.requested_mib else ""
-        fill = held_mib / step.total_mib if step.total_mib else None
-        tiles.append(Tile("Held as it ran out", units.memory(held_mib), asked, fill, tone="critical"))
+        asked = f"{units.size(step.requested_bytes)} refused" if step.requested_bytes else ""
+        fill = held / step.total_bytes if step.total_bytes else None
+        tiles.append(Tile("Held as it ran out", units.size(held), asked, fill, tone="critical"))
     elif peak := next((name for name in ("peak_memory_mib", "used_memory_mib") if name in summary), None):
         fill = summary[peak] / summary["capacity_mib"] if summary.get("capacity_mib") else None
         tiles.append(Tile(FIGURES[peak].label, shown[peak], detail(capacity_mib="of {}"), fill))

@@ -5,18 +5,26 @@ import os
 import shlex
 import statistics
 import textwrap
+from collections.abc import Callable
 
 from lightning_gpustats._format import units
 from lightning_gpustats._format.blocks import BETWEEN_STEPS, COMMUNICATION, EARLIER, OPTIMIZER, worth_showing
-from lightning_gpustats._format.schema import TRACED_KINDS, ModuleTime, kind_label
+from lightning_gpustats._format.schema import ModuleTime, kind_label
 from lightning_gpustats._report import ReportError
-from lightning_gpustats._report.comparison import NOTABLE_CHANGE, Comparison, ProfileChanges
+from lightning_gpustats._report.comparison import NOTABLE_CHANGE, Change, Comparison
 from lightning_gpustats._report.diagnosis import Diagnosis, diagnose
 from lightning_gpustats._report.read.description import StoredBudget
 from lightning_gpustats._report.read.load import QUICK, load_run
+from lightning_gpustats._report.read.profile import Part, Waterfall
 from lightning_gpustats._report.read.run import Run
-from lightning_gpustats._report.read.summary import FIGURES, MOST_BLOCKS, heaviest_blocks, heaviest_modules, time_split
-from lightning_gpustats._report.read.waterfall import Part, Waterfall
+from lightning_gpustats._report.read.summary import (
+    FIGURES,
+    MOST_BLOCKS,
+    heaviest_blocks,
+    heaviest_modules,
+    memory_by_kind,
+    time_split,
+)
 from lightning_gpustats._report.render.terminal import Screen, printable
 
 # These limits keep a report on about one screen. Later findings get only their first piece of advice.
@@ -51,10 +59,10 @@ def show_report(diagnosis: Diagnosis, screen: Screen) -> None:
         screen.paragraph(finding.explanation, label="   ")
         for advice in finding.advice[: None if number <= _FINDINGS_IN_FULL else 1]:
             screen.paragraph(advice, label="   - ")
-    if diagnosis.waterfall is not None:
-        _show_waterfall(diagnosis.waterfall, screen)
-        _show_modules(diagnosis.waterfall, screen)
-        _show_operators(diagnosis.waterfall, screen)
+    if waterfall := diagnosis.run.waterfall:
+        _show_waterfall(waterfall, screen)
+        _show_modules(waterfall, screen)
+        _show_operators(waterfall, screen)
     screen.gap()
     for reason, rules in diagnosis.unchecked_by_reason.items():
         screen.paragraph(f"Not checked for {', '.join(rules)}: {reason}.", style="dim")
@@ -76,7 +84,7 @@ def _overview(diagnosis: Diagnosis) -> dict[str, list[str]]:
     trace = run.trace
     where = " of ".join(filter(None, [trace.peak_phase, _short(trace.peak_module or "")])) if trace else ""
     peak = say(peak_memory_mib="{} at the peak") or say(used_memory_mib="{} in use on the card")
-    kinds = {kind: mib for kind in TRACED_KINDS if (mib := summary.get(f"{kind}_mib"))}
+    kinds = memory_by_kind(summary)
     heaviest = heaviest_modules(run, _MODULES_IN_A_LINE)
     cards = summary.get("energy_cards", 0)
     return {
@@ -214,10 +222,14 @@ def show_comparison(comparison: Comparison, screen: Screen) -> None:
     for label, side in (("A  ", comparison.a), ("B  ", comparison.b)):
         screen.paragraph(" ".join([f"{side.run.path}: {', '.join(side.setting)}.", *side.run.notes]), label=label)
     _show_changes(comparison, screen)
-    if (profile := comparison.profile) is not None:
-        _show_profile_changes(profile, screen)
-    buckets = [[c.name, units.seconds(c.a), units.seconds(c.b), c.shown] for c in comparison.changed_buckets]
-    screen.table(["Time spent on", "A", "B", "change"], buckets, right=range(1, 4))
+    if profile := comparison.profile:
+        if not any(profile.values()):
+            screen.gap()
+            least = f"{NOTABLE_CHANGE:.0%} of a batch"
+            screen.paragraph(f"In the traces, no kind of work and no module changed by {least}.")
+        _show_times("Kinds, a batch", profile["kinds"], units.duration, screen)
+        _show_times("Modules, a batch", profile["modules"][: 2 * _TABLE_ROWS], units.duration, screen)
+    _show_times("Time spent on", comparison.buckets, units.seconds, screen)
     screen.gap()
     labels = {"new": "New in B", "fixed": "Gone in B", "remaining": "In both", "unchecked": "Not checked in B"}
     for kind, rules in comparison.findings.items():
@@ -233,27 +245,19 @@ def _show_changes(comparison: Comparison, screen: Screen) -> None:
     rows = [[name, str(a), str(b), "", ""] for name, (a, b) in comparison.settings.items()]
     for change in comparison.changes:
         metric, a, b = change
-        values = ["-" if value is None else FIGURES[metric].show(value) for value in (a, b)]
         relative = f"{b / a - 1:+,.1%}" if a and b is not None and a != b else ""
-        rows.append([metric, *values, relative, comparison.judgement(change)])
+        rows.append([metric, *_both(change, FIGURES[metric].show), relative, comparison.judgement(change)])
     styles = [{"better": "good", "worse": "critical"}.get(row[-1], "") for row in rows]
     screen.table(["", "A", "B", "change", ""], rows, right=range(1, 4), styles=styles)
 
 
-def _show_profile_changes(changes: ProfileChanges, screen: Screen) -> None:
-    if not (changes.kinds or changes.modules):
-        screen.gap()
-        screen.paragraph(f"In the traces, no kind of work and no module changed by {NOTABLE_CHANGE:.0%} of a batch.")
-    for title, group in (("Kinds, a batch", changes.kinds), ("Modules, a batch", changes.modules[: 2 * _TABLE_ROWS])):
-        rows = [
-            [
-                _short(change.name, _LONGEST_CELL),
-                *("-" if ms is None else units.duration(ms) for ms in (change.a_ms, change.b_ms)),
-                f"{'+' if change.ms > 0 else '-'}{units.duration(abs(change.ms))}",
-            ]
-            for change in group
-        ]
-        screen.table([title, "A", "B", "change"], rows, right=range(1, 4))
+def _show_times(title: str, changes: list[Change], show: Callable[[float], str], screen: Screen) -> None:
+    rows = [[_short(change.name, _LONGEST_CELL), *_both(change, show), change.signed(show)] for change in changes]
+    screen.table([title, "A", "B", "change"], rows, right=range(1, 4))
+
+
+def _both(change: Change, show: Callable[[float], str]) -> list[str]:
+    return ["-" if value is None else show(value) for value in (change.a, change.b)]
 
 
 # The end of `fit`

@@ -1,13 +1,12 @@
 """Rules on why a run did not reach its end: it failed, ran out of memory, was killed or stalled."""
 
 import math
+import os
 import re
 
 from lightning_gpustats._format import keys, runfiles, units
-from lightning_gpustats._format.schema import RankEvent
-from lightning_gpustats._report.read.description import RankFailure, RankStall, place_in_words
+from lightning_gpustats._format.schema import Failure, OomReport, RankEvent, Stall
 from lightning_gpustats._report.read.run import Run
-from lightning_gpustats._report.read.traces import FailedStep
 from lightning_gpustats._report.rules.finding import (
     MEMORY_TRACER,
     NOT_APPLICABLE,
@@ -51,7 +50,7 @@ def failed(run: Run) -> Outcome:
         title += f" on rank {failure.rank}"
     if failure.lost_a_loader_worker:
         title += ": a DataLoader worker died"
-    elif place := place_in_words(failure):
+    elif place := _place_in_words(failure):
         title += f", in {place}"
     explanation = _gist(failure.message) or "It has no message."
     if failure.device_error and failure.device_error not in failure.message:
@@ -67,7 +66,7 @@ def failed(run: Run) -> Outcome:
     )
 
 
-def _failure_advice(failure: RankFailure) -> list[str]:
+def _failure_advice(failure: Failure) -> list[str]:
     if failure.lost_a_loader_worker:
         if "shared memory" in failure.message or "Bus error" in failure.message:
             return ["Enlarge /dev/shm, as with `docker run --shm-size`, or lower num_workers or prefetch_factor."]
@@ -104,6 +103,12 @@ def out_of_memory(run: Run) -> Outcome:
     at_step = "" if report.step is None else f" at step {report.step:,}"
     is_past = _went_on_after(run, report)
     others = run.ranks_out_of_memory - 1
+    sizes = {
+        "requested_mib": report.requested_bytes,
+        "allocated_mib": report.allocated_bytes,
+        "reserved_mib": report.reserved_bytes,
+        "total_mib": report.total_bytes,
+    }
     return Finding(
         "info" if is_past else "critical",
         f"{'An earlier attempt' if is_past else 'The run'} ran out of memory"
@@ -119,17 +124,15 @@ def out_of_memory(run: Run) -> Outcome:
             "module": report.module or None,
             "phase": report.phase or None,
             "batch_size": report.batch_size,
-            "requested_mib": report.requested_mib,
-            "allocated_mib": report.allocated_mib,
-            "reserved_mib": report.reserved_mib,
-            "total_mib": report.total_mib,
+            # In a report that lacks the card's size, a zero only stands for a missing figure.
+            **{name: size / units.MIB for name, size in sizes.items() if size or (size == 0 and report.total_bytes)},
         },
         list(filter(None, report.advice))
         or [f"Lower batch_size, and {run.description.wording.accumulate_more} to match."],
     )
 
 
-def _went_on_after(run: Run, report: FailedStep) -> bool:
+def _went_on_after(run: Run, report: OomReport) -> bool:
     """Whether a resumed run has since got past the step that ran out of memory."""
     if report.step is None or not (report.time and run.log.written_at and run.windows) or run.ending.status == "failed":
         return False
@@ -222,7 +225,7 @@ def stalled(run: Run) -> Outcome:
     )
 
 
-def _not_waiting_for_others(stalls: list[RankStall]) -> list[RankStall]:
+def _not_waiting_for_others(stalls: list[Stall]) -> list[Stall]:
     """The ranks that have begun the fewest collectives. Whether a rank's stack is in a collective only breaks ties.
 
     An NCCL call returns at once, so a rank that waits for another runs on past the collective and blocks elsewhere.
@@ -235,7 +238,7 @@ def _not_waiting_for_others(stalls: list[RankStall]) -> list[RankStall]:
     return [stall for stall in behind if stall.collectives is not None]
 
 
-def _stall_advice(run: Run, stall: RankStall, ranks: int) -> list[str]:
+def _stall_advice(run: Run, stall: Stall, ranks: int) -> list[str]:
     if stall.phase == "data":
         in_worker = " With num_workers=0 the stack shows the line that waits."
         has_no_workers = run.description.loader.num_workers == 0
@@ -267,8 +270,17 @@ def _when(event: RankEvent) -> str:
     return f"at step {event.step:,}" + (f" during {_STAGES[event.stage]}" if event.stage in _STAGES else "")
 
 
+def _place_in_words(event: RankEvent) -> str:
+    """Such as "training_step (train.py:12)". A library's line is followed by the user's line that led to it."""
+    lines = (event.place, event.place.caller) if event.place else ()
+    # The page gets shared, so the file's folders are left out.
+    return ", called from ".join(
+        f"{line.function} ({file}:{line.line})" for line in lines if line and (file := os.path.basename(line.file))
+    )
+
+
 def _where(event: RankEvent) -> str:
-    phase, place = _PHASES.get(event.phase, event.phase), place_in_words(event)
+    phase, place = _PHASES.get(event.phase, event.phase), _place_in_words(event)
     return f"{phase}, at {place}" if place else phase
 
 
@@ -282,7 +294,7 @@ def _evidence_of(event: RankEvent) -> Evidence:
         "stage": event.stage,
         "step": event.step,
         "phase": event.phase,
-        "place": place_in_words(event),
+        "place": _place_in_words(event),
     }
 
 

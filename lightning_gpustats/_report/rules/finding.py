@@ -81,8 +81,9 @@ NEEDS_RUN_FILES = Unchecked("it needs the files in gpustats/")
 def needs(callback: str, run: Run, *wanted_keys: str) -> Unchecked:
     """Why a figure is absent: it was switched off, the driver cannot give it, or its callback did not log it."""
     for key in wanted_keys:
-        if argument := run.description.argument_that_switched_off(key):
-            return Unchecked(f"{GPU_STATS} was given {argument}=False")
+        for argument, group in (run.description.switched_off or {}).items():
+            if key in group:
+                return Unchecked(f"{GPU_STATS} was given {argument}=False")
         for device in run.description.devices:
             if reason := run.description.nvml_card(device.index).missing.get(key.format(i=device.index)):
                 return Unchecked(f"NVML gave no {key.partition('/')[2]} ({reason})")

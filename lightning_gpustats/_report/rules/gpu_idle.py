@@ -7,7 +7,6 @@ from lightning_gpustats._format import keys, units
 from lightning_gpustats._format.blocks import OUTSIDE_MODULES
 from lightning_gpustats._format.schema import SyncPlace
 from lightning_gpustats._report.read.run import Run, WindowSeries, weighted_mean
-from lightning_gpustats._report.read.waterfall import waterfall_of
 from lightning_gpustats._report.rules.finding import (
     FEWEST_BATCHES,
     GPU_STATS,
@@ -54,11 +53,12 @@ class _GpuIdle(NamedTuple):
 def _gpu_idle(run: Run) -> _GpuIdle | Unchecked:
     """By NVML's utilisation, or else by a trace."""
     by_nvml = _by_nvml(run)
-    if isinstance(by_nvml, _GpuIdle) or (waterfall := waterfall_of(run)) is None:
+    if isinstance(by_nvml, _GpuIdle) or (waterfall := run.waterfall) is None:
         return by_nvml
     if not waterfall.profile.is_complete:
         return Unchecked("the trace lacks some of the kernels")
-    idle_ms, wait_ms, batch_ms = waterfall.ms_of("idle"), waterfall.ms_of("outside_steps"), waterfall.batch_ms
+    idle_ms, batch_ms = waterfall.parts["idle"].ms, waterfall.batch_ms
+    wait_ms = waterfall.parts["outside_steps"].ms if waterfall.is_from_ordinary_steps else 0.0
     busy_pct = 100 * (1 - (idle_ms + wait_ms) / batch_ms)
     return _GpuIdle(idle_ms, wait_ms, batch_ms - wait_ms, batch_ms, busy_pct, traced_seconds(run, waterfall))
 
@@ -239,7 +239,7 @@ def _host_bound_advice(run: Run, syncs: list[SyncPlace] | None) -> list[str]:
 
 def _place_of_host_work(run: Run) -> str | None:
     """The module that has most of the idle time, if launching its kernels cannot account for that."""
-    if (waterfall := waterfall_of(run)) is None or not (idle := waterfall.parts["idle"]).modules:
+    if (waterfall := run.waterfall) is None or not (idle := waterfall.parts["idle"]).modules:
         return None
     (place, ms), profile = idle.modules[0], waterfall.profile
     if place.startswith("(") and place != OUTSIDE_MODULES:  # Work such as the optimizer's cannot move to the loader.

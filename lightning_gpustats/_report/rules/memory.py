@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from lightning_gpustats._format import keys, units
+from lightning_gpustats._format.schema import MemoryTrace, sample_elements
 from lightning_gpustats._report.fit import ScalableStep, fits_safely
 from lightning_gpustats._report.read.run import LoggedWindow, Run, WindowSeries, rises
-from lightning_gpustats._report.read.traces import TracedStep
 from lightning_gpustats._report.rules.finding import (
     GPU_STATS,
     MEMORY_TRACER,
@@ -95,7 +95,7 @@ def memory_leak(run: Run) -> Outcome:
 def _levels(run: Run) -> list[MemoryLevel]:
     """The card's memory over time, from the allocator's figures or else from the memory traces."""
     held, peak = run.own_card_key(keys.TORCH_ALLOCATED), run.own_card_key(keys.TORCH_PEAK)
-    traced = [MemoryLevel(t.step, t.start_mib, t.peak_mib - t.start_mib) for t in run.traces if t.start_mib is not None]
+    traced = [MemoryLevel(t.step, low, t.peak_mib - low) for t in run.traces if (low := t.start_bytes / units.MIB)]
     working = traced[-1].working_mib if traced else 0.0
     levels = [
         MemoryLevel(window.step, mib, window.metrics.get(peak, mib + working) - mib)
@@ -364,14 +364,14 @@ def _headroom_advice(run: Run, size: int, sample: _LargestSample, why_capped: st
     return [*advice, "Check the gain with `lightning-gpustats compare`: a GPU that is already busy gets little faster."]
 
 
-def _largest_sample(run: Run, trace: TracedStep, step: ScalableStep) -> _LargestSample:
+def _largest_sample(run: Run, trace: MemoryTrace, step: ScalableStep) -> _LargestSample:
     """The traced batch need not be the largest. Larger batches show in the recorded shapes and the allocator's peak."""
     highest = run.latest_attempt.highest(run.own_card_key(keys.TORCH_PEAK)) or 0.0
     measured = step.largest_scale(highest) if highest > _SAME_PEAK * trace.peak_mib else 1.0
     smallest, largest = run.description.sample_elements.fewest, run.description.sample_elements.most
-    if smallest == largest or not trace.sample_elements:
+    if smallest == largest or not (traced := sample_elements(trace.batch_shapes.values())):
         return _LargestSample(measured, shapes_vary=False)
-    return _LargestSample(UNSEEN_SHAPES * max(measured, largest / trace.sample_elements), shapes_vary=True)
+    return _LargestSample(UNSEEN_SHAPES * max(measured, largest / traced), shapes_vary=True)
 
 
 def _varying_shapes(allowed_mib: float) -> str:
@@ -383,8 +383,7 @@ def _varying_shapes(allowed_mib: float) -> str:
 
 def _is_growing(run: Run) -> bool:
     """Whether memory between steps rises. Less evidence will do than for a leak, since wrong advice would end a run."""
-    held = run.latest_attempt.values(run.own_card_key(keys.TORCH_ALLOCATED))
-    held = held or [trace.start_mib for trace in run.traces if trace.start_mib is not None]
+    held = [level.held_mib for level in _levels(run)]
     part = max(1, len(held) // 4)
     latest, middle = held[-part:], held[(len(held) - 1) // 2 :][:part]
     return bool(held) and min(latest) - min(middle) > LEAK_MIB

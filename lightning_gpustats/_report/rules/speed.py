@@ -5,8 +5,8 @@ import statistics
 from collections import Counter
 
 from lightning_gpustats._format import keys, units
+from lightning_gpustats._report.read.profile import Waterfall
 from lightning_gpustats._report.read.run import LoggedWindow, Run, WindowSeries, weighted_mean
-from lightning_gpustats._report.read.waterfall import Waterfall, waterfall_of
 from lightning_gpustats._report.rules.finding import (
     FEWEST_BATCHES,
     GPU_STATS,
@@ -317,8 +317,8 @@ def _model_share(windows: WindowSeries) -> float:
 
 def slow_precision(run: Run) -> Outcome:
     description = run.description
-    device = description.device(run.cards[0]) if run.cards else None
-    if device is None or device.compute_capability is None:
+    device = run.own_device
+    if device.compute_capability is None:
         if description.exists:
             return Unchecked("run.json does not give the card's compute capability")
         return NEEDS_RUN_FILES
@@ -397,7 +397,7 @@ def low_mfu(run: Run) -> Outcome:
     if mfu >= GOOD_MFU:
         return None
     title = f"MFU is only {units.percent(mfu)}"
-    waterfall = waterfall_of(run)
+    waterfall = run.waterfall
     if waterfall is not None and waterfall.rest.name == "mfu":
         return _low_mfu_from_trace(run, title, mfu, waterfall)
     advice = f"Add {TIME_TRACER}(), or use `lightning-gpustats run --trace-time`, to see which modules take the time."

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from lightning_gpustats._format import units
 from lightning_gpustats._format.blocks import BETWEEN_STEPS, OPTIMIZER, OUTSIDE_MODULES
 from lightning_gpustats._format.schema import Cause
+from lightning_gpustats._report.read.profile import Waterfall
 from lightning_gpustats._report.read.run import Run
-from lightning_gpustats._report.read.waterfall import Waterfall, waterfall_of
 from lightning_gpustats._report.rules.finding import (
     NEEDS_RUN_FILES,
     NOT_APPLICABLE,
@@ -94,7 +94,7 @@ def _without_trace(run: Run) -> Outcome:
 
 
 def pageable_copy(run: Run) -> Outcome:
-    if (waterfall := waterfall_of(run)) is None:
+    if (waterfall := run.waterfall) is None:
         return _without_trace(run)
     found = _CauseInTrace(run, waterfall, waterfall.profile.causes.pageable_copies)
     if found.share < PAGEABLE_SHARE:
@@ -124,7 +124,7 @@ def pageable_copy(run: Run) -> Outcome:
 def exposed_communication(run: Run) -> Outcome:
     if run.description.world_size == 1:
         return NOT_APPLICABLE
-    if (waterfall := waterfall_of(run)) is None:
+    if (waterfall := run.waterfall) is None:
         return _without_trace(run)
     found = _CauseInTrace(run, waterfall, waterfall.profile.causes.communication)
     if found.share < COMMUNICATION_SHARE:
@@ -159,7 +159,7 @@ def _collective(cause: Cause) -> str:
 
 
 def unfused_kernels(run: Run) -> Outcome:
-    if (waterfall := waterfall_of(run)) is None:
+    if (waterfall := run.waterfall) is None:
         return _without_trace(run)
     found = _CauseInTrace(run, waterfall, waterfall.profile.causes.unfused_kernels)
     if found.share < UNFUSED_SHARE:
@@ -182,7 +182,7 @@ def unfused_kernels(run: Run) -> Outcome:
 
 
 def slow_attention(run: Run) -> Outcome:
-    if (waterfall := waterfall_of(run)) is None:
+    if (waterfall := run.waterfall) is None:
         return _without_trace(run)
     found = _CauseInTrace(run, waterfall, waterfall.profile.causes.unfused_attention)
     if found.share < ATTENTION_SHARE:

@@ -158,5 +158,5 @@ def test_the_parts_of_a_card_that_really_ran_out_add_up_to_it(tmp_path):
 
     step, parts, is_past = out_of_memory(diagnose(load_run(str(tmp_path))))
 
-    assert (step.step, step.module, step.requested_mib, is_past) == (0, "network.1", 2**20, False)
-    assert sum(part.mib for part in parts) == pytest.approx(torch.cuda.get_device_properties(0).total_memory / 2**20)
+    assert (step.step, step.module, step.requested_bytes, is_past) == (0, "network.1", 2**40, False)
+    assert sum(parts.values()) == pytest.approx(torch.cuda.get_device_properties(0).total_memory)
