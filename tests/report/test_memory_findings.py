@@ -3,7 +3,11 @@
 import contextlib
 import copy
 import gc
+import logging
+import multiprocessing
+import os
 import random
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
@@ -15,15 +19,48 @@ from lightning_gpustats import GPUStatsMonitor, MemoryTracerCallback, MFUMonitor
 from tests.report.records import allocated, memory_trace, rows, store, store_csv
 from tests.report.support import assert_quiet, command, findings, report, unchecked
 from tests.report.workloads import Batches, Scripted, hold
-from tests.support import Repeat, Task, in_new_process, make_trainer
+from tests.support import Messages, Repeat, Task, make_trainer
 
 CARD_MIB = 8192
 #: More than the simulator's default card has, so that running out needs no process with a small one.
 TOO_MUCH_MIB = 90_000
 
 
-def on_small_card(function, *arguments):
-    return in_new_process(function, *arguments, SIMGPU_MEMORY_MIB=CARD_MIB)[0]
+def empty_the_allocator():
+    """Leaves it as a new process would find it."""
+    gc.collect()
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    torch.cuda.reset_accumulated_memory_stats()
+    assert torch.cuda.memory_reserved() == 0
+
+
+def start_with_small_card():
+    os.environ["SIMGPU_MEMORY_MIB"] = str(CARD_MIB)
+    torch.cuda.init()
+    gc.freeze()  # Each later collection is then quick, since it skips all that was imported.
+
+
+def call_on_empty_card(folder, function, *arguments):
+    import simgpu
+
+    os.chdir(folder)
+    simgpu.foreign_memory(0)
+    torch.cuda.set_per_process_memory_fraction(1.0)
+    empty_the_allocator()
+    messages = Messages()
+    logging.getLogger("lightning_gpustats").addHandler(messages)
+    result = function(*arguments)
+    assert not messages.containing("failed and is off")
+    return result
+
+
+@pytest.fixture(scope="module")
+def on_small_card():
+    """Calls a function in a process whose card is small. The tests share that process, which is slow to start."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver"), start_with_small_card) as pool:
+        yield lambda *call: pool.submit(call_on_empty_card, os.getcwd(), *call).result()
 
 
 def leak(module, index):
@@ -49,7 +86,7 @@ def fit_script(folder, script, batches, tracer=False):
 
 
 @pytest.mark.simulator
-def test_a_leak_is_found_with_the_steps_left(tmp_path):
+def test_a_leak_is_found_with_the_steps_left(tmp_path, on_small_card):
     on_small_card(fit_script, tmp_path / "short", leak, 30)
     survived = on_small_card(fit_script, tmp_path / "long", leak, 1000, True)
 
@@ -121,7 +158,7 @@ def assert_leaks_each_epoch(path, batches):
 
 
 @pytest.mark.simulator
-def test_a_leak_once_an_epoch_is_found_by_the_third(tmp_path):
+def test_a_leak_once_an_epoch_is_found_by_the_third(tmp_path, on_small_card):
     on_small_card(fit_three_epochs, tmp_path, True)
 
     assert_leaks_each_epoch(tmp_path, 20)
@@ -137,7 +174,7 @@ def test_a_leak_once_an_epoch_is_found_wherever_the_rows_fall(tmp_path, batches)
 
 
 @pytest.mark.simulator
-def test_unfreezing_a_layer_each_epoch_is_no_leak(tmp_path):
+def test_unfreezing_a_layer_each_epoch_is_no_leak(tmp_path, on_small_card):
     on_small_card(fit_three_epochs, tmp_path, False)
 
     assert_quiet(tmp_path, "memory-leak")
@@ -151,11 +188,11 @@ def fit_sizes(folder, sizes):
 
 @pytest.mark.simulator
 @pytest.mark.parametrize("order", ["growing", "shuffled"])
-def test_changing_batch_sizes_are_no_fault(tmp_path, order):
+def test_changing_batch_sizes_are_no_fault(tmp_path, on_small_card, order):
     sizes = [4096 + 256 * index for index in range(60)]
     if order == "shuffled":
         random.Random(0).shuffle(sizes)
-    in_new_process(fit_sizes, tmp_path, sizes)
+    on_small_card(fit_sizes, tmp_path, sizes)
 
     assert_quiet(tmp_path, "memory-leak")
     assert_quiet(tmp_path, "fragmentation")
@@ -167,7 +204,7 @@ def fit_and_count_retries(folder, script):
 
 
 @pytest.mark.simulator
-def test_allocator_retries_are_fragmentation(tmp_path):
+def test_allocator_retries_are_fragmentation(tmp_path, on_small_card):
     retries = on_small_card(fit_and_count_retries, tmp_path, outgrow_the_cache)
 
     assert retries >= 9
@@ -181,7 +218,7 @@ def strand_blocks(module, index):
 
 
 @pytest.mark.simulator
-def test_a_card_full_of_blocks_too_small_to_use_is_fragmentation(tmp_path):
+def test_a_card_full_of_blocks_too_small_to_use_is_fragmentation(tmp_path, on_small_card):
     assert on_small_card(fit_and_count_retries, tmp_path, strand_blocks) == 0
 
     # Six blocks of 900 to 1,500 MiB are reserved, and only the largest was ever needed at once.
@@ -247,19 +284,13 @@ def fit_and_follow_the_advice(folder, name, batch_size, callbacks, foreign_mib=0
     torch.cuda.set_per_process_memory_fraction(share)
     fit_model(folder, name, batch_size, callbacks)
     advised = findings(folder)["memory-headroom"]["evidence"]["estimated_batch_size"]
-
-    # The second fit finds the allocator as empty as a new process would.
-    gc.collect()
-    torch._C._cuda_clearCublasWorkspaces()
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
-    assert torch.cuda.memory_reserved() == 0
+    empty_the_allocator()
     return fit_model(folder / "large", name, advised, callbacks)
 
 
 @pytest.mark.simulator
 @pytest.mark.parametrize(("name", "foreign_mib"), [*((name, 0) for name in MODELS), ("transformer", 3000)])
-def test_the_headroom_estimate_fits_and_leaves_under_a_fifth_of_the_card(tmp_path, name, foreign_mib):
+def test_the_headroom_estimate_fits_and_leaves_under_a_fifth_of_the_card(tmp_path, on_small_card, name, foreign_mib):
     callbacks = [GPUStatsMonitor(sample_interval_s=0.02), MemoryTracerCallback()]
     unused = on_small_card(fit_and_follow_the_advice, tmp_path, name, MODELS[name][2], callbacks, foreign_mib)
 
@@ -279,7 +310,7 @@ def test_the_headroom_estimate_fits_and_leaves_under_a_fifth_of_the_card(tmp_pat
     ],
     ids=["NVML is not read", "NVML was read before memory grew", "the process has a limit"],
 )
-def test_the_advised_batch_fits_in_half_a_card(tmp_path, foreign_mib, share, callbacks):
+def test_the_advised_batch_fits_in_half_a_card(tmp_path, on_small_card, foreign_mib, share, callbacks):
     callbacks = [*callbacks, MemoryTracerCallback()]
     on_small_card(fit_and_follow_the_advice, tmp_path, "transformer", 8, callbacks, foreign_mib, share)
 
@@ -365,7 +396,7 @@ def small_fits_around_a_large_one():
 
 
 @pytest.mark.simulator
-def test_a_fit_after_a_larger_one_reports_its_own_peak(tmp_path):
+def test_a_fit_after_a_larger_one_reports_its_own_peak(tmp_path, on_small_card):
     small, large = on_small_card(small_fits_around_a_large_one)
     before, during, after = (report(tmp_path / folder) for folder in ("before", "large", "after"))
     assert large > 20 * small
