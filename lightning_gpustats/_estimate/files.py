@@ -137,11 +137,18 @@ def _authorize(action: int, *_: Any) -> int:
 @functools.cache
 def _install_hook() -> None:
     """Python cannot remove an audit hook, so it stays, and does nothing outside an estimate."""
-    sys.addaudithook(_audit)
+    # The hook outlives this module's globals, which Python sets to None as it exits.
+    events, this_thread, audit = _EVENTS, _this_thread, _audit
+
+    def hook(event: str, args: tuple[Any, ...]) -> None:
+        if event in events and this_thread.__dict__.get("guard") is not None:
+            audit(event, args)
+
+    sys.addaudithook(hook)
 
 
 def _audit(event: str, args: tuple[Any, ...]) -> None:
-    if event not in _EVENTS or (guard := running_guard()) is None:
+    if (guard := running_guard()) is None:
         return
     if event == "open":
         # A descriptor is open already. A folder is what `tempfile` passes before it has picked a name.

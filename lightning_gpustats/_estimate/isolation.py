@@ -114,12 +114,14 @@ class SharedState:
 
     def _reachable(self, roots: Iterable[Any], known: dict[int, Any]) -> Iterator[Any]:
         """The search runs none of the user's code, such as a property or a `__getattr__`."""
-        seen, waiting = {id(sys.modules): sys.modules}, deque(roots)
-        while waiting and len(seen) < _MOST_OBJECTS:
-            if id(item := waiting.popleft()) not in seen and id(item) not in known and not self._is_foreign(item):
-                seen[id(item)] = item
-                yield item
-                waiting.extend(part for part in _parts_of(item) if type(part) not in (str, int, float))
+        seen, waiting, found = {id(sys.modules): sys.modules}, deque(roots), 0
+        while waiting and found < _MOST_OBJECTS:
+            if (key := id(item := waiting.popleft())) not in seen and key not in known:
+                seen[key] = item
+                if not self._is_foreign(item):
+                    found += 1
+                    yield item
+                    waiting.extend([part for part in _parts_of(item) if type(part) not in (str, int, float)])
 
     def _is_foreign(self, item: Any) -> bool:
         """Whether it is a module or a class that belongs to a library, and is therefore not searched."""
@@ -129,8 +131,13 @@ class SharedState:
             return False
         names = object.__getattribute__(item, "__dict__")
         name, file = names.get("__name__"), names.get("__file__")
-        is_own = isinstance(file, str) and library_file(file) is None
-        return not (is_own or name == "__main__" or name in self._libraries)
+        return not ((isinstance(file, str) and _is_users_file(file)) or name == "__main__" or name in self._libraries)
+
+
+@functools.cache
+def _is_users_file(path: str) -> bool:
+    """Each search asks about every loaded module, and those are more than the cache of `library_file` holds."""
+    return library_file(path) is None
 
 
 def _parts_of(item: Any) -> list[Any]:

@@ -55,6 +55,7 @@ def exporting(module):
     numpy.save("old", module.layers[0].linear.weight.detach().cpu().numpy())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hook", ["setup", "on_train_start", "on_train_batch_end"])
 def test_a_hook_that_writes_is_stopped_at_its_line(before, hook):
     with pytest.raises(ValueError, match=rf"\.py:\d+ it raised PermissionError: {REFUSAL}.*old\.npy"):
@@ -141,6 +142,7 @@ WRITES |= {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
 def test_each_way_to_write_is_stopped(before, write):
     with guarded(), pytest.raises(PermissionError, match=REFUSAL):
@@ -148,6 +150,7 @@ def test_each_way_to_write_is_stopped(before, write):
     assert files() == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("worker", [threading.Thread, multiprocessing.get_context("fork").Process])
 def test_threads_and_forks_that_the_step_starts_are_stopped(before, worker):
     def remove():
@@ -256,6 +259,14 @@ def test_the_users_other_threads_write_all_the_while():
     )
 
 
+def test_the_audit_hook_needs_no_global_once_python_has_begun_to_exit(monkeypatch):
+    with guarded():
+        pass
+    for name in ("_EVENTS", "_this_thread", "_audit", "running_guard"):
+        monkeypatch.setattr(f"lightning_gpustats._estimate.files.{name}", None)
+    Path("late").write_text("written")
+
+
 TABLE, TABLES, HISTORY = None, {"real": torch.ones(2)}, [1]
 
 
@@ -282,6 +293,7 @@ class Caching(Stack):
         return loss
 
 
+@pytest.mark.slow
 def test_global_caches_are_counted_each_time_and_keep_no_fake_tensor():
     assert [peak(Caching) for _ in range(2)] == [near((5 * DEPTH + 4) * WEIGHT + WORKSPACES)] * 2
     assert (TABLE, Caching.table, list(TABLES), HISTORY) == (None, None, ["real", "count"], [1])
