@@ -18,7 +18,8 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_gpustats._estimate.record import AllocationHistory, NoEstimate, Provenance
 from lightning_gpustats._torch import private
-from lightning_gpustats._torch.estimating import attached_trainer, decorator_behind
+from lightning_gpustats._torch.estimating import decorator_behind
+from lightning_gpustats._torch.lightning import attached_trainer
 
 _SMALLEST_MAPPING = 2**16
 # Without MAP_NORESERVE, Linux refuses a mapping that is larger than its memory. Python names it only from 3.13.

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import register_multi_grad_hook
 
 from lightning_gpustats._core.tensors import tensors_in
 from lightning_gpustats._estimate.fake_tensors import Contents, Layout, contents_of, fake_tensor, map_tensors
@@ -175,16 +176,14 @@ class Sharded(OneCard):
         self._finished_forward.clear()
         if self._root is not None:
             self._before_forward(self._root)
-        self._uncast_batch = batch  # The real Trainer holds on to it for the whole step, beside the cast copy.
+        self._uncast_batch = batch  # A real Trainer keeps the batch for the whole step, beside the cast copy.
         return map_tensors(lambda tensor: tensor.to(self._dtype) if tensor.is_floating_point() else tensor, batch)
 
     def _gather(self, unit: _FsdpUnit) -> None:
         if unit.gathered is None:
-            history, is_cast = self._history, unit.flat.dtype != unit.stored.dtype
-            cast = history.allocate(unit.flat.nbytes, stream=_CAST_STREAM, is_sharded=True) if is_cast else None
-            unit.gathered = history.allocate(
-                unit.flat.nbytes, kind="parameters", owner=unit.name, stream=_GATHER_STREAM
-            )
+            history, nbytes, is_cast = self._history, unit.flat.nbytes, unit.flat.dtype != unit.stored.dtype
+            cast = history.allocate(nbytes, stream=_CAST_STREAM, is_sharded=True) if is_cast else None
+            unit.gathered = history.allocate(nbytes, kind="parameters", owner=unit.name, stream=_GATHER_STREAM)
             history.release(cast)
 
     def _reshard(self, unit: _FsdpUnit) -> None:
@@ -203,15 +202,13 @@ class Sharded(OneCard):
         position = len(self._finished_forward)
         self._finished_forward.append(unit)
         if trained := [tensor for tensor in tensors_in(output) if tensor.requires_grad]:
-            torch.autograd.graph.register_multi_grad_hook(
-                trained, lambda _: self._before_backward(position), mode="any"
-            )
+            register_multi_grad_hook(trained, lambda _: self._before_backward(position), mode="any")
 
     def _before_backward(self, position: int) -> None:
         for unit in self._finished_forward[position + 1 :]:
             if not unit.flat.requires_grad:
                 self._reshard(unit)
-        for unit in reversed(self._finished_forward[max(0, position - 1) : position + 1]):  # The next is prefetched.
+        for unit in reversed(self._finished_forward[max(0, position - 1) : position + 1]):  # FSDP prefetches one unit.
             self._gather(unit)
 
     def backward_started(self) -> None:

@@ -29,7 +29,7 @@ from lightning_gpustats._estimate.trainer import (
     make_trainer,
 )
 from lightning_gpustats._format.blocks import heaviest_repeats, is_numbered
-from lightning_gpustats._torch.estimating import inside_compiled_module
+from lightning_gpustats._torch import private
 
 _PARTIAL_EPILOGUE = "Validation and the end of an epoch are not fully counted."
 _LIGHTNING_PACKAGES = ("lightning.pytorch.", "pytorch_lightning.")
@@ -74,7 +74,7 @@ class DryRunner:
                 raise ValueError(f"{name} has no samples")
         if callable(module) and not isinstance(module, nn.Module):
             module = build_with_fake_tensors(module, card)
-        self._original = inside_compiled_module(module)
+        self._original = getattr(module, private.COMPILED_ORIGINAL, module)
         self._is_compiled = self._original is not module
         if (lightning := lightning_of(self._original)) is None:
             found = type(self._original).__name__

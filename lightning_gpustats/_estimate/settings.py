@@ -14,7 +14,8 @@ from torch import nn
 
 from lightning_gpustats._core import arguments
 from lightning_gpustats._format.units import MIB
-from lightning_gpustats._torch.estimating import checkpointing_options, ddp_options, selection_of
+from lightning_gpustats._torch.estimating import selection_of
+from lightning_gpustats._torch.lightning import checkpointing_options, ddp_options
 
 PRECISIONS = ("32-true", "bf16-mixed", "16-mixed", "bf16-true", "16-true", "64-true")
 _PRECISION_ALIASES = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}

@@ -19,7 +19,7 @@ from lightning_gpustats._estimate.parallel import PARALLELISM
 from lightning_gpustats._estimate.record import AllocationHistory
 from lightning_gpustats._estimate.settings import Settings, lightning_of
 from lightning_gpustats._torch import private
-from lightning_gpustats._torch.estimating import replace_device
+from lightning_gpustats._torch.lightning import replace_device
 
 #: The length that training claims, for schedulers that ask the Trainer how long it will be.
 _CLAIMED_BATCHES = 1000
@@ -196,7 +196,7 @@ class _Labels:
             self._differentiated.add(module)
 
     def is_differentiated(self, block: nn.Module) -> bool:
-        """Whether gradients flow through it, so that it keeps activations. Its own weights may be frozen."""
+        """Whether gradients flow through the block, so that it keeps activations. Its own weights may be frozen."""
         return not self._differentiated.isdisjoint(block.modules())
 
     def batch_fetched(self) -> None:
@@ -229,7 +229,7 @@ class _Labels:
 
 
 def make_trainer(module: Any, callback: DryRunCallback, world_size: int, validates: bool, folder: str) -> Any:
-    """It runs in one process, whatever the `world_size`."""
+    """The Trainer runs in one process, whatever the `world_size`."""
     lightning, precision = lightning_of(module), callback.settings.precision
 
     class Strategy(lightning.strategies.SingleDeviceStrategy):  # type: ignore[misc, name-defined]
@@ -287,7 +287,7 @@ def make_trainer(module: Any, callback: DryRunCallback, world_size: int, validat
         max_steps=_CLAIMED_BATCHES,
         limit_val_batches=None if validates else 0,
         val_check_interval=callback.batches if validates else None,
-        num_sanity_val_steps=0,  # It needs no more than later validation, which has the optimizer's state beside it.
+        num_sanity_val_steps=0,  # Later validation needs more memory, with the optimizer's state beside it.
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,

@@ -1,4 +1,4 @@
-"""The private attributes of torch, torchmetrics and Python that only `estimate_memory` uses."""
+"""The private attributes of torch, torchmetrics and Python that only estimates use. Tested on torch 2.5 and 2.14."""
 
 import functools
 import io
@@ -19,11 +19,6 @@ class UncompiledDispatchMode(private.DispatchMode):  # type: ignore[misc, name-d
     def _should_skip_dynamo(cls) -> bool:
         """Nothing is compiled in a dry run, and torch's guard against that costs time at each operator."""
         return False
-
-
-def inside_compiled_module(module: Any) -> Any:
-    """The module that was given to `torch.compile`. Anything else is returned as it is."""
-    return getattr(module, "_orig_mod", module)
 
 
 def decorator_behind(method: Any, module: nn.Module, name: str) -> Callable[[Any], Any] | None:
@@ -60,25 +55,3 @@ def storages_being_saved() -> list[torch.UntypedStorage]:
 
     Finder(io.BytesIO(), protocol=arguments["pickle_protocol"]).dump(arguments["obj"])
     return found
-
-
-def attached_trainer(module: Any) -> Any:
-    """None where the public `trainer` would raise."""
-    return getattr(module, "_trainer", None)
-
-
-def replace_device(root: Any, old: Any, new: Any) -> None:
-    """Change the `device` that each LightningModule in a model reports, and move no tensor."""
-    for module in root.modules():
-        if vars(module).get("_device") == old:
-            module._device = new
-
-
-def ddp_options(strategy: Any) -> dict[str, Any]:
-    """What a DDPStrategy will pass to `DistributedDataParallel`."""
-    return dict(strategy._ddp_kwargs)
-
-
-def checkpointing_options(strategy: Any) -> dict[str, Any]:
-    """What an FSDPStrategy will pass to torch's `apply_activation_checkpointing`."""
-    return dict(strategy._activation_checkpointing_kwargs)

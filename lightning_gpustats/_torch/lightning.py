@@ -53,3 +53,28 @@ def batches_fetched(trainer: Any) -> int:
 
 def _data_fetcher(trainer: Any) -> Any:
     return getattr(trainer._active_loop, "_data_fetcher", None)
+
+
+# Only `estimate_memory` uses the rest.
+
+
+def attached_trainer(module: Any) -> Any:
+    """None where the public `trainer` would raise."""
+    return getattr(module, "_trainer", None)
+
+
+def replace_device(root: Any, old: Any, new: Any) -> None:
+    """Change the `device` that each LightningModule in a model reports, and move no tensor."""
+    for module in root.modules():
+        if vars(module).get("_device") == old:
+            module._device = new
+
+
+def ddp_options(strategy: Any) -> dict[str, Any]:
+    """What a DDPStrategy will pass to `DistributedDataParallel`."""
+    return dict(strategy._ddp_kwargs)
+
+
+def checkpointing_options(strategy: Any) -> dict[str, Any]:
+    """What an FSDPStrategy will pass to torch's `apply_activation_checkpointing`."""
+    return dict(strategy._activation_checkpointing_kwargs)

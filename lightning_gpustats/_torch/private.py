@@ -1,8 +1,11 @@
 """Every private name of torch that the package uses, and every function that it patches.
 
-Each was tested on torch 2.5, 2.8, 2.10 and 2.14, and those of CUDA on 2.11 and 2.14 (`make test-versions`). Any release
-may drop one. That costs the feature that its row names, and one warning. A name is looked up on first use, as in
-`private.next_node_number`. The other files of `_torch/` use the private attributes of the objects that they are about.
+The monitors' names were tested on torch 2.5, 2.8, 2.10 and 2.14, and those of CUDA on 2.11 and 2.14
+(`make test-versions`). The names that only estimates use were tested on 2.5 and 2.14.
+
+Any release may drop a name. A monitor then loses the feature that the row names and gives one warning, and an estimate
+raises an error. A name is looked up on first use, as in `private.next_node_number`. The other files of `_torch/` use
+the private attributes of the objects that they are about.
 """
 
 import contextlib
@@ -122,7 +125,7 @@ NAMES = {
     "with_keys_excluded": _Name("torch._C:_ExcludeDispatchKeyGuard", _ESTIMATE),
     "with_key_exclusion": _Name("torch._C:_SetExcludeDispatchKeyGuard", _ESTIMATE),
     "operators_with_kernel": _Name("torch._C:_dispatch_get_registrations_for_dispatch_key", _ESTIMATE),
-    # Operators that CUDA picks and the CPU does not, which an estimate therefore calls itself.
+    # An estimate calls these operators itself, where CUDA would pick them.
     "cudnn_attention": _Name("torch:ops.aten._scaled_dot_product_cudnn_attention", _ESTIMATE),
     "flash_attention": _Name("torch:ops.aten._scaled_dot_product_flash_attention", _ESTIMATE),
     "efficient_attention": _Name("torch:ops.aten._scaled_dot_product_efficient_attention", _ESTIMATE),
