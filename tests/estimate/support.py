@@ -17,10 +17,16 @@ WEIGHT, ROW = WIDTH * WIDTH * 4, WIDTH * 4
 WORKSPACES = 64 * MIB
 
 
+class Linear(nn.Linear):
+    def reset_parameters(self):
+        """Random values would take longer than most estimates here."""
+        nn.init.constant_(self.weight, 1 / WIDTH)
+
+
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
-        self.linear, self.gelu = nn.Linear(WIDTH, WIDTH, bias=False), nn.GELU()
+        self.linear, self.gelu = Linear(WIDTH, WIDTH, bias=False), nn.GELU()
 
     def forward(self, features):
         return self.gelu(self.linear(features))

@@ -32,6 +32,7 @@ class Peeking(nn.Module):
         self.batch = fetch()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "place", [lambda fetch: fetch(), lambda fetch: Peeking(fetch).batch], ids=["outside", "inside"]
 )
@@ -51,6 +52,7 @@ def save_safetensors(module, path):
     pytest.importorskip("safetensors.torch").save_file(module.state_dict(), path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "write",
     [

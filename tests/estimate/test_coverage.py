@@ -41,6 +41,7 @@ def with_callbacks(*chosen):
     return type("Calling", (Stack,), {"configure_callbacks": lambda _: copy.deepcopy(list(chosen))})
 
 
+@pytest.mark.slow
 def test_the_modules_callbacks_and_the_callers_are_counted_and_left_as_they_were():
     given = Averaging()
     assert peak(with_callbacks(Averaging())) == peak(callbacks=given) == near(6 * MODEL + WORKSPACES)
@@ -80,6 +81,7 @@ def test_callbacks_that_save_stop_or_watch_change_nothing(tmp_path, capsys):
     assert (heard, list(tmp_path.iterdir()), capsys.readouterr().out) == ([], [], "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("settings", "copies"), [({}, 3), ({"devices": 2}, 4), ({"accumulate_grad_batches": 4}, 3)])
 def test_validation_is_counted_beside_the_optimizers_state(settings, copies):
     # The batch, a block's input, and the results of its two layers. Lightning has cleared the gradients.
@@ -188,6 +190,7 @@ def never_ending(_, features):
         features = features.exp()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("module", "more", "reason"),
     [
@@ -222,6 +225,7 @@ def test_memory_that_is_not_counted_makes_it_borderline(module, more, reason):
     assert (fits, reason in reasons) == ("borderline", True), reasons
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("module", "more"),
     [
@@ -253,6 +257,7 @@ def test_allocator_settings(monkeypatch, setting, fits):
     assert answer(Stack)[0] == fits
 
 
+@pytest.mark.slow
 def test_no_part_of_the_answer_says_yes_and_the_reason_comes_first():
     result = estimate_memory(hoarding, rows(16), memory_gib=1.5, precision="bf16-true")
     assert {result.fits, *(row.fits for row in result.alternatives if row.batch_size == 16)} == {"borderline"}

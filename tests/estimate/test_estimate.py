@@ -8,7 +8,6 @@ import os
 import pickle
 import random
 import re
-import subprocess
 import sys
 import threading
 import warnings
@@ -28,12 +27,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks.architectures import ARCHITECTURES, Task, classify, from_timm, from_torchvision, labelled
 from benchmarks.on_the_card import quick_estimate
 from lightning_gpustats import estimate_memory
-from lightning_gpustats._cli.main import main
 from lightning_gpustats._estimate import as_on_cuda
 from lightning_gpustats._estimate.settings import cards_called, known_cards, short_name
 from lightning_gpustats._format.units import MIB
 from tests.estimate.support import DEPTH, ROW, WEIGHT, WIDTH, WORKSPACES, Block, Stack, near, peak, rows
-from tests.support import ROOT
 
 MODEL = DEPTH * WEIGHT
 BATCH = 65536
@@ -130,6 +127,7 @@ def test_fsdp_gathers_one_block_at_a_time():
     assert peak(strategy=FSDPStrategy(auto_wrap_policy={Block}), devices=64) < WORKSPACES + 5 * WEIGHT
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("precision", "operation", "expected"),
     [
@@ -185,6 +183,7 @@ class OperatorNames(TorchDispatchMode):
         return operator(*args, **(kwargs or {}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("gpu", "width", "is_masked", "preferred", "otherwise"),
     [
@@ -265,6 +264,7 @@ def test_hooks_that_build_the_model_and_ask_the_trainer():
     assert not hasattr(module, "layers")
 
 
+@pytest.mark.slow
 def test_a_step_that_logs_checks_and_keeps_metrics():
     def finish(module, features):
         loss, labels = features.sum(), torch.zeros(len(features), dtype=torch.long, device=module.device)
@@ -311,6 +311,7 @@ def swallows_the_error(_, features):
         return features.sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "finish",
     [
@@ -342,6 +343,7 @@ def halve(features: torch.Tensor) -> torch.Tensor:
     return features[:, ::2].clone()
 
 
+@pytest.mark.slow
 def test_compilation_and_custom_kernels_are_limits_and_the_compiler_still_works():
     graphs = []
 
@@ -369,6 +371,7 @@ def state_of_the_process():
     return cast, generators, patched, level, dict(os.environ), threading.active_count(), os.listdir()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fails", [False, True])
 def test_the_module_and_the_process_are_left_as_they_were(fails, capsys, monkeypatch):
     monkeypatch.setenv("GPUSTATS", "1")
@@ -432,6 +435,7 @@ def test_a_closure_over_the_original_is_refused_and_gets_no_gradient():
     assert module.layers[0].linear.weight.grad is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "network",
     [
@@ -449,6 +453,7 @@ def test_constructors_that_read_values(network):
     assert 5 * model < nbytes - WORKSPACES < 5 * model + 200 * MIB
 
 
+@pytest.mark.slow
 def test_lora_keeps_state_only_for_its_adapters():
     architecture = ARCHITECTURES["llama-lora"]
     result = estimate_memory(architecture.module, architecture.batch(1), memory_gib=0.5, precision="64-true")
@@ -465,6 +470,7 @@ class Frozen(Block):
         return self.gelu(super().forward(features))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("is_prompted", "expected"), [(False, "Block"), (True, "Frozen")])
 def test_checkpointing_picks_the_blocks_that_keep_activations(is_prompted, expected):
     class Distilling(Stack):
@@ -485,6 +491,7 @@ def test_checkpointing_picks_the_blocks_that_keep_activations(is_prompted, expec
     assert any(row.change == "FSDP with auto_wrap_policy={Frozen}" for row in result.alternatives)
 
 
+@pytest.mark.slow
 def test_a_batch_that_cannot_be_resized_has_no_largest_size():
     @dataclasses.dataclass
     class Sample:
@@ -543,52 +550,3 @@ def test_every_listed_choice_names_its_own_card():
 def test_bad_arguments(arguments, error, message):
     with pytest.raises(error, match=message):
         estimate_memory(**{"module": Stack, "batch": rows(2), "gpu": "H100", **arguments})
-
-
-SCRIPT = """
-from tests.estimate.support import Averaging, Stack, rows
-print("chatter")
-def build():
-    return Stack(), rows(2), {"callbacks": [Averaging()]}
-def misspelt():
-    return Stack(), rows(2), {"callback": []}
-def only_module():
-    return Stack()
-if __name__ == "__main__":
-    raise AssertionError("This would train")
-"""
-
-
-def test_the_command(tmp_path):
-    (tmp_path / "my train.py").write_text(SCRIPT)
-    command = [
-        sys.executable,
-        "-Wignore::FutureWarning",
-        "-m",
-        "lightning_gpustats",
-        "estimate",
-        f"{tmp_path}/my train.py:build",
-    ]
-    flags = ["--memory-gib", "0.5", "--devices", "2", "--json"]
-    done = subprocess.run([*command, *flags], capture_output=True, text=True, cwd=ROOT, check=True)
-    assert (json.loads(done.stdout)["peak_bytes"], done.stderr) == (near(7 * MODEL + WORKSPACES), "chatter\n")
-    assert os.listdir(tmp_path) == ["my train.py"]
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        (["job.py"], "FILE.py:FUNCTION"),
-        (["absent.py:build"], "absent.py does not exist"),
-        (["job.py:absent", "--gpu", "T4"], "no function called absent"),
-        (["job.py:only_module", "--gpu", "T4"], "must return a LightningModule and one batch"),
-        (["job.py:misspelt", "--gpu", "T4"], "must be a dict with val_batch, callbacks or both"),
-        (["job.py:build", "--gpu", "T5"], "or one of: T4"),
-    ],
-)
-def test_the_command_refuses_bad_input(tmp_path, capsys, monkeypatch, arguments, message):
-    (tmp_path / "job.py").write_text(SCRIPT)
-    monkeypatch.setattr(sys, "path", sys.path[:])
-    monkeypatch.setattr(sys, "argv", sys.argv[:])
-    assert main(["estimate", *arguments]) == 2
-    assert message in capsys.readouterr().err

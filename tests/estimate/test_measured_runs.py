@@ -98,6 +98,7 @@ def test_only_siblings_of_one_class_are_repeats():
     assert group_repeats(totals, classes) == expected
 
 
+@pytest.mark.slow
 def test_resnets_stages_hold_their_children(tmp_path):
     network = from_torchvision("resnet18")()
     fit(tmp_path, Task(network), Repeat(torch.ones(2, 3, 32, 32), 3), accelerator="cpu")

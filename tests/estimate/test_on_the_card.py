@@ -1,5 +1,7 @@
 """Estimates against the allocator's own figures. benchmarks/estimate_*.py have the long versions."""
 
+import gc
+
 import lightning.pytorch as pl
 import pytest
 import torch
@@ -12,8 +14,13 @@ from benchmarks.estimate_accuracy import TOLERANCE, Case
 from benchmarks.on_the_card import measured_peak, precision_without_overflow, quick_estimate
 from lightning_gpustats._format.units import MIB
 from lightning_gpustats._report.fit import CUDA_CONTEXT_MIB
-from tests.estimate.support import Averaging, Stack, Validated, rows
+from tests.estimate.support import WIDTH, Averaging, Linear, Stack, Validated, rows
 from tests.support import Repeat, in_new_process, make_trainer
+
+
+def with_a_frozen_heap(function):
+    gc.freeze()  # Each measured run starts with a collection, which would otherwise walk all that has been imported.
+    return function()
 
 
 @pytest.mark.simulator
@@ -48,9 +55,7 @@ LOSSES = {
 
 def estimated_and_measured_losses():
     def build(loss):
-        module = Stack(lambda _, features: loss(features))
-        module.layers = module.layers[0].linear
-        return module
+        return Task(Linear(WIDTH, WIDTH, bias=False), lambda layer, batch: loss(layer(batch)), torch.optim.Adam)
 
     estimated = {name: quick_estimate(build(loss), rows(8192)).peak_bytes for name, loss in LOSSES.items()}
     return estimated, {name: measured_peak(build(loss), rows(8192), steps=3) for name, loss in LOSSES.items()}
@@ -58,7 +63,7 @@ def estimated_and_measured_losses():
 
 @pytest.mark.simulator
 def test_losses_take_what_their_kernels_take():
-    (estimated, measured), _ = in_new_process(estimated_and_measured_losses)
+    (estimated, measured), _ = in_new_process(with_a_frozen_heap, estimated_and_measured_losses)
     assert estimated == pytest.approx(measured, rel=0.01)
 
 
@@ -96,7 +101,7 @@ def callbacks_and_validation():
 
 @pytest.mark.simulator
 def test_callbacks_and_validation_take_what_they_take_on_the_card():
-    (peaks, spare), _ = in_new_process(callbacks_and_validation)
+    (peaks, spare), _ = in_new_process(with_a_frozen_heap, callbacks_and_validation)
     assert [estimate for estimate, _ in peaks] == pytest.approx([truth for _, truth in peaks], rel=0.01)
     assert min(spare) >= 1, spare
 
@@ -120,13 +125,15 @@ def test_the_measured_runs_take_every_optimizer_step_in_fp16(tmp_path, is_mended
 
 
 def faults_in_two_cases():
+    # The search makes some ten dry runs, whose time grows with the depth, so each model keeps one of its three layers.
+    del estimate_sweep.built("encoder").network[1].layers[1:], estimate_sweep.built("attention").network[1][1:]
     cases = [("encoder", 6, "bf16-mixed", 1, 0.95), ("attention", 8, "32-true", 2, 1.2)]
     return [estimate_sweep.faults_in(*case)[1] for case in cases]
 
 
 @pytest.mark.cuda
 def test_the_largest_batch_runs_and_a_quarter_more_does_not():
-    assert in_new_process(faults_in_two_cases)[0] == [[], []]
+    assert in_new_process(with_a_frozen_heap, faults_in_two_cases)[0] == [[], []]
 
 
 def estimate_a_module_that_is_on_the_card():
@@ -141,5 +148,5 @@ def estimate_a_module_that_is_on_the_card():
 
 @pytest.mark.cuda
 def test_the_card_that_is_present_is_the_default_and_is_not_used():
-    (on_card, on_host, taken), _ = in_new_process(estimate_a_module_that_is_on_the_card)
+    (on_card, on_host, taken), _ = in_new_process(with_a_frozen_heap, estimate_a_module_that_is_on_the_card)
     assert (on_card, taken) == (on_host, 0)

@@ -17,6 +17,7 @@ def card_of(module):
     return module.trainer.strategy.root_device
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "weights"),
     [
@@ -56,6 +57,7 @@ def test_all_gather_gives_every_cards_tensor():
     assert seen == {(4, ((4, 2, WIDTH), False), ((4, 2, WIDTH), True))}
 
 
+@pytest.mark.slow
 def test_each_row_of_fsdp_gathers_from_its_own_number_of_cards():
     def finish(module, features):
         module.all_gather(features.new_empty(2**30, dtype=torch.uint8))
@@ -67,6 +69,7 @@ def test_each_row_of_fsdp_gathers_from_its_own_number_of_cards():
     assert gibs == {cards: 1 + 2 * cards for cards in (2, 4, 8, 16, 32, 64)}
 
 
+@pytest.mark.slow
 def test_a_step_that_calls_torch_distributed_sees_one_card_and_that_is_a_limit():
     def finish(module, features):
         if module.trainer.world_size > 1:
@@ -109,6 +112,7 @@ def test_a_loader_is_not_a_batch():
         peak(Stack, DataLoader(rows(4)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("accumulation", [1, 2])
 def test_memory_that_grows_from_step_to_step_is_a_limit(accumulation):
     module = Stack(lambda module, features: module.kept.append(features.detach()) or features.sum())
