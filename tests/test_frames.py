@@ -36,6 +36,7 @@ for allocations in range(1, 60):
 """
 
 
+@pytest.mark.slow
 def test_a_collection_that_falls_due_in_the_read_does_not_deadlock():
     subprocess.run([sys.executable, "-c", COLLECTION_AT_EVERY_POINT], cwd=ROOT, check=True, timeout=60)
 

@@ -1,6 +1,7 @@
 import errno
 import json
 import os
+import shutil
 import threading
 
 import fsspec
@@ -9,13 +10,12 @@ from fsspec.implementations.local import LocalFileSystem
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from lightning.pytorch.loggers import CSVLogger
-from mlflow.utils.validation import _validate_metric_name
 
 from lightning_gpustats import GPUStatsMonitor, MemoryTracerCallback, MFUMonitor, load_report
 from lightning_gpustats._core.writer import Writer
 from lightning_gpustats._format import runfiles
 from lightning_gpustats._format.keys import name_for_key
-from tests.report.support import window, write_run
+from tests.report.support import STORED_RUN, window, write_run
 from tests.report.workloads import Scripted
 from tests.support import Task, loader, make_trainer, read_csv, read_run_file
 
@@ -71,6 +71,58 @@ def test_a_resumed_run_continues_its_files_even_after_half_a_line(tmp_path):
     first, _, second = rows.read_text().splitlines()
     assert [json.loads(line)["step"] for line in (first, second)] == [4, 9]
     assert json.loads(first)["run"] == json.loads(second)["run"] == read_run_file(tmp_path)["run"]
+
+
+def resume(folder, change=lambda run: run):
+    """Train for 10 steps, replace run.json with what `change` makes of it, and train for 10 more."""
+    for epochs, checkpoint in ((1, None), (2, folder / "saved.ckpt")):
+        trainer = make_trainer(folder, [GPUStatsMonitor(), MFUMonitor()], max_epochs=epochs)
+        trainer.fit(Task(), loader(10), ckpt_path=checkpoint)
+        if checkpoint is None:
+            trainer.save_checkpoint(folder / "saved.ckpt")
+            (folder / "gpustats" / "run.json").write_text(json.dumps(change(read_run_file(folder))))
+    assert trainer.global_step == 20
+    return read_run_file(folder)
+
+
+def test_the_totals_go_on_across_a_resume(tmp_path):
+    totals = resume(tmp_path)["totals"]
+    assert (totals["samples"], totals["stages"]["train"]["last_step"]) == (20 * 4, 19)
+
+
+def test_a_resume_adds_the_rows_that_a_killed_job_had_not_added_to_its_totals(tmp_path):
+    def killed_after_its_second_row(run):
+        first = read_run_file(tmp_path, "metrics.jsonl")[0]
+        return {**run, "status": "running", "totals": {"samples": first["samples"], "until": first["time"]}}
+
+    assert resume(tmp_path, killed_after_its_second_row)["totals"]["samples"] == 20 * 4
+
+
+@pytest.mark.parametrize("totals", [None, {"samples": "many", "until": 1.0}], ids=["as in 0.2.0", "damaged"])
+def test_a_resume_stores_no_totals_that_would_lack_the_earlier_rows(tmp_path, totals):
+    assert "totals" not in resume(tmp_path, lambda run: {**run, "totals": totals})
+    assert load_report(tmp_path).summary["steps"] == 20
+
+
+@pytest.mark.parametrize("value", [None, -1, 1e99, float("nan"), "text", [1], {"fit": 3, "seconds": []}], ids=repr)
+def test_a_damaged_earlier_run_json_harms_neither_training_nor_monitoring(tmp_path, messages, value):
+    run = resume(tmp_path, lambda run: {**dict.fromkeys(run, value), "format_version": 1, "run": run["run"]})
+    assert (run["status"], run["time_budget"]["batches"], messages.warnings) == ("finished", 10, [])
+
+
+@pytest.mark.parametrize(
+    ("stored", "fit"), [("format-1", "finished"), ("0.2.0-failed", "failed"), ("0.2.0-traced", "finished")]
+)
+def test_a_later_call_continues_the_files_of_an_older_release(tmp_path, stored, fit):
+    shutil.copytree(STORED_RUN.with_name(stored) / "gpustats", tmp_path / "gpustats")
+    before = read_run_file(tmp_path)
+    make_trainer(tmp_path, [GPUStatsMonitor()]).test(Task(), loader(5), verbose=False)
+
+    after = read_run_file(tmp_path)
+    assert (after["calls"], after["status"]) == ({"fit": fit, "test": "finished"}, fit)
+    kept = before.keys() - {"calls", "functions", "call_started", "ended", "loggers", "host", "flops"}
+    assert {name: after[name] for name in kept} == {name: before[name] for name in kept}
+    assert before.get("flops", {}).items() <= after.get("flops", {}).items()
 
 
 def test_training_waits_for_run_json_only_at_its_start_its_first_row_and_its_end(tmp_path, monkeypatch):
@@ -161,6 +213,7 @@ def test_rows_wait_for_a_store_that_is_down(tmp_path, bucket, messages, modes, r
     assert len(messages.containing("the store does not answer")) == 1
 
 
+@pytest.mark.slow
 def test_a_long_run_in_several_files_is_reported_as_it_is_in_one(tmp_path):
     rows = [window(number, {"batch_time/intra_step_ms": 50.0 + number % 7}) for number in range(30_000)]
     whole, split = write_run(tmp_path / "whole", rows), write_run(tmp_path / "split", rows)
@@ -175,7 +228,10 @@ def test_a_long_run_in_several_files_is_reported_as_it_is_in_one(tmp_path):
 
 @settings(derandomize=True, max_examples=200, deadline=None, database=None)
 @given(st.text(max_size=300), st.text(max_size=5))
+@pytest.mark.slow
 def test_any_name_makes_a_key_that_mlflow_accepts_and_names_stay_apart(name, other):
+    from mlflow.utils.validation import _validate_metric_name  # This takes seconds.
+
     _validate_metric_name(f"embedding/{name_for_key(name)}/rows")
     assert name_for_key(name).isascii()
     assert (name_for_key(name) == name_for_key(other)) == (name == other)

@@ -171,6 +171,7 @@ def fit_under_slurm(root, logger, requeued_at):
 
 
 @pytest.mark.parametrize(("logger", "runs"), [(False, 1), (True, 2)])
+@pytest.mark.slow
 def test_a_job_that_slurm_requeues_keeps_its_budget(tmp_path, logger, runs):
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin" / "scontrol").write_text("#!/bin/sh\n")
@@ -188,6 +189,7 @@ def test_a_job_that_slurm_requeues_keeps_its_budget(tmp_path, logger, runs):
     assert budget_steps(result["run"]["path"]) >= 5 + 13
 
 
+@pytest.mark.slow
 def test_jobs_that_start_together_each_keep_their_rows(tmp_path):
     context = multiprocessing.get_context("forkserver")
     start = context.Barrier(4)
@@ -303,6 +305,7 @@ def fit_two_ranks(root, steps, resume):
     fit(root, steps, resume=resume, others=others, devices=2, strategy=strategy, enable_checkpointing=True)
 
 
+@pytest.mark.slow
 def test_every_rank_follows_a_resume_to_its_runs_folder(tmp_path):
     for steps, resume in ((10, None), (15, tmp_path / "saved.ckpt")):
         in_new_process(fit_two_ranks, tmp_path, steps, resume)

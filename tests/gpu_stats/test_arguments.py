@@ -3,7 +3,9 @@ import inspect
 import pytest
 
 from lightning_gpustats import GPUStatsMonitor
-from tests.gpu_stats.workloads import idle_run
+from lightning_gpustats._gpu import callback
+from tests.gpu_stats.workloads import ENOUGH, QUICK_S, idle_run
+from tests.report.support import unchecked
 from tests.support import Task, loader, make_trainer, read_csv, read_run_file
 
 KEYS_BY_ARGUMENT = {
@@ -45,17 +47,19 @@ def test_bad_arguments_are_named(name, value):
 @pytest.mark.parametrize("argument", KEYS_BY_ARGUMENT)
 def test_each_argument_gives_its_keys(tmp_path, monkeypatch, argument):
     monkeypatch.setenv("SIMGPU_FAN_PCT", "55")
-    monitor = GPUStatsMonitor(**{name: name == argument for name in KEYS_BY_ARGUMENT})
+    monitor = GPUStatsMonitor(**{name: name == argument for name in KEYS_BY_ARGUMENT}, sample_interval_s=QUICK_S)
     expected = set(KEYS_BY_ARGUMENT[argument].split())
     if any(key.startswith("gpu0/") for key in expected):
         expected |= ERROR_KEYS
-    assert set(idle_run(tmp_path, 25, monitor=monitor)) == expected
+    batches = ENOUGH if argument == "gpu_utilization" else 5
+    assert set(idle_run(tmp_path, batches, monitor=monitor)) == expected
+    assert read_run_file(tmp_path)["switched_off"].keys() == KEYS_BY_ARGUMENT.keys() - {argument}
 
 
 @pytest.mark.simulator
 def test_legacy_names_are_exactly_those_of_lightning_1_6(tmp_path, monkeypatch):
     monkeypatch.setenv("SIMGPU_FAN_PCT", "55")
-    curves = idle_run(tmp_path, 20, monitor=GPUStatsMonitor(True, True, True, True, True, True, legacy_names=True))
+    curves = idle_run(tmp_path, 10, monitor=GPUStatsMonitor(True, True, True, True, True, True, legacy_names=True))
     assert set(curves) == {
         "device_id: 0/utilization.gpu (%)",
         "device_id: 0/memory.used (MB)",
@@ -67,7 +71,7 @@ def test_legacy_names_are_exactly_those_of_lightning_1_6(tmp_path, monkeypatch):
         "batch_time/intra_step (ms)",
         "batch_time/inter_step (ms)",
     }
-    assert curves["device_id: 0/fan.speed (%)"][19] == pytest.approx(55)
+    assert curves["device_id: 0/fan.speed (%)"][9] == pytest.approx(55)
     assert "gpu0/power.draw_w" in read_run_file(tmp_path, "metrics.jsonl")[-1]["metrics"]
 
 
@@ -87,3 +91,21 @@ def test_with_no_logger_it_warns_once_and_trains(tmp_path, messages):
     assert trainer.global_step == 10
     assert len(messages.warnings) == 1
     assert "no logger" in messages.warnings[0]
+
+
+@pytest.mark.parametrize("host", [True, False])
+def test_a_new_key_is_logged_stored_prefixed_and_switched_with_no_other_change(tmp_path, monkeypatch, host):
+    batch_times, new = callback._batch_times, {"host/threads": 3.0, "new/figure": 4.0}
+    monkeypatch.setattr(callback, "_batch_times", lambda times, **options: batch_times(times, **options) | new)
+    make_trainer(tmp_path, [GPUStatsMonitor(host=host)]).fit(Task(), loader(5), loader(2))
+
+    stored = {key for row in read_run_file(tmp_path, "metrics.jsonl") for key in row["metrics"]}
+    for keys in (stored, read_csv(tmp_path)):
+        assert [key in keys for key in ("new/figure", "val/new/figure")] == [True, True]
+        assert [key in keys for key in ("host/threads", "val/host/threads")] == [host, host]
+
+
+def test_the_report_names_the_argument_that_switched_off_host_memory(tmp_path):
+    make_trainer(tmp_path, [GPUStatsMonitor(host=False)]).fit(Task(), loader(30))
+
+    assert unchecked(tmp_path)["host-memory"] == "GPUStatsMonitor was given host=False"

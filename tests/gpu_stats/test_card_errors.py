@@ -15,8 +15,8 @@ from tests.gpu_stats.workloads import At, idle_run, last
 from tests.report.support import assert_quiet, findings, report, unchecked, window, write_run
 from tests.support import Repeat, Task, in_new_process, make_trainer, read_run_file
 
-pytestmark = pytest.mark.simulator
 STEP = 12
+EACH_ROUND = "nvmlDeviceGetUtilizationRates"
 
 
 def plant(fault, *arguments):
@@ -24,11 +24,14 @@ def plant(fault, *arguments):
     import simgpu
 
     getattr(simgpu, fault)(*arguments)
-    time.sleep(0.6)
+    # The slowest sensor is read in one round of ten, and each round reads the utilisation.
+    rounds, give_up_at = simgpu.counter(EACH_ROUND), time.monotonic() + 0.6
+    while simgpu.counter(EACH_ROUND) < rounds + 13 and time.monotonic() < give_up_at:
+        time.sleep(0.01)
 
 
 def fit_with(folder, *fault):
-    return idle_run(folder, 20, {STEP: lambda: plant(*fault)}, GPUStatsMonitor(sample_interval_s=0.01))
+    return idle_run(folder, 20, {STEP: lambda: plant(*fault)})
 
 
 @pytest.mark.parametrize(
@@ -40,6 +43,7 @@ def fit_with(folder, *fault):
     ],
     ids=["ecc", "xid", "lost"],
 )
+@pytest.mark.simulator
 def test_an_error_is_reported_with_its_card_and_step(tmp_path, fault, kind, words):
     # CUDA's first card is NVML's second.
     curves, messages = in_new_process(fit_with, tmp_path, *fault, SIMGPU_COUNT=2, SIMGPU_REVERSED=1)
@@ -64,6 +68,7 @@ def fit_after_old_errors(folder):
     return fit_with(folder, "xid", 79, 1)
 
 
+@pytest.mark.simulator
 def test_errors_from_before_the_run_or_on_a_card_that_it_does_not_use_are_no_fault(tmp_path):
     curves, messages = in_new_process(fit_after_old_errors, tmp_path, SIMGPU_COUNT=2)
 
@@ -71,6 +76,7 @@ def test_errors_from_before_the_run_or_on_a_card_that_it_does_not_use_are_no_fau
     assert_quiet(tmp_path, "hardware-errors")
 
 
+@pytest.mark.simulator
 def test_an_xid_of_another_mig_slice_is_not_ours(tmp_path):
     curves, _ = in_new_process(fit_with, tmp_path, "xid", 94, 0, 2, SIMGPU_MIG=3)
 
@@ -78,8 +84,9 @@ def test_an_xid_of_another_mig_slice_is_not_ours(tmp_path):
     assert_quiet(tmp_path, "hardware-errors")
 
 
-def test_an_xid_that_needs_no_action_is_recorded_without_a_warning(tmp_path):
-    curves, messages = in_new_process(fit_with, tmp_path, "xid", 63)
+@pytest.mark.simulator
+def test_an_xid_that_needs_no_action_is_recorded_without_a_warning(tmp_path, messages):
+    curves = fit_with(tmp_path, "xid", 63)
 
     assert (last(curves["gpu0/errors.xid"]), messages.warnings) == (1, [])
     assert [record["xid"] for record in read_run_file(tmp_path, "errors-rank0.jsonl")] == [63]
@@ -96,8 +103,9 @@ def fit_until_a_bad_address(folder):
         idle_run(folder, 20, {STEP: fail})
 
 
+@pytest.mark.simulator
 def test_an_xid_that_a_kernel_causes_is_seen_as_the_run_fails_and_does_not_blame_the_card(tmp_path):
-    in_new_process(fit_until_a_bad_address, tmp_path)
+    fit_until_a_bad_address(tmp_path)
 
     finding = findings(tmp_path)["hardware-errors"]
     assert (finding["severity"], finding["evidence"]["xid"], finding["evidence"]["step"]) == ("warning", 31, STEP)
@@ -143,9 +151,10 @@ def fit_until_killed(folder):
         plant("lose_card")
         os.kill(os.getpid(), signal.SIGKILL)
 
-    idle_run(folder, 20, {STEP: die}, GPUStatsMonitor(sample_interval_s=0.01))
+    idle_run(folder, 20, {STEP: die})
 
 
+@pytest.mark.simulator
 def test_an_error_is_on_disk_though_the_step_never_ends(tmp_path):
     with pytest.raises(BrokenProcessPool):
         in_new_process(fit_until_killed, tmp_path)
@@ -161,6 +170,7 @@ def fit_two_ranks(folder):
     trainer.fit(Task(), Repeat(torch.ones(4, 8), 15, 0.01))
 
 
+@pytest.mark.simulator
 def test_an_error_that_two_ranks_see_is_told_once(tmp_path):
     in_new_process(fit_two_ranks, tmp_path, SIMGPU_COUNT=2)
 

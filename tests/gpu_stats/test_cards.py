@@ -4,19 +4,19 @@ import pytest
 import torch
 
 from lightning_gpustats import GPUStatsMonitor
-from tests.gpu_stats.workloads import idle_run, last
+from tests.gpu_stats.workloads import ENOUGH, idle_run, last
 from tests.support import in_new_process, read_run_file
 
 pytestmark = pytest.mark.simulator
 TAIL = "515151-5151-5151-5151-515151515151"
 
 
-def run_on(folder, device):
-    return idle_run(folder, 25, devices=[device])
+def run_on(folder, device, batches=2):
+    return idle_run(folder, batches, devices=[device])
 
 
 def test_csv_header_holds_the_keys_that_people_know(tmp_path):
-    idle_run(tmp_path, 10)
+    idle_run(tmp_path, 2)
     header = (tmp_path / "metrics.csv").read_text().splitlines()[0]
     for name in ("utilization.gpu", "memory.used", "memory.free", "utilization.memory"):
         assert name in header
@@ -57,7 +57,7 @@ def test_cards_are_matched_by_uuid(tmp_path, environment, device, nvml_index):
 @pytest.mark.parametrize("visible", [f"MIG-c1{TAIL}", f"MIG-GPU-a1{TAIL}/1/0", "1"])
 def test_a_mig_slice_has_its_own_memory_and_its_boards_sensors(tmp_path, visible, cuda_gives_parent):
     environment = {"SIMGPU_MIG": 3, "SIMGPU_MIG_PARENT_UUID": cuda_gives_parent, "CUDA_VISIBLE_DEVICES": visible}
-    curves, messages = in_new_process(run_on, tmp_path, 0, SIMGPU_COUNT=2, **environment)
+    curves, messages = in_new_process(run_on, tmp_path, 0, ENOUGH, SIMGPU_COUNT=2, **environment)
     total = last(curves["gpu0/memory.used_mib"]) + last(curves["gpu0/memory.free_mib"])
     assert total == pytest.approx(81559 / 2 - 256)
     assert last(curves["gpu0/temperature.gpu_c"]) == pytest.approx(41)
@@ -68,7 +68,7 @@ def test_a_mig_slice_has_its_own_memory_and_its_boards_sensors(tmp_path, visible
 
 def test_a_card_without_gpm_has_no_activity_keys(tmp_path, monkeypatch):
     monkeypatch.setenv("SIMGPU_GPM", "0")
-    curves = idle_run(tmp_path, 25)
+    curves = idle_run(tmp_path, ENOUGH)
     assert "gpu0/utilization.gpu_pct" in curves
     assert not {"gpu0/sm.active_pct", "gpu0/tensor.active_pct"} & set(curves)
 
@@ -87,7 +87,7 @@ def test_the_training_thread_never_calls_nvml(tmp_path):
 
 def run_with_odd_name(folder):
     torch.set_float32_matmul_precision("high")  # Otherwise Lightning itself reads the name, and fails.
-    return idle_run(folder, 10)
+    return idle_run(folder, 2)
 
 
 def test_an_undecodable_name_costs_nothing(tmp_path):
@@ -103,7 +103,7 @@ def test_on_amd_it_logs_times_and_the_allocator(tmp_path, monkeypatch, messages)
     torch.cuda.init()
     starts = simgpu.counter("nvmlDeviceGetHandleByUUID")
     monkeypatch.setattr(torch.version, "hip", "7.0.0")  # ROCm builds offer the same `torch.cuda`.
-    curves = idle_run(tmp_path, 10)
+    curves = idle_run(tmp_path, 2)
     assert {key for key in curves if key.startswith("gpu") and "/torch." not in key} == set()
     assert {"gpu0/torch.allocated_mib", "batch_time/intra_step_ms", "host/rss_mib"} <= set(curves)
     assert simgpu.counter("nvmlDeviceGetHandleByUUID") == starts

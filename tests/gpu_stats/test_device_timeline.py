@@ -11,7 +11,8 @@ from lightning_gpustats import GPUStatsMonitor
 from tests.gpu_stats.workloads import At, idle_run, last, square_batches, square_task, tflops_for
 from tests.support import Repeat, Task, make_trainer, read_csv
 
-PRODUCT_MS = 30
+MATMUL_MS = 15
+INTERVAL_S = 0.05
 WINDOW = 10
 
 
@@ -53,29 +54,36 @@ class Truth(pl.Callback):
 
 def run(folder, loading_s, layers=1):
     truth = Truth()
-    trainer = make_trainer(folder, [GPUStatsMonitor(), truth], accelerator="cuda", log_every_n_steps=WINDOW)
+    trainer = make_trainer(
+        folder, [GPUStatsMonitor(sample_interval_s=INTERVAL_S), truth], accelerator="cuda", log_every_n_steps=WINDOW
+    )
     trainer.fit(square_task(layers), square_batches(3 * WINDOW, loading_s))
     return read_csv(folder), truth
 
 
-@pytest.fixture(autouse=True)
-def _warm(tmp_path, monkeypatch):
+@pytest.fixture(scope="module", autouse=True)
+def _warm(tmp_path_factory):
     """The first fit of a process is slow to start, which would leave the card idle."""
-    make_trainer(tmp_path / "warm", [], accelerator="cuda").fit(Task(), Repeat(torch.ones(4, 8), 2))
-    monkeypatch.setenv("SIMGPU_TFLOPS", tflops_for(PRODUCT_MS))
+    if torch.cuda.is_available():
+        make_trainer(tmp_path_factory.mktemp("warm"), [], accelerator="cuda").fit(Task(), Repeat(torch.ones(4, 8), 2))
+
+
+@pytest.fixture(autouse=True)
+def _slow_card(monkeypatch):
+    monkeypatch.setenv("SIMGPU_TFLOPS", tflops_for(MATMUL_MS))
 
 
 @pytest.mark.simulator
 def test_saturated_card_with_loading_hidden_behind_its_work(tmp_path):
-    # By the second window the host is a second ahead, so no delay of its own reaches the device.
-    curves, truth = run(tmp_path, loading_s=0.015, layers=2)
+    # By the second window the host is half a second ahead, so no delay of its own reaches the device.
+    curves, truth = run(tmp_path, loading_s=0.007, layers=2)
     assert truth.host_is_ahead
     assert truth.syncs_in_training == 0
     assert truth.syncs <= 1
     for step in (19, 29):
-        assert curves["batch_time/intra_step_ms"][step] == pytest.approx(5 * PRODUCT_MS, rel=0.03)
-        assert curves["batch_time/forward_ms"][step] == pytest.approx(2 * PRODUCT_MS, rel=0.03)
-        assert curves["batch_time/backward_ms"][step] == pytest.approx(3 * PRODUCT_MS, rel=0.03)
+        assert curves["batch_time/intra_step_ms"][step] == pytest.approx(5 * MATMUL_MS, rel=0.03)
+        assert curves["batch_time/forward_ms"][step] == pytest.approx(2 * MATMUL_MS, rel=0.03)
+        assert curves["batch_time/backward_ms"][step] == pytest.approx(3 * MATMUL_MS, rel=0.03)
         assert curves["batch_time/optimizer_ms"][step] < 1
         assert curves["batch_time/inter_step_ms"][step] < 1
     for key in ("utilization.gpu_pct", "sm.active_pct", "tensor.active_pct"):
@@ -88,12 +96,12 @@ def test_saturated_card_with_loading_hidden_behind_its_work(tmp_path):
 
 @pytest.mark.simulator
 def test_starved_card(tmp_path):
-    curves, truth = run(tmp_path, loading_s=0.15)
+    curves, truth = run(tmp_path, loading_s=0.075)
     assert truth.syncs_in_training == 0
     assert curves["gpu0/energy_j"][29] == pytest.approx(100 * truth.seconds + 600 * truth.busy_s, rel=0.05)
     for step in (19, 29):
         step_ms, batch_ms = truth.step_ms(step), truth.batch_ms(step)
-        assert curves["gpu0/utilization.gpu_pct"][step] == pytest.approx(100 * 2 * PRODUCT_MS / batch_ms, abs=5)
+        assert curves["gpu0/utilization.gpu_pct"][step] == pytest.approx(100 * 2 * MATMUL_MS / batch_ms, abs=5)
         assert curves["batch_time/intra_step_ms"][step] == pytest.approx(step_ms, rel=0.05)
         # The first part of loading is hidden behind the step's work.
         assert curves["batch_time/inter_step_ms"][step] == pytest.approx(batch_ms - step_ms, rel=0.05)
@@ -106,8 +114,14 @@ def test_validation_has_its_own_nvml_window(tmp_path):
             batch @ batch
             torch.cuda.synchronize()
 
-    trainer = make_trainer(tmp_path, [GPUStatsMonitor()], accelerator="cuda", log_every_n_steps=200, max_epochs=2)
-    trainer.fit(BusyValidation(), Repeat(torch.ones(4, 8), 30, 0.05), square_batches(40))
+    trainer = make_trainer(
+        tmp_path,
+        [GPUStatsMonitor(sample_interval_s=INTERVAL_S)],
+        accelerator="cuda",
+        log_every_n_steps=200,
+        max_epochs=2,
+    )
+    trainer.fit(BusyValidation(), Repeat(torch.ones(4, 8), 30, 0.025), square_batches(40))
     curves = read_csv(tmp_path)
     assert curves["gpu0/utilization.gpu_pct"][59] < 15
     assert last(curves["val/gpu0/utilization.gpu_pct"]) > 60
@@ -168,7 +182,7 @@ def test_the_step_after_lightning_logs_a_tensor_does_not_skew_the_phases(tmp_pat
 
     def logs_after_a_delay(batch, batch_idx):
         delays.append(time.perf_counter())
-        time.sleep(2 * PRODUCT_MS / 1e3)
+        time.sleep(2 * MATMUL_MS / 1e3)
         loss = step(batch, batch_idx)
         delays[-1] = 1e3 * (time.perf_counter() - delays[-1])
         task.log("loss", loss)
@@ -179,7 +193,7 @@ def test_the_step_after_lightning_logs_a_tensor_does_not_skew_the_phases(tmp_pat
     curves = read_csv(tmp_path)
     # The device waits out the delay once in ten steps, when its queue has just been emptied.
     for first in (10, 20):
-        expected_ms = 2 * PRODUCT_MS + delays[first] / 10
+        expected_ms = 2 * MATMUL_MS + delays[first] / 10
         assert curves["batch_time/forward_ms"][first + 9] == pytest.approx(expected_ms, rel=0.05)
 
 

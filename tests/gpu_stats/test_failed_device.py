@@ -26,8 +26,9 @@ def simgpu():
 
 
 def assert_failed_with_the_assert(folder):
-    assert report(folder)["run"]["status"] == "failed"
-    found = findings(folder)["failed"]
+    result = report(folder)
+    assert result["run"]["status"] == "failed"
+    (found,) = [finding for finding in result["findings"] if finding["id"] == "failed"]
     assert ASSERT in found["explanation"]
     assert "CUDA_LAUNCH_BLOCKING=1" in found["advice"][0]
 

@@ -83,9 +83,12 @@ class Data(Dataset):
         return torch.ones(4, 8)
 
 
-def test_workers_are_counted_and_what_they_share_is_counted_once(tmp_path):
+@pytest.mark.slow
+def test_workers_are_counted_and_what_they_share_is_counted_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(host_memory, "_LAST_REST_PER_COST", 0)
+
     def step(module, index):
-        time.sleep(0.06)
+        time.sleep(0.025)
         if index == 50:
             workers = [psutil.Process(child.pid) for child in multiprocessing.active_children()]
             truth["workers"] = sum(worker.memory_full_info().uss for worker in workers) / MIB
@@ -158,11 +161,12 @@ def fit_growing(folder, where):
         os.remove("data.bin")
     workers = {"num_workers": 2, "multiprocessing_context": "fork"} if "workers" in where else {}
     loader = DataLoader(Growing(mapped), batch_size=None, **workers)
-    # Workers are costly to read, and so are read less often.
-    make_trainer(folder, [GPUStatsMonitor()]).fit(Scripted(lambda *_: time.sleep(0.11 if workers else 0.03)), loader)
+    host_memory._LAST_REST_PER_COST = 0  # Workers are costly to read, and would be read too seldom for so short a run.
+    make_trainer(folder, [GPUStatsMonitor()]).fit(Scripted(lambda *_: time.sleep(0.04 if workers else 0.03)), loader)
 
 
 @pytest.mark.parametrize("where", ["the training process", "the loader's workers"])
+@pytest.mark.slow
 def test_the_process_that_grows_is_named(tmp_path, where):
     in_new_process(fit_growing, tmp_path, where)
 
@@ -172,6 +176,7 @@ def test_the_process_that_grows_is_named(tmp_path, where):
         assert finding["evidence"]["growth_mib_per_step"] == pytest.approx(6, rel=0.25)
 
 
+@pytest.mark.slow
 def test_a_mapped_data_set_grows_resident_memory_and_is_no_fault(tmp_path):
     in_new_process(fit_growing, tmp_path, "a mapped file")
 

@@ -9,25 +9,10 @@ from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from lightning_gpustats import GPUStatsMonitor
-from lightning_gpustats._core import timeline as clock
-from tests.budget.planted import ScriptedTime
 from tests.gpu_stats.test_steps import TwoOptimizers
 from tests.support import Repeat, Task, make_trainer, read_csv
 
 BATCH = torch.ones(4, 8)
-CLOCK = ScriptedTime()
-
-
-@pytest.fixture
-def _scripted_clock(monkeypatch):
-    monkeypatch.setattr(clock, "time", CLOCK)
-
-
-class SlowLoader(Repeat):
-    def __iter__(self):
-        for _ in range(self.count):
-            CLOCK.sleep(self.seconds)
-            yield self.batch
 
 
 class SlowBackward(torch.autograd.Function):
@@ -37,19 +22,19 @@ class SlowBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, gradient):
-        CLOCK.sleep(0.08)
+        time.sleep(0.08)
         return gradient
 
 
 class SlowSGD(torch.optim.SGD):
     def step(self, closure):
         closure()
-        CLOCK.sleep(0.12)
+        time.sleep(0.12)
 
 
 class Sleeps:
     def loss(self, batch):
-        CLOCK.sleep(0.04)
+        time.sleep(0.04)
         return SlowBackward.apply(super().loss(batch))
 
 
@@ -67,7 +52,7 @@ class Manual(Sleeps, TwoOptimizers):
     ("task", "accumulate", "expected"),
     [(Automatic, 1, (40, 80, 120)), (Automatic, 3, (40, 80, 40)), (Manual, 1, (80, 160, 240))],
 )
-@pytest.mark.usefixtures("_scripted_clock")
+@pytest.mark.usefixtures("clock")
 def test_phases_are_per_batch(tmp_path, task, accumulate, expected):
     trainer = make_trainer(tmp_path, [GPUStatsMonitor()], log_every_n_steps=2, accumulate_grad_batches=accumulate)
     trainer.fit(task(), Repeat(BATCH, 4 * accumulate))
@@ -79,22 +64,22 @@ def test_phases_are_per_batch(tmp_path, task, accumulate, expected):
 
 class SlowDisk(TorchCheckpointIO):
     def save_checkpoint(self, *arguments, **options):
-        CLOCK.sleep(0.4)
+        time.sleep(0.4)
         super().save_checkpoint(*arguments, **options)
 
 
 class SlowValidation(Task):
     def validation_step(self, batch, batch_idx):
-        CLOCK.sleep(0.2)
+        time.sleep(0.2)
 
     def on_validation_end(self):
-        CLOCK.sleep(0.3)
+        time.sleep(0.3)
 
 
 @pytest.mark.parametrize(
     "saving", [{}, {"every_n_train_steps": 3}, {"every_n_train_steps": 3, "save_weights_only": True}]
 )
-@pytest.mark.usefixtures("_scripted_clock")
+@pytest.mark.usefixtures("clock")
 def test_validation_and_checkpoints_are_no_wait(tmp_path, saving):
     trainer = make_trainer(
         tmp_path,
@@ -105,15 +90,15 @@ def test_validation_and_checkpoints_are_no_wait(tmp_path, saving):
         val_check_interval=4,
         max_epochs=2,
     )
-    trainer.fit(SlowValidation(), SlowLoader(BATCH, 5, 0.02), Repeat(BATCH, 1))
+    trainer.fit(SlowValidation(), Repeat(BATCH, 5, 0.02), Repeat(BATCH, 1))
     waits = read_csv(tmp_path)["batch_time/inter_step_ms"]
     assert waits == pytest.approx({4: 20, 9: 20}, abs=0.01)
 
 
-@pytest.mark.usefixtures("_scripted_clock")
+@pytest.mark.usefixtures("clock")
 def test_waits_are_logged_when_validation_follows_every_batch(tmp_path):
     trainer = make_trainer(tmp_path, [GPUStatsMonitor()], val_check_interval=1)
-    trainer.fit(Task(), SlowLoader(BATCH, 10, 0.02), SlowLoader(BATCH, 1, 0.1))
+    trainer.fit(Task(), Repeat(BATCH, 10, 0.02), Repeat(BATCH, 1, 0.1))
     assert read_csv(tmp_path)["batch_time/inter_step_ms"][9] == pytest.approx(20, abs=0.01)
 
 

@@ -87,6 +87,7 @@ def test_validation_in_fit_counts_its_own_batches_and_sanity_checks_log_nothing(
     assert list(curves[STEP_TIME]) == [4, 9]
 
 
+@pytest.mark.slow
 def test_tensorboard_holds_what_the_csv_holds(tmp_path):
     loggers = [CSVLogger(tmp_path, name="csv", version=""), TensorBoardLogger(tmp_path, name="events", version="")]
     make_trainer(tmp_path, [GPUStatsMonitor()], logger=loggers).fit(Task(), loader(12))

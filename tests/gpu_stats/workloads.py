@@ -8,15 +8,17 @@ from lightning_gpustats import GPUStatsMonitor
 from tests.support import Repeat, Task, make_trainer, read_csv
 
 WIDTH = 1024
+#: At this sampling interval, `ENOUGH` idle batches get every reading, even GPM's, which needs two samples 0.12 s apart.
+QUICK_S, ENOUGH = 0.01, 15
 
 
-def tflops_for(product_ms):
-    """The SIMGPU_TFLOPS at which a product of two square matrices of WIDTH takes this long."""
-    return str(2 * WIDTH**3 / (product_ms / 1e3) / 1e12)
+def tflops_for(matmul_ms):
+    """The SIMGPU_TFLOPS at which a matmul of two square matrices of WIDTH takes this long."""
+    return str(2 * WIDTH**3 / (matmul_ms / 1e3) / 1e12)
 
 
 def square_task(layers=1):
-    """Forward takes one product a layer. Backward takes two, less one for the input, which needs no gradient."""
+    """Forward takes one matmul a layer. Backward takes two, less one for the input, which needs no gradient."""
     return Task(nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(layers))))
 
 
@@ -36,7 +38,7 @@ class At(pl.Callback):
 
 def idle_run(folder, batches=40, actions=None, monitor=None, **options):
     """Batches of 20 ms or a little more, with next to no work. Returns the curves."""
-    callbacks = [monitor or GPUStatsMonitor(), At(actions or {})]
+    callbacks = [monitor or GPUStatsMonitor(sample_interval_s=QUICK_S), At(actions or {})]
     trainer = make_trainer(folder, callbacks, **{"accelerator": "cuda", "log_every_n_steps": 10, **options})
     trainer.fit(Task(), Repeat(torch.ones(4, 8), batches, 0.02))
     return read_csv(folder)

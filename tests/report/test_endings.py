@@ -9,6 +9,8 @@ import shutil
 import signal
 import threading
 import time
+from pathlib import Path
+from types import SimpleNamespace
 
 import lightning.pytorch as pl
 import pytest
@@ -19,9 +21,10 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader
 
 from lightning_gpustats import GPUStatsMonitor, MFUMonitor, monitor
-from lightning_gpustats._core import watchdog
+from lightning_gpustats._core import watchdog, writer
 from lightning_gpustats._format.codec import to_dict
 from lightning_gpustats._format.processes import identify_this_process
+from lightning_gpustats._format.runfiles import RunFolder
 from tests.report.support import budget, command, findings, refusal, report, unchecked, window, write_run
 from tests.report.workloads import Scripted
 from tests.support import Repeat, Task, in_new_process, loader, make_trainer, read_run_file
@@ -141,10 +144,11 @@ class KillsItsWorker(torch.utils.data.Dataset):
 def fit_until_a_worker_dies(folder):
     with pytest.raises(RuntimeError, match="DataLoader worker"):
         make_trainer(folder, [GPUStatsMonitor()]).fit(
-            Task(), DataLoader(KillsItsWorker(), None, num_workers=1, prefetch_factor=1)
+            Task(), DataLoader(KillsItsWorker(), None, num_workers=1, prefetch_factor=1, multiprocessing_context="fork")
         )
 
 
+@pytest.mark.slow
 def test_a_dead_loader_worker_leads_and_more_workers_are_not_advised(tmp_path):
     in_new_process(fit_until_a_worker_dies, tmp_path)
 
@@ -169,16 +173,18 @@ def test_an_interrupted_run_passes_no_gate(tmp_path):
 
 
 @pytest.mark.parametrize("is_hung", [True, False])
+@pytest.mark.slow
 def test_ctrl_c_on_a_hang_names_its_line_and_the_loader_is_not_called_slow(tmp_path, monkeypatch, is_hung):
     def batches():
         yield from [BATCH] * 14
-        time.sleep(3.5 if is_hung else 0.7)
+        time.sleep(2.0 if is_hung else 0.7)
         raise KeyboardInterrupt
 
     class Hanging(torch.utils.data.IterableDataset):
         __iter__ = staticmethod(batches)
 
     monkeypatch.setattr(watchdog, "SHORTEST_INTERRUPTED_STALL_S", 1.5)
+    monkeypatch.setattr(watchdog, "_LONGEST_TICK_S", 0.05)
     monkeypatch.setattr(watchdog, "TIMES_LONGEST_WAIT", 0)  # On a busy machine the first step may take a second.
     handler = signal.getsignal(signal.SIGINT)
     with contextlib.suppress(SystemExit):
@@ -195,6 +201,7 @@ def fit_for_ever(folder):
     make_trainer(folder, [MFUMonitor()]).fit(Task(), Repeat(BATCH, 10**6, 0.01))
 
 
+@pytest.mark.slow
 def test_a_killed_run_is_told_from_a_running_one_at_once(tmp_path):
     context = multiprocessing.get_context("forkserver")
     process = context.Process(target=fit_for_ever, args=(tmp_path,))
@@ -217,6 +224,7 @@ def test_a_killed_run_is_told_from_a_running_one_at_once(tmp_path):
 
 
 @pytest.mark.parametrize("ending", ["finishes", "is killed"])
+@pytest.mark.slow
 def test_a_copy_of_a_running_job_is_not_called_killed(tmp_path, ending):
     context, original = multiprocessing.get_context("forkserver"), tmp_path / "original"
     process = context.Process(target=fit_until_told, args=(original,))
@@ -268,6 +276,16 @@ def test_a_live_process_whose_watchdog_cannot_run_is_stalled_and_not_killed(tmp_
     write_file(tmp_path, "heartbeat.json", time=time.time() - silent_s, **beat)
 
     assert list(findings(tmp_path)) == ["stalled"] * is_stalled
+
+
+@pytest.mark.parametrize(("ticks_later", "status"), [(0, "running"), (1, "killed")])
+def test_a_process_is_known_by_its_start_in_clock_ticks_as_0_2_0_stored_it(tmp_path, ticks_later, status):
+    started = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
+    process = {**to_dict(identify_this_process()), "started": str(started + ticks_later)}
+    write_run(tmp_path, map(window, range(4)), status="running")
+    write_file(tmp_path, "heartbeat.json", time=time.time(), every_s=5, process=process)
+
+    assert report(tmp_path)["run"]["status"] == status
 
 
 @pytest.mark.parametrize(("silent_s", "is_stalled", "added_s"), [(0, True, 600), (200, True, 400), (0, False, 0)])
@@ -341,11 +359,12 @@ class Stuck(pl.Callback):
 
 
 @pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.slow
 def test_a_stall_is_shown_while_it_lasts_and_warned_of_once(tmp_path, messages, accelerator):
     calls = set()
 
     def note_call(frame, event, function):
-        if threading.current_thread().name == "gpustats-watchdog":
+        if threading.current_thread().name in ("gpustats-watchdog", "gpustats-writer"):
             calls.add(
                 f"{function.__module__}.{function.__name__}" if event == "c_call" else frame.f_globals["__name__"]
             )
@@ -372,12 +391,27 @@ def test_a_stall_is_shown_while_it_lasts_and_warned_of_once(tmp_path, messages, 
 
 
 @pytest.mark.parametrize(
-    ("setting", "shortest_s", "waits_s"), [(None, 3.0, [1.5, 3.6]), (math.inf, 0.7, [1.2]), (30, 0.7, [1.2])]
+    ("waits_s", "is_stalled"), [([179], False), ([180], True), ([100, 499], False), ([100, 500], True)]
 )
-def test_what_does_not_count_as_a_stall(tmp_path, monkeypatch, setting, shortest_s, waits_s):
-    monkeypatch.setattr(watchdog, "SHORTEST_STALL_S", shortest_s)
-    trainer = make_trainer(tmp_path, [GPUStatsMonitor(stall_after_s=setting)])
-    trainer.fit(Scripted(lambda _, index: time.sleep(waits_s[index])), loader(len(waits_s)))
+def test_with_no_setting_a_stall_is_three_minutes_and_five_times_the_longest_wait(tmp_path, waits_s, is_stalled):
+    files = SimpleNamespace(folder=RunFolder(str(tmp_path)), flush=lambda: None)
+    dog = watchdog.Watchdog(SimpleNamespace(rank=0, function="fit"), files, lambda: positions[-1])
+    dog.stall_after_s, positions = None, []
+    for step, wait_s in enumerate(waits_s):
+        positions.append(watchdog.Position("train", step, "forward", step))
+        for _ in range(1 + wait_s):
+            dog._check(1.0)
+
+    assert (tmp_path / "gpustats" / "stall-rank0.json").exists() == is_stalled
+
+
+@pytest.mark.parametrize("setting", [math.inf, 30])
+def test_a_setting_takes_the_place_of_the_default_limit(tmp_path, monkeypatch, setting):
+    monkeypatch.setattr(watchdog, "SHORTEST_STALL_S", 0.1)
+    monkeypatch.setattr(watchdog, "_LONGEST_TICK_S", 0.02)
+    make_trainer(tmp_path, [GPUStatsMonitor(stall_after_s=setting)]).fit(
+        Scripted(lambda *_: time.sleep(0.4)), loader(1)
+    )
 
     assert not (tmp_path / "gpustats" / "stall-rank0.json").exists()
 
@@ -399,7 +433,10 @@ def test_a_stall_with_no_process_group_counts_no_collectives(tmp_path):
     assert read_run_file(tmp_path, "stall-rank0.json")["collectives"] is None
 
 
-def test_rows_that_wait_are_written_long_before_a_stall_is_declared(tmp_path):
+def test_rows_that_wait_are_written_long_before_a_stall_is_declared(tmp_path, monkeypatch):
+    for name in ("_TICK_S", "_LOCAL_FLUSH_S"):
+        monkeypatch.setattr(writer, name, 0.1)
+
     def wait_for_rows(module, index):
         if index == 17:
             module.kept.append(wait_until(lambda: (result := report(tmp_path))["summary"]["steps"] == 15 and result))
@@ -492,7 +529,7 @@ def fit_two_ranks(folder, how, clears_exception=False):
         multiprocessing.util._exit_function = exit_on_another_thread
     trainer = make_trainer(
         folder,
-        [GPUStatsMonitor(stall_after_s=1.5)],
+        [GPUStatsMonitor(stall_after_s=0.7)],
         logger=CSVLogger(folder, name="logs"),
         devices=2,
         strategy=DDPStrategy(process_group_backend="gloo", start_method="fork"),
@@ -502,6 +539,7 @@ def fit_two_ranks(folder, how, clears_exception=False):
 
 
 @pytest.mark.parametrize("clears_exception", [False, True])
+@pytest.mark.slow
 def test_a_workers_exception_leads_though_lightning_calls_no_hook_for_it(tmp_path, clears_exception):
     in_new_process(fit_two_ranks, tmp_path, "raises", clears_exception)
 
@@ -509,6 +547,7 @@ def test_a_workers_exception_leads_though_lightning_calls_no_hook_for_it(tmp_pat
 
 
 @pytest.mark.parametrize("phase", ["forward", "backward"])
+@pytest.mark.slow
 def test_of_two_ranks_the_one_outside_the_collective_is_named(tmp_path, phase):
     in_new_process(fit_two_ranks, tmp_path, phase)
 
