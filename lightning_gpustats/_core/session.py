@@ -70,7 +70,7 @@ class Session:
         return lasting_error(self._device)
 
     def _position(self) -> Position:
-        """Where the loop is. The watchdog's thread calls this too."""
+        """Where the loop is. The threads of the watchdog and the writer call this too."""
         step, activity = self.step, self.stopwatch.activity
         return Position(
             next(iter(self._stages[-1:]), "setup" if step is _NO_STEP else "teardown"),

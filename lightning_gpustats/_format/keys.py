@@ -1,7 +1,7 @@
 """The metric keys that the report reads, or that several parts share. docs/metrics.md gives units and meanings.
 
-Any other key is declared beside the code that computes it.
-In a key's template, `{i}` is a CUDA index and `{name}` is a module's name.
+Any other key is declared beside the code that computes it. In a key's template, `{i}` is a CUDA index and `{name}`
+is a module's name.
 """
 
 import re

@@ -21,8 +21,7 @@ from lightning_gpustats._gpu import nvml
 from lightning_gpustats._gpu.allocator import allocator_reader
 from lightning_gpustats._gpu.host import HostMemorySampler, HostUsage, describe_host
 from lightning_gpustats._gpu.ranks import AllRanks
-from lightning_gpustats._gpu.sampler import Sampler
-from lightning_gpustats._gpu.samples import WindowMeans
+from lightning_gpustats._gpu.sampler import Sampler, WindowMeans
 from lightning_gpustats._log import inform_once, warn_once
 
 _SHORTEST_INTERVAL_S = 0.001

@@ -137,7 +137,7 @@ def test_no_driver_costs_one_warning(tmp_path, fault, messages):
 
 
 def test_a_lost_card_gives_no_stale_value_and_is_read_again_when_it_returns(tmp_path, fault, monkeypatch, messages):
-    monkeypatch.setattr("lightning_gpustats._gpu.samples._RETRY_S", 0.2)
+    monkeypatch.setattr(sampler, "_RETRY_S", 0.2)
     curves = idle_run(tmp_path, 70, {15: lambda: fault("*", GPU_IS_LOST), 40: lambda: fault("*", 0)})
     assert not absent(curves, 9) - {"sm.active_pct", "tensor.active_pct"}
     assert len(absent(curves, 29)) == len(absent(curves, 39)) == len(NVML_KEYS)

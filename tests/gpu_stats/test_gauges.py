@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lightning_gpustats._gpu.samples import Samples, WindowMeans, add_sample
+from lightning_gpustats._gpu.sampler import Samples, WindowMeans, add_sample
 
 
 def sample(gauges, value, now, lifetime_s=10.0):

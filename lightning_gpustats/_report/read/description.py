@@ -113,7 +113,7 @@ class Liveness:
         every_s = sign.every_s or 0.0
         self.has_stopped = self.is_alive is False or (self.is_alive is None and self.silent_s > SILENT_FOR_S + every_s)
         is_silent = self.silent_s > beat.stall_after_s + 2 * every_s if beat.stall_after_s else False
-        #: Whether the process exists, and yet the watchdog's thread has not run for as long as a stall takes.
+        #: Whether the process exists, and yet the writer's thread has not run for as long as a stall takes.
         self.is_frozen = is_silent and bool(self.is_alive) and not self.is_copy
 
 
