@@ -242,7 +242,7 @@ class TrainingBatches:
 
     def _read(self, step: Step) -> None:
         batch, arrays = step.batch, step.arrays()
-        if (now := time.monotonic()) >= self._padding_due_at:
+        if (now := time.perf_counter()) >= self._padding_due_at:
             mask_bytes = self._period.padding.add(arrays.found)
             self._padding_due_at = now + max(_SHORTEST_PAUSE_S, mask_bytes / _BYTES_A_SECOND)
         layout = arrays.layout()

@@ -45,7 +45,7 @@ def _mlp(optimizer=torch.optim.SGD):
     return Case(Task(mlp(24, 64, 48, 10), optimizer), torch.randn(8, 24), mlp_flops(8, 24, 64, 48, 10))
 
 
-CASES["MLP, optimizer with products"] = partial(_mlp, Orthogonalising)
+CASES["MLP, optimizer with matmuls"] = partial(_mlp, Orthogonalising)
 
 
 def _convolution(groups):
@@ -173,19 +173,19 @@ class _Pair(nn.Module):
 
 @case("Bilinear")
 def _bilinear():
-    """A product of three operands has three gradients."""
+    """A matmul of three operands has three gradients."""
     return Case(Task(_Pair()), torch.randn(5, 8), mlp_flops(5, 8, 32) + 4 * 2 * 5 * 12 * 20 * 6)
 
 
-def _language_model(name, feed_forward_weights, **config):
+def _language_model(name, feed_forward_weights, layers=2, **config):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = getattr(transformers, f"{name}Config")(
-        vocab_size=96, num_hidden_layers=2, use_cache=False, **sizes, **config
+        vocab_size=96, num_hidden_layers=layers, use_cache=False, **sizes, **config
     )
     network = getattr(transformers, f"{name}ForCausalLM")(config)
-    per_token = 2 * (2 * 64 * 64 + 2 * 64 * 32 + feed_forward_weights) + 64 * 96
-    return Case(Task(FirstOutput(network)), ids(2, 32), 3 * (2 * 64 * per_token + 2 * 4 * 2 * 32**2 * 64))
+    per_token = layers * (2 * 64 * 64 + 2 * 64 * 32 + feed_forward_weights) + 64 * 96
+    return Case(Task(FirstOutput(network)), ids(2, 32), 3 * (2 * 64 * per_token + layers * 4 * 2 * 32**2 * 64))
 
 
 CASES["Hugging Face Llama"] = partial(_language_model, "Llama", 3 * 64 * 96)
@@ -195,10 +195,10 @@ CASES["Hugging Face Mixtral"] = partial(
 
 
 @case("Hugging Face GPT-2")
-def _gpt2():
+def _gpt2(layers=2):
     transformers = pytest.importorskip("transformers")
-    config = transformers.GPT2Config(vocab_size=96, n_embd=64, n_layer=2, n_head=4, bos_token_id=0, eos_token_id=0)
-    return Case(Task(FirstOutput(transformers.GPT2LMHeadModel(config))), ids(2, 32), GPT().flops(2, 32))
+    config = transformers.GPT2Config(vocab_size=96, n_embd=64, n_layer=layers, n_head=4, bos_token_id=0, eos_token_id=0)
+    return Case(Task(FirstOutput(transformers.GPT2LMHeadModel(config))), ids(2, 32), GPT(layers=layers).flops(2, 32))
 
 
 def _torchvision(name, stem_weights):

@@ -19,7 +19,7 @@ def mlp(*widths):
 
 
 def mlp_flops(batch, *widths):
-    """Three products a layer, but the input needs no gradient."""
+    """Three matmuls a layer, but the input needs no gradient."""
     layers = [2 * batch * a * b for a, b in pairwise(widths)]
     return 3 * sum(layers) - layers[0]
 

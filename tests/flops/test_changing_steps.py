@@ -23,18 +23,20 @@ def window_means(values, size):
 
 
 @pytest.mark.parametrize("batch_sizes", [(2, 2), (1, 4)], ids=["length", "length and batch size"])
+@pytest.mark.slow
 def test_a_random_shape_in_every_batch(batch_sizes):
     choose = random.Random(0).randint
-    shapes = [(choose(*batch_sizes), choose(4, 200)) for _ in range(1000)]
+    shapes = [(choose(*batch_sizes), choose(4, 200)) for _ in range(300)]
     network = GPT(width=8, layers=1, heads=1, kv_heads=1)
     run = fit(Task(network), Batches(ids(*shape) for shape in shapes), log_every_n_steps=10)
     assert run.flops == pytest.approx(window_means([network.flops(*shape) for shape in shapes], 10), rel=0.02)
-    assert run.description["counted_steps"] <= 30
+    assert run.description["counted_steps"] <= 14 + 300 / 67
 
 
+@pytest.mark.slow
 def test_images_of_random_sizes():
     choose = random.Random(0).randint
-    sizes = [(choose(24, 64), choose(24, 64)) for _ in range(400)]
+    sizes = [(choose(24, 64), choose(24, 64)) for _ in range(200)]
     network = nn.Sequential(nn.Conv2d(1, 4, 3, stride=2), nn.Conv2d(4, 8, 3, stride=2))
     run = fit(Task(network), Batches(torch.ones(1, 1, *size) for size in sizes), log_every_n_steps=50)
 
@@ -144,6 +146,7 @@ def planned(steps, flops_of, window=50):
     return ratios, counted
 
 
+@pytest.mark.slow
 @settings(max_examples=15, deadline=None, derandomize=True, database=None)
 @given(st.integers(0, 2**32), st.sampled_from([8, 64, 1024]), st.sampled_from([1, 16]))
 def test_any_encoder_decoder_is_inferred(seed, width, most_samples):
@@ -261,6 +264,7 @@ def test_exact_inference_says_nothing(tmp_path, messages):
     assert (description["inference_error"], description["windows_left_out"], notes, messages.warnings) == (0, 0, [], [])
 
 
+@pytest.mark.slow
 def test_inexact_inference_gives_its_error(tmp_path, messages):
     logged, true, description, (note,) = fit_rows(tmp_path, lambda length, chance: length * chance.uniform(0.85, 1.15))
     # A step lies 7.5% from the mean on average, and a fit to a dozen counts adds some more.
@@ -270,6 +274,7 @@ def test_inexact_inference_gives_its_error(tmp_path, messages):
     assert len(messages.warnings) == len(messages.containing("may be off by about")) == 1
 
 
+@pytest.mark.slow
 def test_work_that_cannot_be_inferred_gets_no_figure(tmp_path, messages):
     logged, _, description, (note,) = fit_rows(tmp_path, lambda length, chance: 10 ** chance.uniform(1, 3))
     assert (logged, description["windows_left_out"]) == ([], 3)

@@ -8,10 +8,12 @@ from torch._inductor.codecache import PyCodeCache
 from torch.nn.attention.flex_attention import flex_attention
 
 from lightning_gpustats import MemoryTracerCallback, MFUMonitor
-from tests.flops.cases import CASES
+from tests.flops.cases import CASES, Case
 from tests.flops.models import GAN, GPT, Compilable, LoRA, ids, mlp, mlp_flops
 from tests.flops.running import Batches, fit, fit_case, read_run
 from tests.support import Repeat, Task, make_trainer
+
+pytestmark = pytest.mark.slow
 
 
 class Backend:
@@ -63,21 +65,40 @@ def train(folder, compile_it, callbacks, lengths=(16,) * 6, model=None, **option
 @pytest.mark.parametrize("compile_it", [whole_module, submodule, regional, function])
 def test_it_stays_compiled_with_no_extra_compilation(compile_it, tmp_path, messages):
     plain, watched = Backend(), Backend()
-    expected = train(tmp_path / "plain", compile_it, [], backend=plain)
-    weights = train(tmp_path, compile_it, [MFUMonitor(), MemoryTracerCallback(warmup=3)], backend=watched)
+    model = {"layers": 2 if compile_it is regional else 1}  # Regional compilation shares code between the blocks.
+    expected = train(tmp_path / "plain", compile_it, [], model=model, backend=plain)
+    weights = train(tmp_path, compile_it, [MFUMonitor(), MemoryTracerCallback(warmup=3)], model=model, backend=watched)
     assert (watched.graphs, watched.calls) == (plain.graphs, plain.calls)
     assert plain.calls >= 6
     torch.testing.assert_close(weights, expected, rtol=0, atol=0)
     run = read_run(tmp_path)
-    assert run.flops == [GPT(width=16).flops(2, 16)]
+    assert run.flops == [GPT(width=16, **model).flops(2, 16)]
     assert "throughput/train_batches_per_s" in run.curves
+
+
+def shortened(name):
+    """A case without the layers that only repeat earlier ones, since compiling takes as long for each.
+
+    For a torchvision network the reference is then the eager count, which test_counts.py holds to the published figure.
+    """
+    if name.startswith(("GPT", "Grouped-query", "Hugging Face")):
+        return CASES[name](layers=1)
+    if name not in ("torchvision ResNet-18", "torchvision MobileNetV2"):
+        return CASES[name]()
+    whole = CASES[name]().module.network
+    if "ResNet" in name:
+        stages = [whole.conv1, whole.bn1, whole.relu, whole.maxpool, whole.layer1[0], whole.layer2[0], whole.avgpool]
+    else:
+        stages = [*whole.features[:4], nn.AdaptiveAvgPool2d(1)]
+    network = nn.Sequential(*stages, nn.Flatten(), nn.LazyLinear(10))
+    network(images := torch.randn(1, 3, 64, 64))
+    return Case(Task(network), images, fit(Task(network), Repeat(images, 1), log_every_n_steps=1).flops[0])
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_count_matches_closed_form_when_compiled(name):
-    torch.compiler.reset()
     # Torch cannot differentiate a compiled backward graph.
-    case, backend = CASES[name](), "eager" if name == "Gradient penalty" else "aot_eager"
+    case, backend = shortened(name), "eager" if name == "Gradient penalty" else "aot_eager"
     counters.clear()
     for network in case.module.children():
         for part in network if isinstance(network, nn.ModuleList) else [network]:

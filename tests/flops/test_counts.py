@@ -15,6 +15,7 @@ from tests.flops.models import GPT, Orthogonalising, ids, mlp, mlp_flops
 from tests.flops.running import fit, fit_case
 from tests.support import Repeat, Task, make_trainer
 
+FROM_LIBRARIES = ("Hugging Face", "torchvision")
 RECURRENT = ["LSTM", "LSTM, bidirectional", "GRU"]
 # Routing reads values, and the simulator computes none.
 DATA_DEPENDENT = ["Mixture of experts", "Hugging Face Mixtral"]
@@ -38,7 +39,10 @@ def hardware_over_model(run):
     return run.values("flops/hfu")[0] / run.values("flops/mfu")[0]
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=pytest.mark.slow) if name.startswith(FROM_LIBRARIES) else name for name in CASES],
+)
 def test_count_matches_closed_form(name, messages):
     assert_counted(name, messages)
 
@@ -120,7 +124,7 @@ def test_hfu_adds_the_scores_that_fused_attention_recomputes():
 def test_hfu_adds_checkpointed_blocks(reentrant, accelerator):
     case = cases.gpt(backend=SDPBackend.MATH, reentrant=reentrant)
     again = case.module.network.block_flops(2, 48)
-    if not reentrant:  # It stops once the inputs of each block's last product are saved.
+    if not reentrant:  # It stops once the inputs of each block's last matmul are saved.
         again -= 2 * (2 * 96 * 256 * 64)
     run = fit_case(case, MFUMonitor(peak_tflops=100), accelerator=accelerator)
     assert hardware_over_model(run) == pytest.approx(1 + again / case.flops)
@@ -184,7 +188,7 @@ def test_an_optimizer_that_is_stepped_by_a_hook_in_backward_is_left_out():
     assert fit(module, Repeat(torch.randn(4, 8), 5)).flops == [mlp_flops(4, 8, 16, 4)]
 
 
-def test_every_closure_of_lbfgs_counts_and_its_own_products_do_not():
+def test_every_closure_of_lbfgs_counts_and_its_own_matmuls_do_not():
     class Counting(Task):
         closures = 0
 
@@ -198,7 +202,7 @@ def test_every_closure_of_lbfgs_counts_and_its_own_products_do_not():
     assert run.flops == [pytest.approx(mlp_flops(8, 24, 64, 10) * module.closures / 3)]
 
 
-def test_products_on_another_kind_of_device_are_left_out():
+def test_matmuls_on_another_kind_of_device_are_left_out():
     class AlsoOnMeta(Task):
         def loss(self, batch):
             torch.ones(64, 64, device="meta") @ torch.ones(64, 64, device="meta")

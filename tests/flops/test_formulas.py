@@ -57,17 +57,17 @@ def by_name(operator, /, **arguments):
 )
 @pytest.mark.parametrize("context", [torch.enable_grad, torch.inference_mode])
 @pytest.mark.filterwarnings("ignore:Sparse")
-def test_products(function, multiply_adds, context):
+def test_matmuls(function, multiply_adds, context):
     with context():
         assert counted(function).model == pytest.approx(2 * multiply_adds)
 
 
-def test_low_precision_products_are_filed_under_their_dtypes():
-    def products():
+def test_low_precision_matmuls_are_filed_under_their_dtypes():
+    def matmuls():
         torch._int_mm(ones(32, 16, dtype=torch.int8), ones(16, 8, dtype=torch.int8))
         ones(4, 8, dtype=torch.bfloat16) @ ones(8, 2, dtype=torch.bfloat16)
 
-    assert counted(products).by_dtype == {"int8": 2 * 32 * 16 * 8, "bf16": 2 * 4 * 8 * 2}
+    assert counted(matmuls).by_dtype == {"int8": 2 * 32 * 16 * 8, "bf16": 2 * 4 * 8 * 2}
     fp8 = torch.float8_e4m3fn
     scaled = by_name(aten._scaled_mm.default, **{"self": meta(32, 16, dtype=fp8), "mat2": meta(16, 48, dtype=fp8)})
     assert (scaled.flops, scaled.dtype) == (2 * 32 * 16 * 48, fp8)

@@ -57,7 +57,7 @@ def test_each_kind_of_mask(masks, share):
     assert run.curves.get(PADDING) == (None if share is None else pytest.approx({4: share, 9: share}))
 
 
-def test_slow_steps_are_all_counted_and_weighted_by_their_size():
+def test_slow_steps_are_all_counted_and_weighted_by_their_size(clock):
     batches = [padded([2, 2]), padded([10, 2]), padded([4, 1]), padded([1, 1])] * 2
     run = fit(Text(0.025), Batches(batches), MFUMonitor(every_n_steps=4), log_every_n_steps=2)
     assert run.values(PADDING) == 2 * [pytest.approx((8 + 3) / (4 + 20 + 8 + 2))]
@@ -114,7 +114,7 @@ def fit_text(folder, batches):
 
 
 @pytest.mark.parametrize("fixed", [True, False], ids=["to a fixed length", "to the longest"])
-def test_much_padding_is_a_finding_with_advice_that_fits(tmp_path, fixed):
+def test_much_padding_is_a_finding_with_advice_that_fits(tmp_path, fixed, clock):
     lengths = [8 * (1 + index // 5) for index in range(20)]
     fit_text(tmp_path, [padded([16] * 4, 32) if fixed else padded([n, n // 2, n // 4, n // 4]) for n in lengths])
 
@@ -126,5 +126,5 @@ def test_much_padding_is_a_finding_with_advice_that_fits(tmp_path, fixed):
     assert finding["max_speedup"] == pytest.approx(1 / (1 - in_model / 2))
 
 
-def test_a_little_padding_is_no_fault(tmp_path):
+def test_a_little_padding_is_no_fault(tmp_path, clock):
     assert_quiet(fit_text(tmp_path, [padded([10, 8, 8, 6])] * 10), "padding")

@@ -206,7 +206,7 @@ def test_measuring_a_cpu_leaves_the_random_stream_and_says_so(messages):
 
 
 @pytest.mark.parametrize(("tflops", "stall_s"), [(0.1, 0.0), (0.1, 0.02), (0.001, 0.0), (0.0001, 0.0)])
-def test_a_busy_cpu_is_measured_on_products_that_outlast_its_stalls(tflops, stall_s, monkeypatch):
+def test_a_busy_cpu_is_measured_on_matmuls_that_outlast_its_stalls(tflops, stall_s, monkeypatch):
     spent = []
 
     def seconds_each(size, repeats, device):
@@ -235,7 +235,7 @@ class Syncs(pl.Callback):
 
 
 def gpu_bound_run(precision="32-true", tf32=False, compiled=False, peak_tflops=None):
-    """At 2 simulated TFLOP/s, a step is 43 ms of products and well under 0.1 ms of anything else."""
+    """At 2 simulated TFLOP/s, a step is 43 ms of matmuls and well under 0.1 ms of anything else."""
     torch.set_float32_matmul_precision("high" if tf32 else "highest")
     network = mlp(2048, 2048, 2048)
     task, syncs = Task(torch.compile(network) if compiled else network), Syncs()
@@ -245,21 +245,24 @@ def gpu_bound_run(precision="32-true", tf32=False, compiled=False, peak_tflops=N
     return run, syncs.during_training
 
 
-def gpu_bound_runs(compiled):
-    settings = {"fp32": ("32-true", False), "tf32": ("32-true", True), "bf16": ("bf16-mixed", False)}
-    return {dtype: gpu_bound_run(*setting, compiled) for dtype, setting in settings.items()}
+@pytest.fixture
+def _tf32_restored():
+    yield
+    torch.set_float32_matmul_precision("highest")
 
 
 @pytest.mark.simulator
+@pytest.mark.usefixtures("_tf32_restored")
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "Inductor"])
-def test_mfu_is_the_value_known_by_construction(compiled):
-    runs, messages = in_new_process(gpu_bound_runs, compiled, SIMGPU_TFLOPS=2, TORCHINDUCTOR_COMPILE_THREADS=1)
-    for dtype, (run, syncs) in runs.items():
-        assert run.flops == 2 * [mlp_flops(2048, 2048, 2048, 2048)]
-        assert run.values("flops/mfu") == 2 * [pytest.approx(2 / H100[dtype], rel=0.02)]
-        assert run.description["share_by_dtype"] == {dtype: 1}
-        assert run.description["peak_source"] == "rated"
-        assert syncs == 0
+@pytest.mark.parametrize(("dtype", "precision"), [("fp32", "32-true"), ("tf32", "32-true"), ("bf16", "bf16-mixed")])
+def test_mfu_is_the_value_known_by_construction(dtype, precision, compiled, monkeypatch, messages):
+    monkeypatch.setenv("SIMGPU_TFLOPS", "2")
+    run, syncs = gpu_bound_run(precision, dtype == "tf32", compiled)
+    assert run.flops == 2 * [mlp_flops(2048, 2048, 2048, 2048)]
+    assert run.values("flops/mfu") == 2 * [pytest.approx(2 / H100[dtype], rel=0.02)]
+    assert run.description["share_by_dtype"] == {dtype: 1}
+    assert run.description["peak_source"] == "rated"
+    assert syncs == 0
     assert not messages.warnings
 
 
@@ -285,6 +288,7 @@ def short_run(precision="32-true", tf32=False, flops_per_batch=None):
 
 
 @pytest.mark.simulator
+@pytest.mark.usefixtures("_tf32_restored")
 @pytest.mark.parametrize(
     ("card", "settings", "peak"),
     [
@@ -297,8 +301,8 @@ def short_run(precision="32-true", tf32=False, flops_per_batch=None):
     ],
     ids=["unknown", "no TF32 before Ampere", "no bf16 rating", "MIG", "given FLOPs in bf16", "given FLOPs in TF32"],
 )
-def test_the_peak_of_each_card(card, settings, peak):
-    run, messages = in_new_process(short_run, *settings, **card)
+def test_the_peak_of_each_card(card, settings, peak, messages):
+    run, messages = in_new_process(short_run, *settings, **card) if card else (short_run(*settings), messages)
     assert run.description["peak_tflops"] == pytest.approx(peak)
     assert "flops/tflops" in run.curves
     assert ("flops/mfu" in run.curves) == (peak is not None)
@@ -306,10 +310,10 @@ def test_the_peak_of_each_card(card, settings, peak):
 
 
 @pytest.mark.physical
-def test_cudnn_convolutions_run_in_tf32_while_products_do_not():
+def test_cudnn_convolutions_run_in_tf32_while_matmuls_do_not():
     network = nn.Sequential(nn.Conv2d(4, 8, 1), nn.Linear(16, 8))
     run = fit(Task(network), Repeat(torch.ones(2, 4, 16, 16), 5), accelerator="cuda")
-    convolution, product = 2 * (2 * 2 * 256 * 4 * 8), 3 * (2 * 2 * 8 * 16 * 16 * 8)
-    share = convolution / (convolution + product)
+    convolution, matmul = 2 * (2 * 2 * 256 * 4 * 8), 3 * (2 * 2 * 8 * 16 * 16 * 8)
+    share = convolution / (convolution + matmul)
     expected = {"tf32": share, "fp32": 1 - share} if torch.cuda.get_device_capability() >= (8, 0) else {"fp32": 1}
     assert run.description["share_by_dtype"] == pytest.approx(expected)

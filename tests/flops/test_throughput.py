@@ -212,7 +212,7 @@ class AnyBatch(Timed):
         (lambda: Example(ids(3, 7)), 3, 21),
         (lambda: collections.namedtuple("Pair", "mask tokens")(ids(3, 2), ids(3, 7)), 3, 21),
         (lambda: types.SimpleNamespace(input_ids=ids(3, 7)), 3, 21),
-        (encoding, 3, 21),
+        pytest.param(encoding, 3, 21, marks=pytest.mark.slow),
         (lambda: pack_sequence([ids(1, 5)[0], ids(1, 2)[0]]), 2, 7),
         (lambda: [torch.ones(3, 7), ids(3, 7)], 3, None),
         (lambda: [ids(1, 3)[0], torch.ones(3)], 3, None),

@@ -75,7 +75,7 @@ def wrapped(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     return left @ right
 
 
-def test_a_custom_operator_that_calls_torchs_products_needs_no_formula(messages):
+def test_a_custom_operator_that_calls_torchs_matmuls_needs_no_formula(messages):
     class Wrapping(Task):
         def loss(self, batch):
             return super().loss(wrapped(batch[0], torch.eye(8)))

@@ -1,4 +1,4 @@
-"""A network whose every product has a known time on the simulator, and what the time tracer's tests share."""
+"""A network whose every matmul has a known time on the simulator, and what the time tracer's tests share."""
 
 import pytest
 import torch
@@ -10,7 +10,7 @@ from tests.report.support import report
 from tests.support import Repeat, Task, make_trainer
 
 ROWS, WIDTH, TFLOPS = 16_384, 256, 4
-#: A product of the batch with a square weight, at `SIMGPU_TFLOPS`.
+#: A matmul of the batch with a square weight, at `SIMGPU_TFLOPS`.
 UNIT_MS = 2 * ROWS * WIDTH**2 / TFLOPS / 1e9
 
 
@@ -42,7 +42,7 @@ class Network(nn.Module):
 
 
 def units_by_module(variant):
-    """Forward and backward of a batch. Backward has two products for each, but the stem's input needs no gradient."""
+    """Forward and backward of a batch. Backward has two matmuls for each, but the stem's input needs no gradient."""
     again = variant.endswith("checkpointed")
     layer = (3 * 4, 3 * 4 * (2 + again))
     inside = {} if variant == "compiled" else {"network.blocks.*.up": layer, "network.blocks.*.down": layer}

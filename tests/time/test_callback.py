@@ -19,6 +19,8 @@ from tests.every_callback.kit import Model, assert_logged, assert_nothing_attach
 from tests.report.support import command, report
 from tests.support import Repeat, Task, loader, make_trainer, read_csv, read_run_file
 
+pytestmark = pytest.mark.slow  # Another process explains each trace.
+
 KINDS = ("products", "attention", "other_kernels", "communication", "copies", "idle")
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 

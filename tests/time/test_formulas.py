@@ -1,4 +1,4 @@
-"""The FLOPs that a trace's shapes give are those that MFUMonitor counts."""
+"""A trace's recorded arguments give the FLOPs that MFUMonitor counts from live operators."""
 
 import pytest
 import torch
@@ -9,7 +9,7 @@ from lightning_gpustats import MFUMonitor, load_report
 from tests.support import Repeat, Task, make_trainer, read_csv
 
 
-class Products(nn.Module):
+class Matmuls(nn.Module):
     def __init__(self):
         super().__init__()
         self.convolutions = nn.Sequential(
@@ -29,9 +29,9 @@ class Products(nn.Module):
 
 def test_the_formulas_agree(tmp_path):
     images = torch.randn(2, 4, 11, 9)
-    make_trainer(tmp_path, [MFUMonitor()]).fit(Task(Products()), Repeat(images, 5))
+    make_trainer(tmp_path, [MFUMonitor()]).fit(Task(Matmuls()), Repeat(images, 5))
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profiler:
-        Products()(images).sum().backward()
+        Matmuls()(images).sum().backward()
     profiler.export_chrome_trace(str(tmp_path / "trace.json"))
     operators = load_report(tmp_path / "trace.json").to_dict()["profile"]["operators"]
     rated = [operator for operator in operators if "tflops" in operator]

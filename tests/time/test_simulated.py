@@ -1,19 +1,20 @@
 """The time tracer against the simulator's closed forms, and the gains that follow its advice."""
 
 import os
-import subprocess
-import sys
+import time
 from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.nn.functional import scaled_dot_product_attention
 
-from lightning_gpustats import TimeTracerCallback
+from lightning_gpustats import GPUStatsMonitor, TimeTracerCallback
+from tests.memory.test_ranks import run_ranks
 from tests.report.support import report
-from tests.support import ROOT, Repeat, Task, in_new_process, make_trainer, read_csv, read_run_file
+from tests.support import Repeat, Task, in_new_process, make_trainer, read_csv, read_run_file
 from tests.time.models import ROWS, TFLOPS, UNIT_MS, WIDTH, Network, assert_closed_form, traced_fit, units_by_module
 
 pytestmark = pytest.mark.simulator
@@ -26,7 +27,7 @@ def causes_in(result):
 
 
 @pytest.mark.parametrize("variant", ["plain", "checkpointed", "reentrant checkpointed", "compiled"])
-def test_products_and_modules_take_their_closed_form(tmp_path, monkeypatch, variant):
+def test_matmuls_and_modules_take_their_closed_form(tmp_path, monkeypatch, variant):
     monkeypatch.setenv("SIMGPU_TFLOPS", str(TFLOPS))
     result = traced_fit(tmp_path, Network(variant), torch.empty(ROWS, WIDTH, device="cuda"))
     profile = result["profile"]
@@ -35,7 +36,7 @@ def test_products_and_modules_take_their_closed_form(tmp_path, monkeypatch, vari
     heaviest = profile["operators"][0]["by_shapes"][0]
     assert (heaviest["tflops"], heaviest["peak_tflops"]) == pytest.approx((TFLOPS, 2 * TFLOPS), rel=0.02)
 
-    # The products run at half the peak. How long the card idles depends on this machine's load.
+    # The matmuls run at half the peak. How long the card idles depends on this machine's load.
     waterfall = result["waterfall"]
     parts = {part["name"]: part for part in [*waterfall["parts"], waterfall["rest"]]}
     useful = sum(units_by_module("plain")["network"])
@@ -46,12 +47,33 @@ def test_products_and_modules_take_their_closed_form(tmp_path, monkeypatch, vari
     )
 
 
+class Late(Task):
+    """Rank 1 keeps the exchange of gradients waiting."""
+
+    def __init__(self, seconds):
+        super().__init__(Network())
+        self.seconds = seconds
+
+    def training_step(self, batch, batch_idx):
+        if self.global_rank == 1 and self.seconds:
+            torch.cuda.synchronize()
+            time.sleep(self.seconds)
+        return self.loss(torch.empty(ROWS, WIDTH, device=self.device))
+
+
+def late_and_then_prompt():
+    os.environ["SIMGPU_TFLOPS"] = str(TFLOPS)
+    with open("stderr", "a") as file:  # Torch's C++ warnings can bypass Python.
+        os.dup2(file.fileno(), 2)
+    for name, seconds in (("late", 0.5), ("prompt", 0)):
+        callbacks = [GPUStatsMonitor(), TimeTracerCallback(warmup=7, steps=4, all_ranks=bool(seconds))]
+        options = {"accelerator": "cuda", "devices": 2, "strategy": DDPStrategy(process_group_backend="gloo")}
+        make_trainer(Path(name), callbacks, **options).fit(Late(seconds), Repeat(torch.zeros(1), 16))
+
+
 def test_under_ddp_modules_keep_their_times_and_a_late_exchange_is_found(tmp_path):
-    environment = {**os.environ, "SIMGPU_COUNT": "2", "SIMGPU_TFLOPS": str(TFLOPS)}
-    command = [sys.executable, "-m", "tests.time.two_ranks", str(tmp_path)]
-    job = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-    assert job.returncode == 0, job.stderr
-    assert "synchronizing" not in job.stderr
+    run_ranks(late_and_then_prompt)
+    assert "synchronizing" not in (tmp_path / "stderr").read_text()
     late, prompt = report(tmp_path / "late"), report(tmp_path / "prompt")
     assert_closed_form(late["profile"], "plain")
     assert_closed_form(prompt["profile"], "plain")

@@ -100,7 +100,7 @@ def test_a_small_copy_in_backward_is_not_charged_with_the_rest_of_backward(tmp_p
 
 @pytest.mark.simulator
 def test_the_wait_of_a_copy_to_the_host_and_the_gain_from_taking_it_away(tmp_path, monkeypatch):
-    """The forward product takes 60 ms and so does the backward one. The host then sleeps for 60 ms of each step."""
+    """The forward matmul takes 60 ms and so does the backward one. The host then sleeps for 60 ms of each step."""
     monkeypatch.setenv("SIMGPU_TFLOPS", "1")
     rows = int(0.060 * 1e12 / 2 / 4096**2)
 
@@ -118,7 +118,7 @@ def test_the_wait_of_a_copy_to_the_host_and_the_gain_from_taking_it_away(tmp_pat
     gain = run("planted", lambda loss: loss.cpu()) / fixed_ms
     found = findings(tmp_path / "planted")["host-sync"]
     assert (found["severity"], found["evidence"]["syncs_per_step"]) == ("warning", 1)
-    # The trace starts with an empty queue, so its first step waits for no backward product.
+    # The trace starts with an empty queue, so its first step waits for no backward matmul.
     assert found["evidence"]["wait_ms"] == pytest.approx((60 + 120 + 120) / 3, rel=0.2)
     assert found["max_speedup"] - 1 == pytest.approx(gain - 1, rel=0.2)
 

@@ -20,7 +20,7 @@ KINDS = ("products", "attention", "other_kernels", "communication", "copies", "i
 
 
 def two_steps(**options):
-    """Each step has 4 ms of products, 1 of attention, 2 of other kernels, 2 of bare communication and 0.5 of copies."""
+    """Each step has 4 ms of matmuls, 1 of attention, 2 of other kernels, 2 of bare communication and 0.5 of copies."""
     trace = TraceWriter(**options)
     for number, start in enumerate((0, 12)):
         with trace.step(number):
@@ -284,6 +284,7 @@ def test_missing_kernels_are_never_taken_for_idling(tmp_path):
     assert "holds none of the GPU's kernels" in refusal("report", trace.write(tmp_path / "none.json"))
 
 
+@pytest.mark.slow
 def test_no_torch_is_needed(tmp_path):
     script = "import runpy, sys; sys.modules.update(torch=None, numpy=None); runpy.run_module('lightning_gpustats')"
     script = script.replace("')", "', run_name='__main__')")
