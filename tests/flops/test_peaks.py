@@ -234,6 +234,15 @@ class Syncs(pl.Callback):
         return simgpu.counter("sync")
 
 
+class HeadStart(pl.Callback):
+    """Queues 0.3 s of copies in the first step, which is not timed, so that a busy host cannot leave the card idle."""
+
+    def on_after_backward(self, trainer, module):
+        if not trainer.global_step:
+            for _ in range(7):
+                torch.empty(2**30, dtype=torch.uint8).to("cuda", non_blocking=True)
+
+
 def gpu_bound_run(precision="32-true", tf32=False, compiled=False, peak_tflops=None):
     """At 2 simulated TFLOP/s, a step is 43 ms of matmuls and well under 0.1 ms of anything else."""
     torch.set_float32_matmul_precision("high" if tf32 else "highest")
@@ -241,7 +250,8 @@ def gpu_bound_run(precision="32-true", tf32=False, compiled=False, peak_tflops=N
     task, syncs = Task(torch.compile(network) if compiled else network), Syncs()
     batches = Repeat(torch.ones(2048, 2048, device="cuda"), 24)
     monitor = MFUMonitor(peak_tflops=peak_tflops)
-    run = fit(task, batches, monitor, others=[syncs], accelerator="cuda", precision=precision, log_every_n_steps=12)
+    options = {"accelerator": "cuda", "precision": precision, "log_every_n_steps": 12}
+    run = fit(task, batches, monitor, others=[syncs, HeadStart()], **options)
     return run, syncs.during_training
 
 
