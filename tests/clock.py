@@ -3,9 +3,6 @@
 import threading
 import time
 
-#: Each reading moves the clock on by this much, so that no piece of time is empty.
-TICK_S = 1e-7
-
 
 class ScriptedClock:
     """Time passes only when the test's own thread sleeps, which returns at once.
@@ -16,6 +13,8 @@ class ScriptedClock:
 
     def __init__(self, monkeypatch):
         self.now = 0.0
+        #: Each reading moves the clock on by this much, so that no piece of time is empty.
+        self.tick_s = 1e-7
         self._thread, self._real_sleep = threading.get_ident(), time.sleep
         epoch = time.time()
         monkeypatch.setattr(time, "perf_counter", self._read)
@@ -24,7 +23,7 @@ class ScriptedClock:
 
     def _read(self):
         if threading.get_ident() == self._thread:
-            self.now += TICK_S
+            self.now += self.tick_s
         return self.now
 
     def _sleep(self, seconds):

@@ -19,7 +19,9 @@ from torch.utils.data import DataLoader, TensorDataset
 ROOT = Path(__file__).parent.parent
 
 # A process has one fork server, and whichever test starts it decides what all later ones must import for themselves.
-multiprocessing.set_forkserver_preload(["lightning.pytorch", "pytorch_lightning", "torch._dynamo"])
+multiprocessing.set_forkserver_preload(
+    ["lightning.pytorch", "pytorch_lightning", "torch._dynamo", "pytest", "lightning_gpustats._core.callback"]
+)
 
 
 class Messages(logging.Handler):

@@ -1,13 +1,8 @@
 import pytest
 
-from lightning_gpustats._core import budget
-from lightning_gpustats._core import timeline as host_clock
-from tests.budget.planted import ScriptedTime
-
 
 @pytest.fixture
-def clock(monkeypatch):
-    scripted = ScriptedTime()
-    monkeypatch.setattr(host_clock, "time", scripted)
-    monkeypatch.setattr(budget, "time", scripted)
-    return scripted
+def clock(clock):
+    """Planted seconds must come back exactly, so reading the clock takes no time here."""
+    clock.tick_s = 0.0
+    return clock

@@ -28,34 +28,18 @@ CALLS = {
 }
 
 
-class ScriptedTime:
-    """Stands in for the `time` module. Only `sleep` moves it, so that planted seconds are exact and cost nothing."""
-
-    def __init__(self):
-        self.now = 1e9
-
-    def sleep(self, seconds):
-        self.now += seconds
-
-    def perf_counter(self):
-        return self.now - 1e9
-
-    def time(self):
-        return self.now
-
-
 class Plan:
     """Spends about so many seconds in each bucket, and measures how long that really took."""
 
-    def __init__(self, clock=time, **seconds):
-        self.clock, self.seconds = clock, seconds
+    def __init__(self, **seconds):
+        self.seconds = seconds
         self.spent = Counter()
 
     def spend(self, bucket):
         if bucket in self.seconds:
-            started = self.clock.perf_counter()
-            self.clock.sleep(self.seconds[bucket] / CALLS[bucket])
-            self.spent[bucket] += self.clock.perf_counter() - started
+            started = time.perf_counter()
+            time.sleep(self.seconds[bucket] / CALLS[bucket])
+            self.spent[bucket] += time.perf_counter() - started
 
 
 class PlantedTask(Task):

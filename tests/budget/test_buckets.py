@@ -36,21 +36,21 @@ def about(seconds):
     "hook", ["on_train_batch_start", "on_before_backward", "on_before_optimizer_step", "on_train_batch_end"]
 )
 def test_each_bucket_gets_its_seconds_wherever_the_slow_callback_stands(tmp_path, clock, hook, position):
-    plan = Plan(clock, **EVERYWHERE)
+    plan = Plan(**EVERYWHERE)
     fit_planted(tmp_path, plan, hook=hook, position=position)
 
     result = report(tmp_path)
     assert seconds_of(tmp_path) == pytest.approx(plan.spent)
     assert result["time_budget"]["hooks"][0] == {"name": f"Slow.{hook}", "seconds": pytest.approx(11)}
     summary = result["summary"]
-    assert result["time_budget"]["total_s"] == summary["duration_s"] == pytest.approx(clock.perf_counter())
-    assert summary["goodput"] == pytest.approx(40 / clock.perf_counter())
-    assert summary["wall_clock_batches_per_s"] == pytest.approx(BATCHES / clock.perf_counter())
+    assert result["time_budget"]["total_s"] == summary["duration_s"] == pytest.approx(clock.now)
+    assert summary["goodput"] == pytest.approx(40 / clock.now)
+    assert summary["wall_clock_batches_per_s"] == pytest.approx(BATCHES / clock.now)
     assert (summary["step_ms"], summary["forward_ms"], summary["optimizer_ms"]) == pytest.approx((1000, 1000, 0))
 
 
 def test_the_logged_totals_grow_and_a_bare_csv_file_has_a_budget(tmp_path, clock):
-    fit_planted(tmp_path, Plan(clock, training=40, data=10))
+    fit_planted(tmp_path, Plan(training=40, data=10))
 
     curves = read_csv(tmp_path)
     assert curves["time/training_s"] == pytest.approx({step: step + 1 for step in range(4, BATCHES, 5)})
@@ -161,10 +161,10 @@ def test_the_time_between_attempts_and_steps_done_twice_are_restarts(tmp_path, c
             raise KeyError
 
     with pytest.raises(KeyError):
-        fit_planted(tmp_path, Plan(clock, training=40), others=[Slow(fail_after_thirty_steps, "on_train_batch_start")])
-    clock.sleep(100)
+        fit_planted(tmp_path, Plan(training=40), others=[Slow(fail_after_thirty_steps, "on_train_batch_start")])
+    time.sleep(100)
     checkpoint = tmp_path / "checkpoints" / "epoch=0.ckpt"
-    fit_planted(tmp_path / folder_of_resume, Plan(clock, training=40, startup=3), ckpt_path=checkpoint)
+    fit_planted(tmp_path / folder_of_resume, Plan(training=40, startup=3), ckpt_path=checkpoint)
 
     result = report(tmp_path / folder_of_resume)
     assert seconds_of(tmp_path / folder_of_resume) == pytest.approx({"training": 40, "restarts": 110, "startup": 3})
@@ -172,19 +172,19 @@ def test_the_time_between_attempts_and_steps_done_twice_are_restarts(tmp_path, c
 
 
 def test_a_later_test_leaves_the_budget_of_fit_and_a_new_fit_starts_its_own(tmp_path, clock):
-    plan = Plan(clock, training=40)
+    plan = Plan(training=40)
     trainer = fit_planted(tmp_path, plan)
-    clock.sleep(100)
-    trainer.test(PlantedTask(plan), PlantedLoader(Plan(clock, data=40)))
+    time.sleep(100)
+    trainer.test(PlantedTask(plan), PlantedLoader(Plan(data=40)))
     assert seconds_of(tmp_path) == pytest.approx({"training": 40})
-    fit_planted(tmp_path, Plan(clock, training=8))
+    fit_planted(tmp_path, Plan(training=8))
     assert seconds_of(tmp_path) == pytest.approx({"training": 8})
 
 
 def test_the_budget_is_on_disk_while_the_run_goes_on(tmp_path, clock):
     stored = []
     look = Slow(lambda: stored.append(read_run_file(tmp_path)), "on_train_epoch_end")
-    fit_planted(tmp_path, Plan(clock, training=40), others=[look])
+    fit_planted(tmp_path, Plan(training=40), others=[look])
     assert stored[0]["status"] == "running"
     assert stored[0]["time_budget"]["seconds"]["training"] >= 5
 
@@ -192,7 +192,7 @@ def test_the_budget_is_on_disk_while_the_run_goes_on(tmp_path, clock):
 def test_a_slow_first_step_is_startup_and_a_traced_one_is_monitoring(tmp_path, clock):
     class Uneven(Task):
         def training_step(self, batch, batch_idx):
-            clock.sleep({0: 8, 2: 4}.get(batch_idx, 1))  # The third batch is traced.
+            time.sleep({0: 8, 2: 4}.get(batch_idx, 1))  # The third batch is traced.
             return self.loss(batch)
 
     make_trainer(tmp_path, monitors(THREE)).fit(Uneven(), Repeat(torch.ones(4, 8), 10))
@@ -202,12 +202,12 @@ def test_a_slow_first_step_is_startup_and_a_traced_one_is_monitoring(tmp_path, c
 def test_starting_a_loader_is_charged_to_the_stage_that_it_serves(tmp_path, clock):
     class SlowToStart(Repeat):
         def __iter__(self):
-            clock.sleep(5)
+            time.sleep(5)
             return super().__iter__()
 
     batch = torch.ones(4, 8)
     began = []  # Lightning starts the first epoch's loader before training, and how often depends on its version.
-    callbacks = [GPUStatsMonitor(), Slow(lambda: began.append(clock.perf_counter()), "on_train_start")]
+    callbacks = [GPUStatsMonitor(), Slow(lambda: began.append(clock.now), "on_train_start")]
     make_trainer(tmp_path, callbacks, max_epochs=3).fit(Task(), SlowToStart(batch, 5), SlowToStart(batch, 1))
     assert seconds_of(tmp_path) == pytest.approx({"startup": began[0], "data": 10, "evaluation": 15})
     assert read_csv(tmp_path)["batch_time/inter_step_ms"][14] == pytest.approx(5000 / 5)
@@ -220,9 +220,9 @@ def test_with_uneven_steps_the_phases_add_up_to_the_step(tmp_path, clock, seed):
     class Uneven(Task):
         def training_step(self, batch, batch_idx):
             forwards.append(60 if chance.random() < 0.15 else 4)
-            clock.sleep(forwards[-1] / 1e3)
+            time.sleep(forwards[-1] / 1e3)
             loss = self.loss(batch)
-            loss.register_hook(lambda _: clock.sleep(0.002))
+            loss.register_hook(lambda _: time.sleep(0.002))
             return loss
 
     make_trainer(tmp_path, [GPUStatsMonitor()], log_every_n_steps=25).fit(Uneven(), Repeat(torch.ones(4, 8), 100))

@@ -2,6 +2,7 @@
 
 import json
 import random
+import time
 
 import pytest
 import torch
@@ -42,7 +43,7 @@ def warnings_of(folder):
     ],
 )
 def test_a_fault_alone_is_the_only_finding(tmp_path, clock, bucket, words):
-    plan = Plan(clock, training=40, **{bucket: 40})
+    plan = Plan(training=40, **{bucket: 40})
     fit_planted(tmp_path, plan)
 
     (finding,) = findings(tmp_path).values()
@@ -53,7 +54,7 @@ def test_a_fault_alone_is_the_only_finding(tmp_path, clock, bucket, words):
 
 
 def test_a_little_less_loading_is_no_fault(tmp_path, clock):
-    fit_planted(tmp_path, Plan(clock, training=40, data=6))
+    fit_planted(tmp_path, Plan(training=40, data=6))
     assert_quiet(tmp_path, "input-bound")
 
 
@@ -70,7 +71,7 @@ def test_a_large_share_of_a_run_of_one_second_is_no_fault(tmp_path):
 
 @pytest.mark.parametrize("hook", ["on_train_epoch_start", "on_train_epoch_end"])
 def test_a_hook_between_epochs_is_named_and_the_loader_is_not_blamed(tmp_path, clock, hook):
-    fit_planted(tmp_path, Plan(clock, training=40), others=[Slow(lambda: clock.sleep(20), hook)])
+    fit_planted(tmp_path, Plan(training=40), others=[Slow(lambda: time.sleep(20), hook)])
 
     assert warnings_of(tmp_path) == ["slow-hook"]
     finding = findings(tmp_path)["slow-hook"]
@@ -81,11 +82,11 @@ def test_a_hook_between_epochs_is_named_and_the_loader_is_not_blamed(tmp_path, c
 def test_a_loader_that_is_slow_to_build_again_is_not_told_to_add_workers(tmp_path, clock):
     class Reloading(Task):
         def train_dataloader(self):
-            clock.sleep(10)
+            time.sleep(10)
             return [torch.ones(4, 8)] * 10
 
         def training_step(self, batch, batch_idx):
-            clock.sleep(1)
+            time.sleep(1)
             return self.loss(batch)
 
     make_trainer(tmp_path, [GPUStatsMonitor()], max_epochs=4, reload_dataloaders_every_n_epochs=1).fit(Reloading())
@@ -102,9 +103,7 @@ def test_in_a_random_mix_of_faults_the_largest_leads(tmp_path, clock, seed):
     buckets = [chance.choice(["data", "transfer"]), "evaluation", "checkpoints", chance.choice(["hooks", "logging"])]
     largest, *others = chance.sample(buckets, chance.randint(1, 4))
     most = chance.uniform(60, 200)
-    plan = Plan(
-        clock, training=40, **{largest: most}, **{bucket: most * chance.uniform(0.02, 0.7) for bucket in others}
-    )
+    plan = Plan(training=40, **{largest: most}, **{bucket: most * chance.uniform(0.02, 0.7) for bucket in others})
     hook = chance.choice(["on_train_batch_start", "on_after_backward", "on_train_batch_end"])
     fit_planted(tmp_path, plan, hook=hook, position=chance.randrange(4))
 
@@ -116,7 +115,7 @@ def test_in_a_random_mix_of_faults_the_largest_leads(tmp_path, clock, seed):
 @pytest.mark.parametrize("seed", range(4))
 def test_a_healthy_run_gets_no_warning(tmp_path, clock, seed):
     chance = random.Random(seed)
-    plan = Plan(clock, training=40, **{bucket: chance.uniform(0, 1) for bucket in (*FINDINGS, "startup")})
+    plan = Plan(training=40, **{bucket: chance.uniform(0, 1) for bucket in (*FINDINGS, "startup")})
     fit_planted(tmp_path, plan, position=chance.randrange(4), enable_progress_bar=True)
     assert warnings_of(tmp_path) == []
 
@@ -124,10 +123,10 @@ def test_a_healthy_run_gets_no_warning(tmp_path, clock, seed):
 def test_writing_in_the_background_is_advised_only_where_it_is_off(tmp_path, clock):
     class SlowToCopy(AsyncCheckpointIO):
         def save_checkpoint(self, *arguments, **options):
-            clock.sleep(20)
+            time.sleep(20)
 
-    fit_planted(tmp_path / "off", Plan(clock, training=40, checkpoints=40))
-    fit_planted(tmp_path / "on", Plan(clock, training=40), plugins=[SlowToCopy()])
+    fit_planted(tmp_path / "off", Plan(training=40, checkpoints=40))
+    fit_planted(tmp_path / "on", Plan(training=40), plugins=[SlowToCopy()])
     advice = [json.dumps(findings(tmp_path / name)["slow-checkpoints"]["advice"]) for name in ("off", "on")]
     assert ["AsyncCheckpointIO" in each for each in advice] == [True, False]
 
@@ -136,7 +135,7 @@ def test_writing_in_the_background_is_advised_only_where_it_is_off(tmp_path, clo
 @pytest.mark.parametrize("shapes", [7, 3])
 def test_recompilation_names_the_function_and_the_guard(tmp_path, clock, shapes):
     def slow_backend(graph, inputs):
-        clock.sleep(10)
+        time.sleep(10)
         return graph.forward
 
     def squash(hidden):
@@ -146,7 +145,7 @@ def test_recompilation_names_the_function_and_the_guard(tmp_path, clock, shapes)
 
     class Compiled(Task):
         def training_step(self, batch, batch_idx):
-            clock.sleep(1)
+            time.sleep(1)
             return compiled(self.network(batch))
 
     batches = [torch.ones(2 + index // 4, 8) for index in range(4 * shapes)]
@@ -168,7 +167,7 @@ def test_recompilation_names_the_function_and_the_guard(tmp_path, clock, shapes)
 
 
 def test_the_text_the_closing_message_and_the_page_lead_with_the_duration(tmp_path, clock, messages):
-    fit_planted(tmp_path, Plan(clock, training=10, checkpoints=30))
+    fit_planted(tmp_path, Plan(training=10, checkpoints=30))
 
     line = "40.0 s: training 25%, checkpoints 75%"
     assert messages.containing("Full report")[0].startswith(f"Took {line}.\n")
