@@ -120,7 +120,7 @@ def test_each_attribute_is_described(name):
     assigned = {
         node.attr
         for node in ast.walk(definition)
-        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self"
     }
     public = {attribute for attribute in declared | assigned if attribute[0] != "_"}
     assert public - described - set(documented_arguments(cls)) == set()
