@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import lightning_gpustats
 from lightning_gpustats._format.keys import DECLARED, Callback
-from lightning_gpustats._report.rules.catalogue import RULES
+from lightning_gpustats._report.rules import RULES
 from tests.every_callback.kit import EVERY_NAME, SIGNS, Model, data, monitors, tokens
 from tests.support import ROOT, Repeat, in_new_process, make_trainer, read_csv, read_run_file
 

@@ -12,7 +12,7 @@ import lightning_gpustats
 from lightning_gpustats._cli.main import main
 from lightning_gpustats._format import keys as metrics
 from lightning_gpustats._report.read.summary import FIGURES
-from lightning_gpustats._report.rules.catalogue import RULES
+from lightning_gpustats._report.rules import RULES
 from tests.report.support import STORED_RUN, command, report
 from tests.test_docs import documented_metrics
 

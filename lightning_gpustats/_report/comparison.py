@@ -15,7 +15,7 @@ from lightning_gpustats._report.read.profile import Waterfall
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.read.spellings import recognise
 from lightning_gpustats._report.read.summary import FIGURES, PHASES
-from lightning_gpustats._report.rules.catalogue import TRACE_RULES
+from lightning_gpustats._report.rules import RULES
 
 # Smaller changes are noise, and are called neither better nor worse.
 NOTABLE_CHANGE = 0.02
@@ -112,7 +112,8 @@ class Comparison:
     def findings(self) -> dict[str, list[str]]:
         a, b = self.a, self.b
         # A rule that needs a trace is not listed as unchecked in a run that has none.
-        unchecked = {*b.unchecked, *TRACE_RULES} - {*b.findings, *b.passed}
+        need_trace = [name for name, rule in RULES.items() if rule.reads_trace]
+        unchecked = {*b.unchecked, *need_trace} - {*b.findings, *b.passed}
         return {
             "new": [rule for rule in b.findings if rule not in a.findings],
             "fixed": [rule for rule in a.findings if rule not in b.findings and rule not in unchecked],

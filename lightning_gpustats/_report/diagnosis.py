@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from lightning_gpustats._format import keys, runfiles, units
+from lightning_gpustats._format import codec, keys, runfiles, units
 from lightning_gpustats._format.keys import STAGE_NAMES
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.read.summary import MOST_BLOCKS, heaviest_blocks, heaviest_modules, summarise
-from lightning_gpustats._report.rules.catalogue import RULES
+from lightning_gpustats._report.rules import RULES
 from lightning_gpustats._report.rules.finding import MEMORY_TRACER, Finding, Unchecked
 
 #: The version of the JSON that the commands print. Adding a field does not change it.
@@ -43,8 +43,7 @@ class Diagnosis:
     @property
     def verdict(self) -> str:
         if worst := self.worst:
-            gain = f": up to {units.speedup(worst.max_speedup)} faster if fixed" if worst.max_speedup else ""
-            return f"{worst.title}{gain}."
+            return f"{worst.title}{worst.gain(': up to {} faster if fixed')}."
         if self.run.is_bare_trace:
             return "No known cause of slowness shows in this trace."
         low_mfu = self.findings.get("low-mfu")
@@ -136,11 +135,14 @@ class Diagnosis:
         if run.stage == "train" and not has_kinds and MEMORY_TRACER not in run.callbacks:
             notes.append("Add MemoryTracerCallback() for memory by kind and by module.")
         if run.is_bare_csv and not run.log.is_from_lightning:
-            notes.append(f"The run's settings, traces and counts of samples are in gpustats/: {run.way_to_run_files}.")
+            way = "there is none beside this CSV file, so copy it from where the run was logged"
+            if run.unread_description is not None:
+                way = "give the run's folder instead of its CSV file"
+            notes.append(f"The run's settings, traces and counts of samples are in gpustats/: {way}.")
         return notes
 
     def as_json(self) -> dict[str, Any]:
-        description = self.run.description
+        description, budget = self.run.description, self.run.time_budget
         return {
             "format_version": JSON_FORMAT_VERSION,
             "verdict": self.verdict,
@@ -156,7 +158,7 @@ class Diagnosis:
                 "share_read": self.run.log.share_read,
             },
             "summary": self.summary,
-            "time_budget": self.run.time_budget and self.run.time_budget.as_json(),
+            "time_budget": budget and {name: codec.to_dict(budget)[name] for name in ("total_s", "seconds", "hooks")},
             "modules": [{"name": name, "memory_mib": size} for name, size in heaviest_modules(self.run, 10)],
             "blocks": [
                 {"name": name, "count": count, "memory_mib": size}
@@ -172,8 +174,8 @@ class Diagnosis:
                     "explanation": finding.explanation,
                     "evidence": {name: value for name, value in finding.evidence.items() if value is not None},
                     "advice": finding.advice,
-                    "max_speedup": finding.max_speedup,
-                    "seconds_lost": finding.seconds_lost,
+                    "max_speedup": finding.loss.max_speedup,
+                    "seconds_lost": finding.loss.seconds,
                 }
                 for rule, finding in self.findings.items()
             ],
@@ -213,9 +215,9 @@ def _remedy_for(bucket: str, run: Run) -> str:
 
 
 def _urgency(finding: Finding) -> tuple[bool, float, bool]:
-    """Critical findings keep the catalogue's order, in which the run's end comes first."""
+    """Critical findings keep the order of `RULES`, in which the run's end comes first."""
     is_critical = finding.severity == "critical"
-    return is_critical, 0.0 if is_critical else finding.seconds_lost or 0.0, finding.severity == "warning"
+    return is_critical, 0.0 if is_critical else finding.loss.seconds or 0.0, finding.severity == "warning"
 
 
 def _notes_on_progress(run: Run) -> list[str]:
@@ -259,8 +261,7 @@ def _notes_on_flops(run: Run, summary: Mapping[str, float]) -> list[str]:
         notes.append('The device has no known peak: MFUMonitor(peak_tflops="measure") gives MFU.')
     if summary.get("mfu", 0) > 1:
         notes.append(
-            f"An MFU of {units.percent(summary['mfu'])} cannot be right: the "
-            f"{flops.peak_source or 'logged'} "
+            f"An MFU of {units.percent(summary['mfu'])} cannot be right: the {flops.peak_source or 'logged'} "
             "peak is too low for this device, or the FLOPs are too high, as when kernels skip work that is counted."
         )
     if flops.uncounted_operators:
@@ -277,7 +278,7 @@ def _notes_on_flops(run: Run, summary: Mapping[str, float]) -> list[str]:
 def _notes_on_peak(run: Run) -> list[str]:
     if run.log.is_from_lightning or not run.windows:
         return []
-    # Every allocator that counts its retries also has a high-water mark, so a row that lacks only the mark left it out.
+    # An allocator that counts retries also has a peak, so a row that has only the retries left the peak out on purpose.
     latest = run.windows.all[-1].metrics
     if run.own_card_key(keys.TORCH_RETRIES) not in latest or run.own_card_key(keys.TORCH_PEAK) in latest:
         return []

@@ -10,7 +10,7 @@ import pytest
 from msgspec import structs
 
 from lightning_gpustats._format import schema
-from lightning_gpustats._report.rules.catalogue import RULES
+from lightning_gpustats._report.rules import RULES
 from tests.report.records import allocated, budget, memory_trace, profile, rows, store
 from tests.report.support import assert_quiet, findings
 

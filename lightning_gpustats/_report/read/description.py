@@ -42,7 +42,7 @@ class RunDescription(schema.RunFile):
 
 
 class StoredBudget(schema.TimeBudget):
-    """A time budget that has every bucket, in the order of `BUCKETS`. One from a CSV file has only its seconds."""
+    """A time budget that has every bucket, in the order of `BUCKETS`. One from a CSV file has only `seconds`."""
 
     def __post_init__(self) -> None:
         self.seconds = {bucket: self.seconds[bucket] for bucket in BUCKETS}
@@ -67,7 +67,7 @@ class StoredBudget(schema.TimeBudget):
 
     @property
     def running_s(self) -> float:
-        """The time without restarts. A night between two attempts must not hide what slows both."""
+        """The time without the gaps between attempts, which would make every fault look small."""
         return self.total_s - self.seconds["restarts"]
 
     @property
@@ -80,15 +80,12 @@ class StoredBudget(schema.TimeBudget):
         order = sorted(self.seconds, key=lambda bucket: (bucket != "training", -self.seconds[bucket]))
         return {bucket: self.seconds[bucket] / self.total_s for bucket in order if self.seconds[bucket]}
 
-    def as_json(self) -> dict[str, Any]:
-        return {"total_s": self.total_s, "seconds": self.seconds, "hooks": list(map(codec.to_dict, self.hooks))}
-
 
 # How the run ended, or how it is doing if it has not
 
 
 class RecordedError(NamedTuple):
-    """The first time that a card reported one kind of error."""
+    """An error of a card, with the first moment at which it was reported."""
 
     error: CardError
     step: int

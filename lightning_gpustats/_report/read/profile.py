@@ -8,7 +8,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from lightning_gpustats._format import codec, schema
 from lightning_gpustats._format.blocks import BETWEEN_STEPS
@@ -24,13 +24,6 @@ _MOST_PLACES = 3
 _SHORTEST_NAMED_MS = 1e-3
 
 Places = dict[str, float]
-
-
-class RatedShapes(schema.OperatorShapes):
-    """The calls that had the same shapes, with their operator's name and the peak rate for their dtype."""
-
-    operator: str | None = None
-    peak_tflops: float | None = None
 
 
 class TimeProfile(schema.Profile):
@@ -64,23 +57,18 @@ class TimeProfile(schema.Profile):
             slowest_child[parent] = max(slowest_child.get(parent, 0.0), module.ms)
         return [module for module in self.modules if slowest_child.get(module.name, 0.0) < 0.95 * module.ms]
 
-    def shapes_of(self, operator: schema.OperatorTime) -> list[RatedShapes]:
-        return [
-            RatedShapes(**structs.asdict(row), operator=operator.name, peak_tflops=self._peak_for(operator, row.dtype))
-            for row in operator.by_shapes
-        ]
+    @property
+    def heaviest_shapes(self) -> list[tuple[schema.OperatorTime, schema.OperatorShapes]]:
+        rows = [(operator, row) for operator in self.operators for row in operator.by_shapes]
+        return sorted(rows, key=lambda entry: -entry[1].ms)
 
     @property
-    def heaviest_shapes(self) -> list[RatedShapes]:
-        return sorted((row for operator in self.operators for row in self.shapes_of(operator)), key=lambda row: -row.ms)
-
-    @property
-    def misaligned(self) -> list[RatedShapes]:
+    def misaligned(self) -> list[schema.OperatorShapes]:
         """The matmuls that suit tensor cores badly and take at least 2% of the work."""
         work_ms = self.span_ms - self.kinds_ms["idle"]
-        return [row for row in self.heaviest_shapes if row.misaligned and row.ms >= 0.02 * work_ms]
+        return [row for _, row in self.heaviest_shapes if row.misaligned and row.ms >= 0.02 * work_ms]
 
-    def _peak_for(self, operator: schema.OperatorTime, dtype: str | None) -> float | None:
+    def peak_tflops(self, operator: schema.OperatorTime, dtype: str | None) -> float | None:
         if dtype and self.own_peak_tflops:
             return self.own_peak_tflops
         if dtype == "fp32":  # Torch has one switch for TF32 in convolutions, and another for the rest.
@@ -88,6 +76,12 @@ class TimeProfile(schema.Profile):
         return self.rated_tflops.get(dtype or "")
 
     def as_json(self) -> dict[str, Any]:
+        def shapes(operator: schema.OperatorTime) -> list[dict[str, Any]]:
+            return [
+                _filled(row, misaligned=row.misaligned or [], peak_tflops=self.peak_tflops(operator, row.dtype))
+                for row in operator.by_shapes
+            ]
+
         return {
             "device": "gpu" if self.is_on_gpu else "cpu",
             "first_step": self.step,
@@ -96,15 +90,7 @@ class TimeProfile(schema.Profile):
             "kinds_ms": self.kinds_ms,
             "syncs": sum(cause.count for cause in self.causes.syncs),
             "modules": [_filled(module, own_ms=None) for module in self.modules],
-            "operators": [
-                _filled(
-                    operator,
-                    by_shapes=[
-                        _filled(row, operator=None, misaligned=row.misaligned or []) for row in self.shapes_of(operator)
-                    ],
-                )
-                for operator in self.operators
-            ],
+            "operators": [_filled(operator, by_shapes=shapes(operator)) for operator in self.operators],
         }
 
 
@@ -112,7 +98,7 @@ def _end_of(name: str) -> str:
     return name[-_LONGEST_NAME:]
 
 
-def _filled(record: schema.ModuleTime | schema.OperatorTime | RatedShapes, **changes: object) -> dict[str, Any]:
+def _filled(record: Struct, **changes: object) -> dict[str, Any]:
     """The record's fields with these changes, less those that are None or empty text."""
     return {name: value for name, value in (codec.to_dict(record) | changes).items() if value not in (None, "")}
 

@@ -199,13 +199,6 @@ class Run:
         logged = set().union(*(window.metrics for window in self.log.windows))
         return set(filter(None, map(callback_of, logged)))
 
-    @property
-    def way_to_run_files(self) -> str:
-        """How the user of a bare CSV file can get what only gpustats/ holds."""
-        if self.unread_description is not None:
-            return "give the run's folder instead of its CSV file"
-        return "there is none beside this CSV file, so copy it from where the run was logged"
-
     @cached_property
     def stage(self) -> str:
         """What the report is about: training, or else the stage with the most rows."""

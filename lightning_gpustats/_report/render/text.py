@@ -53,8 +53,7 @@ def show_report(diagnosis: Diagnosis, screen: Screen) -> None:
         screen.paragraph(", ".join(filter(None, parts)), label=f"{label:<12}", label_style="bold")
     for number, (rule, finding) in enumerate(diagnosis.findings.items(), start=1):
         screen.gap()
-        gain = f", up to {units.speedup(finding.max_speedup)} faster" if finding.max_speedup else ""
-        heading = f"{finding.title} [{rule}, {finding.severity}{gain}]"
+        heading = f"{finding.title} [{rule}, {finding.severity}{finding.gain(', up to {} faster')}]"
         screen.paragraph(heading, label=f"{number}. ", style=finding.severity)
         screen.paragraph(finding.explanation, label="   ")
         for advice in finding.advice[: None if number <= _FINDINGS_IN_FULL else 1]:
@@ -199,11 +198,11 @@ def _show_operators(waterfall: Waterfall, screen: Screen) -> None:
         [
             f"  {_short(operator.name, _LONGEST_CELL)}",
             units.percent(waterfall.share(operator.ms)),
-            rate_of_peak(operator.tflops, heaviest.peak_tflops),
+            rate_of_peak(operator.tflops, profile.peak_tflops(operator, heaviest.dtype)),
             textwrap.shorten(f"{heaviest.dtype} {heaviest.shapes}", _LONGEST_CELL, placeholder=" ..."),
         ]
         for operator in profile.operators[:_TABLE_ROWS]
-        for heaviest in profile.shapes_of(operator)[:1]
+        for heaviest in operator.by_shapes[:1]
     ]
     screen.table(["Operators", "share", "TFLOP/s", "heaviest shapes"], rows, right=range(1, 3))
     misfits = dict.fromkeys(
@@ -272,7 +271,7 @@ def closing_lines(log_dir: str) -> str | None:
     lines = [f"Took {_where_time_went(run.time_budget)}."] if run.time_budget else []
     if findings := diagnose(run, without=["memory-headroom"] if _gpu_is_busy(run) else []).findings:
         rule, finding = next(iter(findings.items()))
-        gain = f", up to {units.speedup(finding.max_speedup)} faster if fixed" if finding.max_speedup else ""
+        gain = finding.gain(", up to {} faster if fixed")
         lines += [f"{finding.title} ({rule}{gain}). {finding.explanation}", finding.advice[0]]
     path = os.path.join(os.curdir, log_dir) if log_dir.startswith("-") else log_dir  # Or it would read as an option.
     quoted = f'"{path}"' if os.name == "nt" else shlex.quote(path)

@@ -6,10 +6,9 @@
 - `NOT_APPLICABLE`, if the fault cannot occur in such a run or is looked for only on request.
 """
 
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from lightning_gpustats._format import keys
+from lightning_gpustats._format import keys, units
 from lightning_gpustats._report.read.run import Run
 
 Severity = Literal["critical", "warning", "info"]
@@ -22,13 +21,12 @@ GPU_STATS, MEMORY_TRACER, TIME_TRACER = "GPUStatsMonitor", "MemoryTracerCallback
 FEWEST_BATCHES = 8
 
 
-@dataclass(frozen=True)
-class Loss:
-    """What a fault cost. Findings are ranked by it."""
+class Loss(NamedTuple):
+    """What a fault cost, which ranks the findings. Empty if it costs no time, or if that cannot be measured."""
 
-    seconds: float
+    seconds: float | None = None
     #: How many times faster training could be if this fault alone were fixed completely.
-    max_speedup: float | None
+    max_speedup: float | None = None
 
     @classmethod
     def of_share(cls, share: float, total_s: float) -> "Loss":
@@ -41,28 +39,21 @@ class Loss:
         return cls.of_share(share, run.batch_seconds)
 
 
-@dataclass(frozen=True)
-class Finding:
+class Finding(NamedTuple):
     severity: Severity
     title: str
     #: The evidence as a sentence.
     explanation: str
     evidence: Evidence
     advice: list[str]
-    #: None if the fault costs no time, or if its cost cannot be measured.
-    loss: Loss | None = None
+    loss: Loss = Loss()
 
-    @property
-    def seconds_lost(self) -> float | None:
-        return self.loss.seconds if self.loss else None
-
-    @property
-    def max_speedup(self) -> float | None:
-        return self.loss.max_speedup if self.loss else None
+    def gain(self, sentence: str) -> str:
+        """`sentence` with the highest speedup in place of its braces, or nothing if that is not known."""
+        return sentence.format(units.speedup(self.loss.max_speedup)) if self.loss.max_speedup else ""
 
 
-@dataclass(frozen=True)
-class Unchecked:
+class Unchecked(NamedTuple):
     #: Such as "add GPUStatsMonitor()".
     reason: str
 

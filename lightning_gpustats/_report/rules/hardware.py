@@ -1,6 +1,5 @@
 """Rules on the card itself: errors that it reported, and a clock that heat or a power cap holds down."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 from lightning_gpustats._format import keys, units
@@ -172,7 +171,7 @@ def power_throttling(run: Run) -> Outcome:
     if limit and highest and limit >= highest - 1:
         advice = "This is the card's full speed under such a load. Only less work or a stronger card is faster."
         finding = worst.finding(run, "The GPU runs at its highest power cap", context, evidence, [advice])
-        return replace(finding, severity="info", loss=None)
+        return finding._replace(severity="info", loss=Loss())
     if highest:
         advice = f"Raise the cap: nvidia-smi -pl {highest:.0f} sets the highest that the card allows."
     else:

@@ -359,7 +359,7 @@ def slow_precision(run: Run) -> Outcome:
         + (f" The card's rated TFLOP/s are {rated}." if rated else ""),
         {"fp32_share": share, **{f"rated_{dtype}_tflops": rate for dtype, rate in rates.items()}},
         advice,
-        None if saved is None else Loss.of_batches(run, saved),
+        Loss() if saved is None else Loss.of_batches(run, saved),
     )
 
 
