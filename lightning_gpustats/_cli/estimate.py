@@ -34,7 +34,7 @@ def estimate_target(options: argparse.Namespace) -> "MemoryEstimate":
     from lightning_gpustats._estimate.runner import DryRunner, build_with_fake_tensors
     from lightning_gpustats._estimate.settings import checked_card, checked_settings
 
-    # What Lightning's own code does that torch has deprecated is no matter for the command's user.
+    # The user can do nothing about Lightning's own use of what torch has deprecated.
     warnings.filterwarnings("ignore", category=FutureWarning, module=r"(pytorch_)?lightning\.")
     try:
         card = checked_card(options.gpu, options.memory_gib)

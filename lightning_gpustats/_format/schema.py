@@ -420,7 +420,7 @@ class Claim(SignOfLife):
 
 
 class Heartbeat(SignOfLife):
-    """Rank zero's latest sign of life. The first has no position, which is as in `RankEvent`."""
+    """Rank zero's latest sign of life. Its position is given as in `RankEvent`, and the first heartbeat has none."""
 
     stage: str | None = None
     step: Count | None = None

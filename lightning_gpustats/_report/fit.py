@@ -76,105 +76,85 @@ class Usage(NamedTuple):
     at_peak: dict[int, int]
 
 
-class _CachedBlock:
-    """A part of a segment, in use or free."""
-
-    __slots__ = ("address", "after", "before", "is_free", "pool", "size")
-
-    def __init__(self, pool: "_Pool", address: int, size: int) -> None:
-        self.pool, self.address, self.size = pool, address, size
-        self.before: _CachedBlock | None = None
-        self.after: _CachedBlock | None = None
-        self.is_free = False
-
-
-#: Free blocks in the order of best fit: by size, and then by address.
-_Pool = list[tuple[int, int, _CachedBlock]]
+#: The size and the address of each free block, sorted so that the best fit comes first.
+_Pool = list[tuple[int, int]]
+#: A part of a segment: its pool, address and size. It is a plain tuple, since a replay makes millions of them.
+_Block = tuple[_Pool, int, int]
 
 
 class _Allocator:
     def __init__(self, room: float) -> None:
         self._room = room
         self._pools: dict[tuple[bool, int], _Pool] = defaultdict(list)
-        self._next_address = 0
-        self.reserved = 0
+        self._segment_sizes: dict[int, int] = {}
+        #: The size of each free block by its address, and its address by its end.
+        self._free_sizes: dict[int, int] = {}
+        self._free_starts: dict[int, int] = {}
+        self._next_address = self.reserved = 0
 
-    def allocate(self, nbytes: int, stream: int) -> _CachedBlock | None:
+    def allocate(self, nbytes: int, stream: int) -> _Block | None:
         size = round_up(nbytes, ALIGNMENT)
         is_small = size <= LARGEST_SMALL_REQUEST
         pool = self._pools[is_small, stream]
-        index = bisect_left(pool, (size,))
-        block = pool.pop(index)[2] if index < len(pool) else self._new_segment(pool, size)
-        if block is None:
+        if (index := bisect_left(pool, (size,))) < len(pool):
+            found, address = pool[index]
+            self._take(pool, address)
+        elif segment := self._new_segment(size):
+            found, address = segment
+        else:
             return None
-        block.is_free = False
-        if block.size - size > (0 if is_small else LARGEST_SMALL_REQUEST):
-            rest = _CachedBlock(pool, block.address + size, block.size - size)
-            rest.before, rest.after = block, block.after
-            if block.after is not None:
-                block.after.before = rest
-            block.size, block.after = size, rest
-            _put_back(rest)
-        return block
+        if found - size <= (0 if is_small else LARGEST_SMALL_REQUEST):
+            return pool, address, found
+        self.release(pool, address + size, found - size)
+        return pool, address, size
 
-    def release(self, block: _CachedBlock) -> None:
-        if block.after is not None and block.after.is_free:
-            _join(block, _take_out(block.after))
-        if block.before is not None and block.before.is_free:
-            block = _join(_take_out(block.before), block)
-        _put_back(block)
+    def release(self, pool: _Pool, address: int, size: int) -> None:
+        if address + size in self._free_sizes:
+            size += self._take(pool, address + size)
+        if address in self._free_starts:
+            address = self._free_starts[address]
+            size += self._take(pool, address)
+        self._free_sizes[address], self._free_starts[address + size] = size, address
+        insort(pool, (size, address))
 
-    def _new_segment(self, pool: _Pool, size: int) -> _CachedBlock | None:
+    def _take(self, pool: _Pool, address: int) -> int:
+        """Take a free block out of its pool, and return its size."""
+        size = self._free_sizes.pop(address)
+        del self._free_starts[address + size], pool[bisect_left(pool, (size, address))]
+        return size
+
+    def _new_segment(self, size: int) -> tuple[int, int] | None:
         if size < _LARGEST_MEDIUM_REQUEST:
             size = _SMALL_SEGMENT if size <= LARGEST_SMALL_REQUEST else _MEDIUM_SEGMENT
         size = round_up(size, _LARGE_ALIGNMENT)
-        if self.reserved + size > self._room:
-            self._empty_cache()
+        if self.reserved + size > self._room:  # The segments that are wholly free go back to the driver.
+            for pool in self._pools.values():
+                unused = [address for free, address in pool if free == self._segment_sizes.get(address)]
+                self.reserved -= sum(self._take(pool, address) for address in unused)
         if self.reserved + size > self._room:
             return None
+        address = self._next_address
+        self._segment_sizes[address] = size
+        self._next_address += size + 1  # The gap keeps the blocks of two segments from being joined.
         self.reserved += size
-        self._next_address += size
-        return _CachedBlock(pool, self._next_address - size, size)
-
-    def _empty_cache(self) -> None:
-        for pool in self._pools.values():
-            self.reserved -= sum(size for size, _, block in pool if block.before is None and block.after is None)
-            pool[:] = [entry for entry in pool if entry[2].before is not None or entry[2].after is not None]
-
-
-def _put_back(block: _CachedBlock) -> None:
-    block.is_free = True
-    insort(block.pool, (block.size, block.address, block))
-
-
-def _take_out(block: _CachedBlock) -> _CachedBlock:
-    del block.pool[bisect_left(block.pool, (block.size, block.address))]
-    return block
-
-
-def _join(first: _CachedBlock, second: _CachedBlock) -> _CachedBlock:
-    first.size += second.size
-    first.after = second.after
-    if second.after is not None:
-        second.after.before = first
-    return first
+        return size, address
 
 
 def replay(requests: Sequence[Request], room: float = float("inf")) -> Usage | None:
     """What the allocator does with these requests when the driver gives it `room` bytes. None if it runs out."""
     allocator = _Allocator(room)
-    live: dict[int, _CachedBlock] = {}
+    live: dict[int, _Block] = {}
     sizes: dict[int, int] = {}
     allocated = most_allocated = most_reserved = peak_position = 0
     for position, (key, nbytes, stream) in enumerate(requests, 1):
         if not nbytes:
             allocated -= sizes[key]
-            allocator.release(live.pop(key))
+            allocator.release(*live.pop(key))
             continue
         if (block := allocator.allocate(nbytes, stream)) is None:
             return None
-        live[key], sizes[key] = block, block.size
-        allocated += block.size
+        live[key], sizes[key] = block, block[2]
+        allocated += sizes[key]
         most_reserved = max(most_reserved, allocator.reserved)
         if allocated > most_allocated:
             most_allocated, peak_position = allocated, position

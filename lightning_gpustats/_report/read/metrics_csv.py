@@ -41,7 +41,8 @@ _FORMS = {
     ",": re.compile(_PLAIN.format(mark=",", group=r"\."), re.IGNORECASE),
 }
 
-# Once a call has run for this many blocks of lines, a new call cannot catch up with its energy within one block.
+# After this many blocks of lines, a call has used more energy than a new call could use within one block. From then
+# on, a block's last row is enough to show whether a new call began in it.
 _BLOCKS_TO_SETTLE = 16
 # This bounds the memory that a file whose energy goes up and down can take.
 _MOST_KEPT_BYTES = 8 * 2**20

@@ -25,7 +25,7 @@ _THROUGHPUT = re.compile(r"(?:[^/|]{0,100}-)?(?:(train|validate|test|predict)[/|
 # A subclass logs under its own name.
 _DEVICE_STATS = re.compile(r"[^/]{1,200}\.on_(train|validation|test)_batch_end/([\w.]+)")
 
-# With several devices these come for one device and for the whole job, and our keys are for the job.
+# With several devices, ThroughputMonitor logs these rates both for one device and for the job. Ours are the job's.
 _JOB_RATES = {"samples_per_sec": keys.SAMPLE_RATE, "items_per_sec": keys.TOKEN_RATE}
 _DEVICE_RATES: dict[str, tuple[str, float]] = {
     "batches_per_sec": (keys.TRAIN_BATCH_RATE, 1),
@@ -129,7 +129,7 @@ def recognise_lightning_columns(names: list[str]) -> dict[int, ParsedKey]:
                 columns[ParsedKey(stage, key, None, divisor)] = column
             elif figure in _JOB_RATES:
                 for_the_job[ParsedKey(stage, _JOB_RATES[figure])] = column
-    # Without a twin for one device, a column such as `samples_per_sec` is the user's own.
+    # A column such as `samples_per_sec` is ThroughputMonitor's only if `device/samples_per_sec` is there too.
     return {for_the_job.get(key, column): key for key, column in columns.items()}
 
 

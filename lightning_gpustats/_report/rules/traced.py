@@ -224,7 +224,8 @@ def host_bound(run: Run) -> Outcome:
         return Finding(
             "warning",
             f"The GPU idles while the host works {_where(place)}",
-            f"{idling}. The host spends most of that time {_where(place)}, and launches too little there to explain it.",
+            f"{idling}. The host spends most of that time {_where(place)}, and launches too little there to explain "
+            "it.",
             {**evidence, "module": place},
             ["Move that work, such as tokenising or reading files, to the loader's workers, or do it once beforehand."],
             idle.loss(idle.in_steps_ms),
