@@ -20,7 +20,7 @@ from lightning_gpustats import TimeTracerCallback
 STEPS, ROUNDS, WARMUP, TRACED = 200, 5, 50, 3
 
 
-class Stamps(pl.Callback):
+class StepEnds(pl.Callback):
     def __init__(self) -> None:
         self.times: list[float] = []
 
@@ -30,9 +30,9 @@ class Stamps(pl.Callback):
 
 def steps_ms(device: str, *callbacks: pl.Callback) -> list[float]:
     """Each step but the first."""
-    stamps = Stamps()
-    train(Workload(device, STEPS), [*callbacks, stamps])
-    return [1e3 * (end - start) for start, end in itertools.pairwise(stamps.times)]
+    ends = StepEnds()
+    train(Workload(device, STEPS), [*callbacks, ends])
+    return [1e3 * (end - start) for start, end in itertools.pairwise(ends.times)]
 
 
 def run(device: str) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Checks our figures against independent ones on the same card: nvidia-smi, and timed matrix products."""
+"""Checks our figures against independent ones on the same card: nvidia-smi, and timed matmuls."""
 
 import json
 import shutil
@@ -31,8 +31,8 @@ FIELDS = {
 }
 
 
-class TwoProducts(pl.LightningModule):
-    """A step is two square products: forward, and the weight's gradient."""
+class TwoMatmuls(pl.LightningModule):
+    """A step is two square matmuls: forward, and the weight's gradient."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -73,7 +73,7 @@ class SecondWindow(pl.Callback):
                 self.readings.append(done.stdout.strip().split(", "))
 
 
-def product_tflops() -> float:
+def matmul_tflops() -> float:
     matrix = torch.randn(SIZE, SIZE, device="cuda", dtype=torch.float16)
     for repeats in (5, 50):  # The first round warms up.
         torch.cuda.synchronize()
@@ -86,7 +86,7 @@ def product_tflops() -> float:
 
 def check() -> list[dict[str, Any]]:
     """One record a comparison. `agrees` is None where the reference has no figure."""
-    bare_tflops = product_tflops()
+    bare_tflops = matmul_tflops()
     step_tflop = 2 * 2 * SIZE**3 / 1e12
     steps = max(20, round(4.0 * bare_tflops / step_tflop))
     window = SecondWindow(steps)
@@ -102,7 +102,7 @@ def check() -> list[dict[str, Any]]:
             enable_progress_bar=False,
             enable_model_summary=False,
         )
-        trainer.fit(TwoProducts(), Workload("cuda", 2 * steps, width=SIZE, rows=SIZE))
+        trainer.fit(TwoMatmuls(), Workload("cuda", 2 * steps, width=SIZE, rows=SIZE))
         ours = json.loads(Path(folder, "gpustats", "metrics.jsonl").read_text().splitlines()[-1])["metrics"]
 
     records = []
@@ -114,10 +114,10 @@ def check() -> list[dict[str, Any]]:
     records.append(_compare("TFLOP/s against the same steps, timed", ours.get("flops/tflops"), timed_tflops, 0, 0.03))
     peak = ours.get("flops/peak_tflops")
     bare_share = bare_tflops / peak if peak else None
-    # A step also casts, reduces and updates, so it stays somewhat below a bare product.
-    records.append(_compare("MFU against a timed product's share of peak", ours.get("flops/mfu"), bare_share, 0, 0.4))
-    # A well-fed product reaches 30% to 120% of a correct rating.
-    records.append(_compare("a timed product's share of peak", bare_share, 0.75 if peak else None, 0.45, 0))
+    # A step also casts, reduces and updates, so it stays somewhat below a bare matmul.
+    records.append(_compare("MFU against a timed matmul's share of peak", ours.get("flops/mfu"), bare_share, 0, 0.4))
+    # A well-fed matmul reaches 30% to 120% of a correct rating.
+    records.append(_compare("a timed matmul's share of peak", bare_share, 0.75 if peak else None, 0.45, 0))
     return records
 
 

@@ -26,7 +26,7 @@ def _lasting_handles(process: psutil.Process) -> int:
     return min(counts)
 
 
-class Census(pl.Callback):
+class ResourceCounts(pl.Callback):
     def __init__(self, every: int) -> None:
         self.every = every
         self.counts: list[dict[str, float]] = []
@@ -51,9 +51,9 @@ class Census(pl.Callback):
 
 
 def stays_flat(monitors: list[Any], steps: int) -> bool:
-    census = Census(steps // 10)
-    train(Workload(default_device(), steps), [*monitors, census], log_every_n_steps=10)
-    first, last = census.counts[0], census.counts[-1]
+    resources = ResourceCounts(steps // 10)
+    train(Workload(default_device(), steps), [*monitors, resources], log_every_n_steps=10)
+    first, last = resources.counts[0], resources.counts[-1]
     grown = [name for name in first if last[name] - first[name] > ALLOWED_GROWTH[name]]
     print(f"Grew: {', '.join(grown)}" if grown else "Flat")
     return not grown

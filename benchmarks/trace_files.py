@@ -17,10 +17,10 @@ from pathlib import Path
 
 from benchmarks.report_scale import measure
 
-SPAN_TOLERANCE, PRODUCTS_TOLERANCE = 0.005, 0.02
+SPAN_TOLERANCE, MATMULS_TOLERANCE = 0.005, 0.02
 MOST_S, MOST_MB = 20, 2**30 / 1e6
-#: TraceLens's convolutions in forward and backward, and its matrix products.
-PUBLISHED_PRODUCTS_MS = {"mi300x_resnet_ddp8_ckpt_stack.json.gz": 4.744 + 5.313 + 0.061}
+#: TraceLens's convolutions in forward and backward, and its matmuls.
+PUBLISHED_MATMULS_MS = {"mi300x_resnet_ddp8_ckpt_stack.json.gz": 4.744 + 5.313 + 0.061}
 
 HTA = """
 import logging, sys
@@ -34,7 +34,7 @@ except Exception as error:
     print(f"  HTA stopped with {error!r:.80}")
 """
 LAYERS = 1000
-PRODUCT_US, SMALL_US = 30, 10
+MATMUL_US, SMALL_US = 30, 10
 
 
 def synthetic_events():
@@ -52,7 +52,7 @@ def synthetic_events():
                 (
                     "aten::mm",
                     "sm90_xmma_gemm_bf16bf16_bf16f32_f32_tn_n_tilesize128x128x64_warpgroupsize1x1x1",
-                    PRODUCT_US,
+                    MATMUL_US,
                 ),
                 (
                     "aten::mul",
@@ -75,15 +75,15 @@ def synthetic_events():
 
 
 def write_synthetic(path, events):
-    """Returns the milliseconds of its products."""
-    products = 0
+    """Returns the milliseconds of its matmuls."""
+    matmuls = 0
     with gzip.open(path, "wt", compresslevel=1) as file:
         file.write('{"schemaVersion": 1, "distributedInfo": {"rank": 0}, "traceEvents": [\n')
         for number, event in enumerate(itertools.islice(synthetic_events(), events)):
-            products += "gemm" in event["name"]
+            matmuls += "gemm" in event["name"]
             file.write(",\n" * bool(number) + json.dumps(event))
         file.write("\n]}\n")
-    return products * PRODUCT_US / 1e3
+    return matmuls * MATMUL_US / 1e3
 
 
 def run(path, hta):
@@ -113,18 +113,18 @@ def check_folder(folder, hta):
         found["compute_ms"] = kinds["products"] + kinds["attention"] + kinds["other_kernels"]
         error = max(abs(found[figure] - ms) for figure, ms in expected.items()) / expected["span_ms"]
         yield is_within("largest error (% of the span)", 100 * error, 100 * SPAN_TOLERANCE)
-        if published := PUBLISHED_PRODUCTS_MS.get(name):
+        if published := PUBLISHED_MATMULS_MS.get(name):
             error = abs(kinds["products"] / published - 1)
-            yield is_within("products against TraceLens (%)", 100 * error, 100 * PRODUCTS_TOLERANCE)
+            yield is_within("matmuls against TraceLens (%)", 100 * error, 100 * MATMULS_TOLERANCE)
 
 
 def check_scale(events, hta):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, f"{events}-events.json.gz")
-        products_ms = write_synthetic(path, events)
+        matmuls_ms = write_synthetic(path, events)
         profile, wall_s, peak_mb, wins = run(path, hta)
     yield wins
-    yield is_within("error of the products (%)", 100 * abs(profile["kinds_ms"]["products"] / products_ms - 1), 0.01)
+    yield is_within("error of the matmuls (%)", 100 * abs(profile["kinds_ms"]["products"] / matmuls_ms - 1), 0.01)
     yield is_within("time (s)", wall_s, MOST_S)
     yield is_within("memory (MB)", peak_mb, MOST_MB)
 

@@ -23,7 +23,7 @@ from lightning_gpustats._flops.counter import FlopCounter
 ROUNDS = 7
 MOST_SLOWDOWN = 2
 MOST_MIB = 50
-#: Products in forward and backward together. Each size is ten times the one before.
+#: Matmuls in forward and backward together. Each size is ten times the one before.
 SIZES = (300, 3_000, 30_000)
 #: Two timings of the same code differ by this much.
 SAME_COST = 1.05
@@ -79,14 +79,14 @@ def generating() -> tuple[Spread, float]:
     return Spread.of_ratios(counted, ordinary), peak_mib() - usual_mib
 
 
-def seconds_added(products: int) -> list[float]:
-    """By counting a chain of tiny products, each of which has two more in backward."""
+def seconds_added(matmuls: int) -> list[float]:
+    """By counting a chain of tiny matmuls, each of which has two more in backward."""
     layer = torch.nn.Linear(8, 8, bias=False)
     torch.nn.init.eye_(layer.weight)
 
     def step() -> None:
         x = torch.ones(4, 8, requires_grad=True)
-        for _ in range(products // 3):
+        for _ in range(matmuls // 3):
             x = torch.mm(x, layer.weight)
         x.sum().backward()
 
@@ -94,26 +94,26 @@ def seconds_added(products: int) -> list[float]:
     return [more - less for more, less in zip(counted, ordinary, strict=True)]
 
 
-def product_over_sum() -> list[float]:
+def matmul_over_sum() -> list[float]:
     """Counting never touches a sum, so this ratio holds while the machine's speed changes."""
     x = torch.ones(4, 4)
     timers = {
         operator: timeit.Timer(partial(operator, x, x), timer=time.thread_time) for operator in (torch.mm, torch.add)
     }
     seconds = interleave({operator.__name__: partial(timer.timeit, 20_000) for operator, timer in timers.items()}, 25)
-    return [product / total for product, total in zip(seconds["mm"], seconds["add"], strict=True)]
+    return [matmul / total for matmul, total in zip(seconds["mm"], seconds["add"], strict=True)]
 
 
 def between_counts() -> Spread:
-    """A product's time after a counted step, over its time before anything has been counted in this process."""
-    before, layer = statistics.median(product_over_sum()), torch.nn.Linear(1, 1)
+    """A matmul's time after a counted step, over its time before anything has been counted in this process."""
+    before, layer = statistics.median(matmul_over_sum()), torch.nn.Linear(1, 1)
     with counting(layer, lambda: layer(torch.ones(1, 1)).backward()) as watched:
         watched()
-        return Spread.of([after / before for after in product_over_sum()])
+        return Spread.of([after / before for after in matmul_over_sum()])
 
 
 def while_kernels_stay() -> Spread:
-    """The microseconds added to a product while a busy thread keeps the kernels from going."""
+    """The microseconds added to a matmul while a busy thread keeps the kernels from going."""
 
     def microseconds() -> float:
         return min(timeit.repeat(partial(torch.mm, x, x), number=10_000)) * 100
@@ -142,16 +142,16 @@ def main() -> int:
         verdicts.append(spread.median <= limit)
         print(f"| {what} | {spread:.2f} | {verdict(spread, limit)} |", flush=True)
 
-    judge("A product between counts, over one without us", between_counts(), SAME_COST)
+    judge("A matmul between counts, over one without us", between_counts(), SAME_COST)
     slowdown, added_mib = generating()
     judge("A generating step when counted, over an ordinary one", slowdown, MOST_SLOWDOWN)
     judge("MiB that it adds", Spread.of([added_mib]), MOST_MIB)
     added = {size: seconds_added(size) for size in SIZES}
     for small, large in itertools.pairwise(SIZES):
-        judge(f"Counting {large:,} products, over {small:,}", Spread.of_ratios(added[large], added[small]), 10)
+        judge(f"Counting {large:,} matmuls, over {small:,}", Spread.of_ratios(added[large], added[small]), 10)
     for size, seconds in added.items():
-        print(f"| Milliseconds added to {size:,} products | {Spread.of([1e3 * s for s in seconds]):.0f} | |")
-    print(f"| Microseconds added to a product while the kernels stay | {while_kernels_stay():.1f} | |")
+        print(f"| Milliseconds added to {size:,} matmuls | {Spread.of([1e3 * s for s in seconds]):.0f} | |")
+    print(f"| Microseconds added to a matmul while the kernels stay | {while_kernels_stay():.1f} | |")
     return not all(verdicts)
 
 

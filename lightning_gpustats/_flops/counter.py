@@ -22,7 +22,7 @@ from lightning_gpustats._core.tensors import attributes_of, is_a
 from lightning_gpustats._flops.formulas import FormulaError, counted_operators, operator_flops
 from lightning_gpustats._flops.recorder import Matmul, MatmulRecorder, Origin, TensorSpec, rebuilt, specs_in, unnested
 from lightning_gpustats._torch import autograd, patch
-from lightning_gpustats._torch.compiler import generated_product_kernels
+from lightning_gpustats._torch.compiler import generated_matmul_kernels
 from lightning_gpustats._torch.cuda_graphs import GraphAction, GraphWatch
 from lightning_gpustats._torch.dispatcher import TAP, Call
 from lightning_gpustats._torch.threads import lend_stack_room
@@ -188,7 +188,7 @@ class FlopCounter:
             raise self._failure
         if self.obstacle is not None:
             return None
-        count, in_graphs = Count(uncounted=self._unseen | generated_product_kernels()), _CompiledRecomputation()
+        count, in_graphs = Count(uncounted=self._unseen | generated_matmul_kernels()), _CompiledRecomputation()
         with_formula = counted_operators()
         with own_operators():
             for matmul, times in self._recorder.of_the_step().items():

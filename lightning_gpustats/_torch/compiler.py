@@ -33,7 +33,7 @@ def has_compiled_code() -> bool:
     return any(code() is not None for code in private.compiled_code.seen)
 
 
-def generated_product_kernels() -> set[str]:
+def generated_matmul_kernels() -> set[str]:
     """The kinds of matmul kernel that compiled code launches itself, as for `max-autotune` or FlexAttention."""
     has_inductor = any(name.endswith("inductor.codecache") for name in list(sys.modules))  # Importing it is slow.
     modules = getattr(private.generated_code, "modules", ()) if has_inductor and has_compiled_code() else ()
