@@ -12,6 +12,7 @@ from unittest import mock
 
 import lightning.pytorch as pl
 import torch
+from lightning.fabric.plugins.environments.lightning import find_free_network_port
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -170,3 +171,18 @@ def _call(function, arguments, environment, folder):
     messages = Messages()
     logging.getLogger("lightning_gpustats").addHandler(messages)
     return function(*arguments), messages.records
+
+
+def run_ranks(function, *arguments):
+    """Start two ranks as torchrun would, forked from a process that has not touched CUDA."""
+    in_new_process(_fork_ranks, function, arguments, SIMGPU_COUNT=2)
+
+
+def _fork_ranks(function, arguments):
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(find_free_network_port()))
+    torch.multiprocessing.start_processes(_as_rank, (function, arguments), nprocs=2, start_method="fork")
+
+
+def _as_rank(rank, function, arguments):
+    os.environ.update(LOCAL_RANK=str(rank), WORLD_SIZE="2")
+    function(*arguments)

@@ -11,8 +11,7 @@ from lightning.fabric.plugins.environments.lightning import find_free_network_po
 
 from tests.every_callback.job import LAG_S, main
 from tests.every_callback.kit import BATCH_SIZE, assert_logged, assert_same_weights
-from tests.memory.test_ranks import run_ranks
-from tests.support import ROOT, in_new_process, read_csv, read_run_file
+from tests.support import ROOT, in_new_process, read_csv, read_run_file, run_ranks
 
 pytestmark = pytest.mark.slow
 

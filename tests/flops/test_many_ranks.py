@@ -15,8 +15,7 @@ from lightning_gpustats import EmbeddingStatsMonitor, MFUMonitor
 from tests.embedding.simulated_counts import any_bits_as_a_count
 from tests.flops.models import ids, mlp, mlp_flops
 from tests.flops.running import read_run
-from tests.memory.test_ranks import run_ranks
-from tests.support import Messages, Repeat, Task, make_trainer
+from tests.support import Messages, Repeat, Task, make_trainer, run_ranks
 
 pytestmark = pytest.mark.slow
 

@@ -18,8 +18,7 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from lightning_gpustats import GPUStatsMonitor, MemoryTracerCallback, MFUMonitor, monitor
 from tests.loops.kit import FLOPS, ROWS, WIDTH, batches, curves, loss_of, network, train, windows
 from tests.loops.test_only_watches import Unmonitored
-from tests.memory.test_ranks import run_ranks
-from tests.support import read_csv, read_run_file
+from tests.support import read_csv, read_run_file, run_ranks
 
 ACCUMULATION, STEPS = 2, 10
 WEIGHT_BYTES = 2 * 4 * (WIDTH * WIDTH + WIDTH)

@@ -24,7 +24,7 @@ from tests.memory.support import (
     rows,
     traces,
 )
-from tests.support import Repeat, Task, in_new_process, make_trainer, read_run_file
+from tests.support import Repeat, Task, in_new_process, make_trainer, read_run_file, run_ranks
 
 pytestmark = pytest.mark.slow
 
@@ -34,23 +34,6 @@ NAMES = ["network", *(f"network.{index}" for index in range(5))]
 
 def network():
     return mlp(512, 512, 512, 512)
-
-
-def run_ranks(function, *arguments):
-    """Start two ranks as torchrun would, forked from a process that has not touched CUDA."""
-    in_new_process(_fork_ranks, function, arguments, SIMGPU_COUNT=2)
-
-
-def _fork_ranks(function, arguments):
-    from lightning.fabric.plugins.environments.lightning import find_free_network_port
-
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(find_free_network_port()))
-    torch.multiprocessing.start_processes(_as_rank, (function, arguments), nprocs=2, start_method="fork")
-
-
-def _as_rank(rank, function, arguments):
-    os.environ.update(LOCAL_RANK=str(rank), WORLD_SIZE="2")
-    function(*arguments)
 
 
 def run_cases(tmp_path_factory, function, cases):

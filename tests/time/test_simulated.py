@@ -12,9 +12,8 @@ from torch import nn
 from torch.nn.functional import scaled_dot_product_attention
 
 from lightning_gpustats import GPUStatsMonitor, TimeTracerCallback
-from tests.memory.test_ranks import run_ranks
 from tests.report.support import report
-from tests.support import Repeat, Task, in_new_process, make_trainer, read_csv, read_run_file
+from tests.support import Repeat, Task, in_new_process, make_trainer, read_csv, read_run_file, run_ranks
 from tests.time.models import ROWS, TFLOPS, UNIT_MS, WIDTH, Network, assert_closed_form, traced_fit, units_by_module
 
 pytestmark = pytest.mark.simulator
