@@ -7,7 +7,7 @@ from typing import NamedTuple
 from lightning_gpustats._core.loggers import log_metrics, log_window
 from lightning_gpustats._core.loop import Loop
 from lightning_gpustats._core.probe import Metrics, Probe, ProbeSet, Window
-from lightning_gpustats._core.stopwatch import PLAIN, Stopwatch
+from lightning_gpustats._core.timeline import PLAIN, Stopwatch
 from lightning_gpustats._core.writer import Writer
 
 _POLL_S = 0.002

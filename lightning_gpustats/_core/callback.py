@@ -22,10 +22,9 @@ from lightning_gpustats._core.ending import note_failed_launch
 from lightning_gpustats._core.guard import never_raises
 from lightning_gpustats._core.probe import Probe, Stage
 from lightning_gpustats._core.session import ProbeFactory, Session
-from lightning_gpustats._core.spans import SpanListener
-from lightning_gpustats._core.trainer import TrainerLoop, run_marks
+from lightning_gpustats._core.trainer import SpanListener, TrainerLoop, run_marks
 from lightning_gpustats._torch import lightning
-from lightning_gpustats._torch.unseen import uncompiled
+from lightning_gpustats._torch.operators import uncompiled
 
 _PACKAGES = ("pytorch_lightning", "lightning.pytorch")
 # Importing either package points these shared settings at itself. They are put back, or a user who had silenced the

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from lightning_gpustats._format.schema import Device
 from lightning_gpustats._format.units import MIB
 from lightning_gpustats._torch import private
-from lightning_gpustats._torch.unseen import own_operators
+from lightning_gpustats._torch.operators import own_operators
 
 
 def describe_device(device: torch.device) -> Device:

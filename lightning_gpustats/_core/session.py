@@ -15,8 +15,7 @@ from lightning_gpustats._core.ending import Ending, point_to_report
 from lightning_gpustats._core.guard import never_raises
 from lightning_gpustats._core.loop import Loop
 from lightning_gpustats._core.probe import Probe, ProbeSet, Schedule, Stage, Step, Window
-from lightning_gpustats._core.stopwatch import FORWARD, OPTIMIZER, PLAIN, Stopwatch
-from lightning_gpustats._core.timeline import lasting_error
+from lightning_gpustats._core.timeline import FORWARD, OPTIMIZER, PLAIN, Stopwatch, lasting_error
 from lightning_gpustats._core.watchdog import Position, Watchdog
 from lightning_gpustats._core.writer import Writer, describe_loader
 from lightning_gpustats._format.keys import Bucket

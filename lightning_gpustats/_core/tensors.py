@@ -21,7 +21,7 @@ from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 from torch.nn.utils.rnn import PackedSequence
 
 from lightning_gpustats._torch import private
-from lightning_gpustats._torch.unseen import own_operators
+from lightning_gpustats._torch.operators import own_operators
 
 #: The keys, indices and field names that lead to a value.
 KeyPath = tuple[str | int, ...]

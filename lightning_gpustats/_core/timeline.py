@@ -1,15 +1,20 @@
-"""Cuts the device's timeline into labelled pieces, at events that are recorded now and read later.
+"""Follows what the loop is busy with, and gives each piece of time to the budget and to its batch's window.
 
-On a GPU these are CUDA events, so timing never waits for the device. Elsewhere they are readings of the host's clock.
+The timeline is cut at events that are recorded now and read later. On a GPU these are CUDA events, so timing never
+waits for the device. Elsewhere they are readings of the host's clock.
 """
 
+import contextlib
 import time
 from collections import deque
-from collections.abc import Iterator, MutableSequence
-from typing import Any, Generic, Protocol, TypeVar
+from collections.abc import Iterator, Mapping, MutableSequence
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 
+from lightning_gpustats._core.budget import Activity, TimeBudget, WindowTimes
+from lightning_gpustats._core.probe import Stage, Step
+from lightning_gpustats._format.keys import BUCKETS, Bucket
 from lightning_gpustats._log import inform_once
 from lightning_gpustats._torch import private
 
@@ -115,10 +120,10 @@ def lasting_error(device: torch.device | None) -> RuntimeError | None:
 
 
 _Label = TypeVar("_Label")
-_Group = TypeVar("_Group")
+_GroupLabel = TypeVar("_GroupLabel")
 
 
-class Timeline(Generic[_Label, _Group]):
+class Timeline(Generic[_Label, _GroupLabel]):
     """Each piece begins where the one before it ended, so the pieces add up to the wall clock.
 
     On a GPU a piece ends when the device reaches its event. Host work that hides behind queued kernels therefore takes
@@ -132,7 +137,7 @@ class Timeline(Generic[_Label, _Group]):
         self.labels: list[_Label] = []
         self._events = self._first_events()
         #: The groups that the host has finished and the device has not, as far as we have looked.
-        self.unread: deque[tuple[_Group, list[_Label], list[Event]]] = deque()
+        self.unread: deque[tuple[_GroupLabel, list[_Label], list[Event]]] = deque()
 
     def _first_events(self) -> list[Event]:
         return [] if (event := self._record()) is None else [event]
@@ -147,7 +152,7 @@ class Timeline(Generic[_Label, _Group]):
         self._events.append(event)
         return True
 
-    def end_group(self, group: _Group) -> bool:
+    def end_group(self, group: _GroupLabel) -> bool:
         """Queue the pieces that have ended since the last group, to be read together. False if there are none."""
         if not self.labels:
             return False
@@ -160,7 +165,7 @@ class Timeline(Generic[_Label, _Group]):
         if self._clock.follow_current_stream():
             self.labels, self._events = [], self._first_events()
 
-    def read(self) -> Iterator[tuple[_Group, list[tuple[_Label, float]]]]:
+    def read(self) -> Iterator[tuple[_GroupLabel, list[tuple[_Label, float]]]]:
         """Take out the groups that the device has finished, with the milliseconds of their pieces."""
         clock, unread = self._clock, self.unread
         if clock.is_off_limits():
@@ -177,3 +182,212 @@ class Timeline(Generic[_Label, _Group]):
         """The one wait for the device, as a run ends."""
         if self.unread and not self._clock.is_off_limits():
             self._clock.wait_for(self.unread[-1][2][-1])
+
+
+FORWARD = Activity("training", phase="forward")
+BACKWARD = Activity("training", phase="backward")
+OPTIMIZER = Activity("training", phase="optimizer")
+PLAIN = {bucket: Activity(bucket) for bucket in BUCKETS}
+
+# Events are read in bunches, which is cheaper. These limits bound the live events in a long window or a long gap.
+_MOST_UNREAD_GROUPS = 32
+_MOST_PIECES = 256
+# Batches between look-ups of the current stream, each of which costs ten times as much as recording an event.
+_STREAM_EVERY = 64
+
+_ALL_TO_STARTUP: dict[Bucket, Bucket] = dict.fromkeys(BUCKETS, "startup")
+_ALL_TO_RESTARTS: dict[Bucket, Bucket] = dict.fromkeys(BUCKETS, "restarts")
+_WORK_TO_EVALUATION: dict[Bucket, Bucket] = dict.fromkeys(("training", "data", "transfer", "other"), "evaluation")
+#: Time in these buckets is no part of a steady rate, and the wait for the next batch may be untypical.
+_BREAKS = frozenset({"checkpoints", "evaluation", "compilation", "startup", "restarts"})
+# A checkpoint callback's hook runs after every batch, and mostly returns at once.
+_SHORTEST_BREAK_MS = 1.0
+
+
+class _Group(NamedTuple):
+    """A batch with the time since the batch before, or, where `step` is None, time that leads to no batch."""
+
+    stage: Stage | None
+    step: Step | None = None
+    times: WindowTimes | None = None
+    logger_step: int = 0
+    ends_epoch: bool = False
+
+
+class Stopwatch:
+    """The loop has one main activity at a time: a phase of a step, or whatever comes between steps.
+
+    Sections, such as a hook or a checkpoint, interrupt it and may nest.
+    """
+
+    def __init__(self, budget: TimeBudget) -> None:
+        self._budget = budget
+        self._timeline: Timeline[Activity, _Group] = Timeline(HostClock())
+        self._stage: Stage | None = None
+        #: What the host is doing now: the innermost section, or else the main activity.
+        self.activity = self._main = PLAIN["startup"]
+        self._sections: list[Activity] = []
+        #: How many sections were open when the running batch started. The batch's time does not go to them.
+        self._sections_around_batch = 0
+        self._batch_is_timed = False
+        # The state below is updated as events are read, so it lags behind the host.
+        self._has_trained = False
+        #: Whether the run is repeating steps that it had already done before it resumed.
+        self._is_repeating = False
+        self._follows_steady_batch = False
+        self._opens_epoch = False
+
+    def use_device(self, device: torch.device) -> None:
+        self._use(clock_for(device))
+
+    def use_host(self) -> None:
+        """This drops the groups that the device has not finished, or all unread groups if the device has failed."""
+        self._use(HostClock())
+
+    def _use(self, clock: Clock) -> None:
+        with contextlib.suppress(RuntimeError):
+            self.cut(self._stage)
+            self.read()
+        self._timeline = Timeline(clock)
+
+    def switch(self, main: Activity) -> None:
+        self._main = main
+        if main is not self.activity and len(self._sections) == self._sections_around_batch:
+            self._timeline.end_piece(self.activity)
+            self.activity = main
+
+    def backward_started(self) -> None:
+        if self.activity is OPTIMIZER:  # What followed the last backward pass turns out to be another forward.
+            self.activity = FORWARD
+        self.switch(BACKWARD)
+
+    def enter(self, section: Activity) -> None:
+        self._timeline.end_piece(self.activity)
+        self._sections.append(section)
+        self.activity = section
+
+    def leave(self) -> None:
+        timeline, sections = self._timeline, self._sections
+        timeline.end_piece(self.activity)
+        sections.pop()
+        if len(sections) > self._sections_around_batch:
+            self.activity = sections[-1]
+        else:
+            self.activity, self._sections_around_batch = self._main, len(sections)
+        if len(timeline.labels) > _MOST_PIECES and self._main.phase is None:
+            self.cut(self._stage)
+            self.read()
+
+    @contextlib.contextmanager
+    def during(self, section: Activity) -> Iterator[None]:
+        self.enter(section)
+        try:
+            yield
+        finally:
+            self.leave()
+
+    def reassign_section(self, bucket: Bucket) -> bool:
+        """Give the innermost section's running piece, and the rest of it, to `bucket`. False outside any section."""
+        if len(self._sections) == self._sections_around_batch:
+            return False
+        self.activity = self._sections[-1] = PLAIN[bucket]
+        return True
+
+    def relabel(self, main: Activity) -> None:
+        """Change the main activity as of the start of the running piece. A section keeps its piece."""
+        self._main = main
+        if len(self._sections) == self._sections_around_batch:
+            self.activity = main
+
+    def hand_over(self, next_stage: Stage) -> None:
+        """The time since the last batch turns out to have led to a batch of another stage.
+
+        Evaluation gets only the running piece. Earlier pieces may be sections that the user gave to other buckets.
+        """
+        if next_stage != "train":
+            self._timeline.end_group(_Group(self._stage))
+        self._stage = next_stage
+        self.relabel(PLAIN["data"])
+
+    def cut(self, next_stage: Stage | None, *, ends_epoch: bool = False) -> None:
+        """End the group here, so that the time since the last batch does not count as a wait for the next."""
+        self._timeline.end_piece(self.activity)
+        self._timeline.end_group(_Group(self._stage, ends_epoch=ends_epoch))
+        self._stage = next_stage
+
+    def batch_started(self) -> None:
+        self._batch_is_timed = self._timeline.end_piece(self.activity)
+        self._sections_around_batch = len(self._sections)
+        self.activity = self._main = FORWARD
+
+    def batch_ended(self, step: Step, times: WindowTimes, logger_step: int, following: Activity) -> None:
+        timeline = self._timeline
+        if timeline.end_piece(self.activity) and self._batch_is_timed:
+            times.unread += timeline.end_group(_Group(step.stage, step, times, logger_step))
+        else:
+            timeline.end_group(_Group(step.stage))
+        self._leave_batch(following)
+        if not step.number % _STREAM_EVERY:
+            timeline.follow_current_stream()
+        if len(timeline.unread) >= _MOST_UNREAD_GROUPS:
+            self.read()
+
+    def batch_abandoned(self, following: Activity) -> None:
+        self.cut(self._stage)
+        self._leave_batch(following)
+
+    def _leave_batch(self, following: Activity) -> None:
+        self._main, self._sections_around_batch = following, 0
+        self.activity = self._sections[-1] if self._sections else following
+
+    def read(self, *, wait: bool = False) -> None:
+        """Add up all that the device has finished."""
+        if wait:
+            self._timeline.wait()
+        for group, pieces in self._timeline.read():
+            moved = self._buckets_moved_in(group)
+            self._budget.add(pieces, moved)
+            if group.step is None or group.times is None:
+                self._follows_steady_batch, self._opens_epoch = False, group.ends_epoch
+                continue
+            step_ms = self._add_to_window(group.step, group.times, pieces)
+            if not self._is_repeating:
+                self._budget.add_step(moved.get("training", "training"), step_ms, group.step.slowed_by)
+
+    def _buckets_moved_in(self, group: _Group) -> Mapping[Bucket, Bucket]:
+        """Where the group's buckets really belong, given its stage. This also counts the finished steps."""
+        if group.stage == "train":
+            self._has_trained = True
+            if group.step is not None:
+                self._is_repeating = group.logger_step < self._budget.steps_done
+                if group.step.ends_group and not self._is_repeating:
+                    self._budget.steps_done = group.logger_step + 1
+        if group.stage is None:
+            return {} if self._has_trained else _ALL_TO_STARTUP
+        if self._is_repeating:
+            return _ALL_TO_RESTARTS
+        return {} if group.stage == "train" else _WORK_TO_EVALUATION
+
+    def _add_to_window(self, step: Step, times: WindowTimes, pieces: list[tuple[Activity, float]]) -> float:
+        """Returns the step's milliseconds. A hook counts towards the wait even where it runs inside the step."""
+        steps = times.steady if step.steady else times.disturbed
+        phase_totals = steps.phase_totals
+        step_ms = wait_ms = 0.0
+        is_clean, has_started = self._follows_steady_batch, False
+        for activity, ms in pieces:
+            if activity.phase is not None:
+                phase_totals[activity.phase] += ms
+                step_ms += ms
+                has_started = True
+            elif activity.bucket not in _BREAKS or (activity.bucket == "evaluation" and step.stage != "train"):
+                if has_started:
+                    steps.interruptions += ms
+                else:
+                    wait_ms += ms
+            elif ms > _SHORTEST_BREAK_MS:
+                is_clean = False
+        steps.step.add(step_ms)
+        (times.clean_wait if is_clean or self._opens_epoch else times.doubtful_wait).add(wait_ms)
+        times.unread -= 1
+        self._follows_steady_batch, self._opens_epoch = step.steady, False
+        return step_ms

@@ -1,15 +1,26 @@
-"""A Trainer as a `Loop`, and the helpers that a Fabric shares with it. Both of Lightning's import paths work."""
+"""What a session learns from a Trainer: its settings, as a `Loop`, and the spans that it reports to its profiler.
 
+Both of Lightning's import paths work. A Fabric shares the helpers that read a strategy.
+"""
+
+import contextlib
 import os
+import re
 import sys
 import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
+from lightning_gpustats._core.guard import never_raises
+from lightning_gpustats._core.session import Session
 from lightning_gpustats._format.keys import Bucket
 from lightning_gpustats._format.schema import Function, LoopKind
 from lightning_gpustats._torch import lightning
+from lightning_gpustats._torch.lightning import MODULES_OF_EMPTY_HOOKS
 
 _PACKAGES = ("lightning", "pytorch_lightning", "lightning_fabric")
 
@@ -163,3 +174,186 @@ class TrainerLoop:
     @property
     def batches_fetched(self) -> int:
         return lightning.batches_fetched(self._trainer)
+
+
+#: Such as "[Callback]EarlyStopping.on_validation_end".
+_SPAN = re.compile(r"\[(?P<kind>\w+)\](?P<owner>.*)\.(?P<hook>\w+)", re.DOTALL)
+_PASSED_ON = ("profile", "start", "stop")
+
+Span = AbstractContextManager[Any]
+
+
+class SpanListener:
+    """Stands in for the Trainer's profiler during a run, and passes every call on to it.
+
+    Most spans are of empty hooks, and cost less here than in Lightning's own default profiler. Attributes are read and
+    set on the user's profiler, so this class mangles the names of its own, which must not hide any of those.
+    """
+
+    def __init__(self, trainer: Any, session: Session, on_exception: Callable[[BaseException], None]) -> None:
+        self.__trainer, self.__session, self.__on_exception = trainer, session, on_exception
+        self.__profiler = trainer.profiler
+        self.__profiler_is_idle = type(trainer.profiler).__name__ == "PassThroughProfiler"
+        self.__spans: dict[str, Span] = {
+            # In a spawned worker Lightning calls no hook for an exception, but it does leave its spans.
+            "run_training_epoch": _Cue(on_exit=self._epoch_ended, on_error=session.exception_rising),
+            "run_training_batch": contextlib.nullcontext(),
+            "save_checkpoint": session.section("checkpoints"),
+            "optimizer_step": _Cue(on_exit=session.optimizer_ended),  # Only under manual optimization.
+        }
+        self.__on_described: Callable[[], None] = lambda: None
+        trainer.profiler = self
+
+    def after_teardown(self, action: Callable[[], None]) -> None:
+        """Call `action` after the profiler's `describe`, which is the last thing that Lightning does in a run."""
+        self.__on_described = action
+
+    @property
+    def describe(self) -> Callable[[], None]:
+        """A property, so that code which patches `describe` and calls the old method does not recurse for ever."""
+        describe = self.__profiler.describe
+
+        def describe_and_finish() -> None:
+            describe()
+            self.__on_described()
+
+        return describe_and_finish
+
+    def remove(self) -> None:
+        self.__on_described = lambda: None
+        if self.__trainer.profiler is self:
+            self.__trainer.profiler = self.__profiler
+
+    def profile(self, action_name: str) -> Any:
+        if is_dynamo_compiling():  # The compiler must see what it would see without us.
+            return self.__profiler.profile(action_name)
+        span = self.__spans.get(action_name) or self._new_span(action_name)
+        if span is None:
+            return self.__profiler.profile(action_name)
+        return span if self.__profiler_is_idle else self._with_profiler(action_name, span)
+
+    @contextlib.contextmanager
+    def _with_profiler(self, name: str, span: Span) -> Iterator[Any]:
+        with self.__profiler.profile(name) as value, span:
+            yield value
+
+    def start(self, action_name: str) -> None:
+        self.__profiler.start(action_name)
+        if not is_dynamo_compiling() and (span := self.__spans.get(action_name) or self._new_span(action_name)):
+            span.__enter__()
+
+    def stop(self, action_name: str) -> None:
+        if not is_dynamo_compiling() and (span := self.__spans.get(action_name)):
+            span.__exit__(None, None, None)
+        self.__profiler.stop(action_name)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__profiler, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A patch of one of our methods stays on this object. On the profiler it would recurse, if it called our method.
+        if name.startswith("_SpanListener__") or name in _PASSED_ON:
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self.__profiler, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if name in vars(self):
+            object.__delattr__(self, name)
+        else:
+            delattr(self.__profiler, name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # type: ignore[override]
+        """So that `isinstance(trainer.profiler, ...)` answers as it would without us."""
+        return type(self.__profiler)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A copy of the Trainer gets a copy of the user's profiler."""
+        return next, (iter([self.__profiler]),)
+
+    def _new_span(self, name: str) -> Span | None:
+        """None for a name of the user's own. Those are not remembered, since each step might make a new one."""
+        match = _SPAN.fullmatch(name) if isinstance(name, str) else None
+        if match is None:
+            return None
+        span = _span_for_hook(self.__session, self.__trainer, self.__on_exception, *match.groups())
+        self.__spans[name] = span or contextlib.nullcontext(name)
+        return self.__spans[name]
+
+    def _epoch_ended(self) -> None:
+        self.__session.epoch_ended()
+        self.__session.switch_to("logging")  # Apart from hooks, Lightning now logs the epoch's metrics.
+
+
+@never_raises
+def _span_for_hook(
+    session: Session, trainer: Any, on_exception: Callable[[BaseException], None], kind: str, owner_name: str, hook: str
+) -> Span | None:
+    """None where the time belongs to whatever surrounds the span."""
+
+    def report_exception() -> None:
+        if (exception := sys.exc_info()[1]) is not None:
+            on_exception(exception)
+
+    if hook == "on_exception":  # If an earlier callback raises in this hook, Lightning never calls ours.
+        return _Cue(on_enter=report_exception)
+    if hook == "on_validation_model_zero_grad":  # No other hook precedes the start of the loader's workers.
+        return _Cue(on_enter=lambda: session.switch_to("evaluation"))
+    if hook == "train_dataloader_next":
+        return session.section("data")
+    if hook == "batch_to_device":
+        return session.section("transfer")
+    if not (hook.startswith("on_") or hook in ("train_dataloader", "teardown")) or hook == "on_save_checkpoint":
+        return None
+    owner = next((owner for owner in _owners(trainer, kind, owner_name) if _has_work_in(owner, hook)), None)
+    if owner is None:
+        return None
+    if hook in ("on_train_start", "teardown"):
+        section = session.section("startup")
+    elif any(owner is callback for callback in trainer.checkpoint_callbacks):
+        section = session.section("checkpoints")
+    else:
+        section = session.section("hooks", f"{type(owner).__name__}.{hook}")
+
+    def leave_with(exception: BaseException) -> None:
+        """In a spawned worker, nothing else reports an exception that is raised after the last epoch."""
+        session.exception_rising(exception)
+        section.__exit__()
+
+    return _Cue(section.__enter__, section.__exit__, leave_with)
+
+
+def _owners(trainer: Any, kind: str, name: str) -> list[Any]:
+    """The objects whose hook a span may belong to."""
+    if kind == "Callback":
+        return [callback for callback in trainer.callbacks if callback.state_key == name]
+    return {"LightningModule": [trainer.lightning_module], "LightningDataModule": [trainer.datamodule]}.get(kind, [])
+
+
+def _has_work_in(owner: object, hook: str) -> bool:
+    """False for a hook that is missing, is one of Lightning's empty ones, or is ours."""
+    function = getattr(owner, hook, None)
+    module = str(getattr(function, "__module__", ""))
+    return not (function is None or module.endswith(MODULES_OF_EMPTY_HOOKS) or module.startswith("lightning_gpustats."))
+
+
+class _Cue:
+    """A span that takes no time of its own, and calls a function as it starts, ends or raises."""
+
+    def __init__(
+        self,
+        on_enter: Callable[[], None] = lambda: None,
+        on_exit: Callable[[], None] = lambda: None,
+        on_error: Callable[[BaseException], None] = lambda _: None,
+    ) -> None:
+        self._on_enter, self._on_exit, self._on_error = on_enter, on_exit, on_error
+
+    def __enter__(self) -> None:
+        self._on_enter()
+
+    def __exit__(self, _: object, exception: BaseException | None, __: object) -> None:
+        if exception is None:
+            self._on_exit()
+        else:
+            self._on_error(exception)

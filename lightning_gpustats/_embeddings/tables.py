@@ -14,7 +14,7 @@ from lightning_gpustats._log import warn_of_failure, warn_once
 from lightning_gpustats._torch import private
 from lightning_gpustats._torch.compiler import is_compiled
 from lightning_gpustats._torch.module_calls import has_own_call, watch_calls
-from lightning_gpustats._torch.unseen import own_operators
+from lightning_gpustats._torch.operators import own_operators
 
 # Summing flags widens each to eight bytes first, so a large table is summed in pieces.
 _ROWS_SUMMED_AT_ONCE = 2**22

@@ -23,10 +23,10 @@ from lightning_gpustats._flops.formulas import FormulaError, counted_operators, 
 from lightning_gpustats._flops.recorder import Matmul, MatmulRecorder, Origin, TensorSpec, rebuilt, specs_in, unnested
 from lightning_gpustats._torch import autograd, patch
 from lightning_gpustats._torch.compiler import generated_matmul_kernels
-from lightning_gpustats._torch.cuda_graphs import GraphAction, GraphWatch
 from lightning_gpustats._torch.dispatcher import TAP, Call
+from lightning_gpustats._torch.operators import own_operators
+from lightning_gpustats._torch.patch import GraphAction, GraphWatch
 from lightning_gpustats._torch.threads import lend_stack_room
-from lightning_gpustats._torch.unseen import own_operators
 
 #: A busy thread can keep our kernels registered. As a run ends, we wait this many seconds before each new try.
 _LAST_TRIES = (0.001, 0.01, 0.1)

@@ -21,7 +21,7 @@ from lightning_gpustats._core.tensors import bare, tensors_in
 from lightning_gpustats._flops.formulas import counted_operators
 from lightning_gpustats._torch import autograd, private
 from lightning_gpustats._torch.dispatcher import Call
-from lightning_gpustats._torch.unseen import own_operators, uncompiled
+from lightning_gpustats._torch.operators import own_operators, uncompiled
 
 # A call's arguments, without their data
 

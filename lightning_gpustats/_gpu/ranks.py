@@ -25,7 +25,7 @@ from lightning_gpustats._format import keys
 from lightning_gpustats._log import inform_once, warn_once
 from lightning_gpustats._torch import private
 from lightning_gpustats._torch.autograd import after_this_backward, backward_may_be_compiled
-from lightning_gpustats._torch.unseen import own_operators
+from lightning_gpustats._torch.operators import own_operators
 
 _REPORTING = keys.declare("GPUStatsMonitor", "ranks/reporting")
 

@@ -12,7 +12,7 @@ from lightning_gpustats._core.loggers import finalize_loggers
 from lightning_gpustats._core.probe import Stage
 from lightning_gpustats._core.ranks import follow_rank_zero
 from lightning_gpustats._core.session import ProbeFactory, Session
-from lightning_gpustats._core.stopwatch import OPTIMIZER, PLAIN
+from lightning_gpustats._core.timeline import OPTIMIZER, PLAIN
 from lightning_gpustats._format.keys import Bucket
 from lightning_gpustats._loops.plain import PlainLoop
 from lightning_gpustats._loops.watch import BackwardWatch, UpdateWatch

@@ -22,7 +22,7 @@ from lightning_gpustats._loops.driver import Driver
 from lightning_gpustats._loops.plain import FabricLoop, LoopSettings, PlainLoop
 from lightning_gpustats._memory.callback import MemoryTracerCallback
 from lightning_gpustats._torch import lightning, private
-from lightning_gpustats._torch.unseen import uncompiled
+from lightning_gpustats._torch.operators import uncompiled
 
 StepStage = Literal["train", "val", "test", "predict"]
 _STAGES = get_args(StepStage)

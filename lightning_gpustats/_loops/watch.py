@@ -10,7 +10,7 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_gpustats._log import warn_once
 from lightning_gpustats._torch import patch, private
-from lightning_gpustats._torch.unseen import uncompiled
+from lightning_gpustats._torch.operators import uncompiled
 
 # A fixed sample keeps the cost of a step the same for any model.
 _SAMPLED_PARAMETERS = 8

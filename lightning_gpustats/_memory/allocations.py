@@ -14,8 +14,8 @@ import torch
 
 from lightning_gpustats._format.schema import MemoryKind
 from lightning_gpustats._torch import private
+from lightning_gpustats._torch.operators import uncompiled
 from lightning_gpustats._torch.profiler import AllocationLog
-from lightning_gpustats._torch.unseen import uncompiled
 
 #: A kind is an index into this. A block that is of several kinds counts as the one with the lowest index.
 KINDS: tuple[MemoryKind, ...] = get_args(MemoryKind)

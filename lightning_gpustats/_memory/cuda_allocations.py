@@ -23,7 +23,7 @@ from lightning_gpustats._memory.allocations import (
 )
 from lightning_gpustats._report.fit import ALIGNMENT, LARGEST_SMALL_REQUEST, default_workspace
 from lightning_gpustats._torch import private
-from lightning_gpustats._torch.unseen import own_operators
+from lightning_gpustats._torch.operators import own_operators
 
 _MOST_HISTORY_ENTRIES = 3_000_000
 _ENTRIES_CHECKED = 1000

@@ -19,8 +19,8 @@ from lightning_gpustats._core.modules import NO_MODULE, ROOT, TracedModule, safe
 from lightning_gpustats._core.tensors import tensors_in
 from lightning_gpustats._torch import autograd, patch, private
 from lightning_gpustats._torch.module_calls import DEEPEST_CALL, can_watch_calls, watch_calls
+from lightning_gpustats._torch.operators import uncompiled
 from lightning_gpustats._torch.threads import lend_stack_room
-from lightning_gpustats._torch.unseen import uncompiled
 
 FORWARD, RECOMPUTE, BACKWARD, OPTIMIZER = "forward", "recompute", "backward", "optimizer"
 BEFORE, AFTER = "before", "after"

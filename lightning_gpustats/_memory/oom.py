@@ -40,7 +40,7 @@ from lightning_gpustats._memory.recorder import ModelTensors, Recorder
 from lightning_gpustats._memory.trace import describe_batch, describe_modules, heaviest, trace_batch
 from lightning_gpustats._torch import private
 from lightning_gpustats._torch.autograd import in_backward, number_of
-from lightning_gpustats._torch.unseen import uncompiled
+from lightning_gpustats._torch.operators import uncompiled
 
 #: The messages of the CUDA and HIP runtimes, the driver, cuBLAS, cuDNN, cuFFT, NCCL, Triton, CuPy and their like.
 _OUT_OF_MEMORY = re.compile(

@@ -34,7 +34,7 @@ from lightning_gpustats._memory.module_tracker import (
     node_hook,
 )
 from lightning_gpustats._torch import autograd, patch, private
-from lightning_gpustats._torch.cuda_graphs import GraphWatch
+from lightning_gpustats._torch.patch import GraphWatch
 from lightning_gpustats._torch.profiler import profiler_is_free
 
 #: After this many backward passes in one batch, each looks only at the gradients of the modules that it ran through.

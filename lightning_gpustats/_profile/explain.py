@@ -8,8 +8,7 @@ from collections.abc import Iterator, Mapping
 from lightning_gpustats._format import units
 from lightning_gpustats._format.schema import TIME_KINDS, Profile
 from lightning_gpustats._profile.calls import CallNesting
-from lightning_gpustats._profile.events import Events, load_events
-from lightning_gpustats._profile.stream import OnProgress, TraceError
+from lightning_gpustats._profile.events import Events, OnProgress, TraceError, load_events
 from lightning_gpustats._profile.tables import find_causes, module_rows, ms, operator_rows
 from lightning_gpustats._profile.work import (
     Piece,

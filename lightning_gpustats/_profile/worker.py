@@ -7,8 +7,8 @@ from pathlib import Path
 import msgspec
 
 from lightning_gpustats._format import codec
+from lightning_gpustats._profile.events import TraceError
 from lightning_gpustats._profile.explain import explain_trace
-from lightning_gpustats._profile.stream import TraceError
 
 #: The files in a job's folder: those that the worker is given, and those that it leaves.
 SETTINGS, TRACE = "settings.json", "trace.json"

@@ -23,8 +23,7 @@ from lightning_gpustats._format.schema import Profile
 from lightning_gpustats._profile import worker
 from lightning_gpustats._torch import patch, private
 from lightning_gpustats._torch.module_calls import watch_calls
-from lightning_gpustats._torch.operators import custom_operators_dispatched
-from lightning_gpustats._torch.unseen import uncompiled
+from lightning_gpustats._torch.operators import custom_operators_dispatched, uncompiled
 
 
 class _ModuleRanges:

@@ -17,8 +17,8 @@ from types import FrameType
 from typing import Any
 
 from lightning_gpustats._torch import autograd, private
+from lightning_gpustats._torch.operators import uncompiled
 from lightning_gpustats._torch.threads import call_while_others_wait
-from lightning_gpustats._torch.unseen import uncompiled
 
 _KEY = "BackendSelect"
 

@@ -13,8 +13,8 @@ from typing import Any, Protocol
 from torch import nn
 
 from lightning_gpustats._torch import private
+from lightning_gpustats._torch.operators import uncompiled
 from lightning_gpustats._torch.threads import lend_stack_room
-from lightning_gpustats._torch.unseen import uncompiled
 
 _SLOT = "_compiled_call_impl"
 #: An observed call takes more stack than a plain one. Calls that are nested deeper than this are not observed, which

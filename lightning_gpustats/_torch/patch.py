@@ -1,4 +1,4 @@
-"""The one way to patch a function, and callbacks for what torch has no hook for, such as a profiler that starts."""
+"""The one way to patch a function, and callbacks for what torch has no hook for, such as a CUDA graph's replay."""
 
 import contextlib
 import functools
@@ -6,11 +6,14 @@ import inspect
 import os
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from functools import partial
+from typing import Any, Literal
+
+import torch
 
 from lightning_gpustats._log import warn_once
 from lightning_gpustats._torch import private
-from lightning_gpustats._torch.unseen import uncompiled
+from lightning_gpustats._torch.operators import uncompiled
 
 #: Removes a patch or a callback. It is safe to call twice.
 Cancel = Callable[[], None]
@@ -172,3 +175,41 @@ def _register_at_fork() -> None:
 
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(before=announce)
+
+
+GraphAction = Literal["capture_begin", "capture_end", "replay"]
+
+
+class GraphWatch:
+    """Notices CUDA graphs being captured and replayed. A replay runs no operator and allocates nothing."""
+
+    def __init__(
+        self, device: torch.device, listener: Callable[[GraphAction, torch.cuda.CUDAGraph], None] | None = None
+    ) -> None:
+        self._device = device
+        self._listener = listener
+        self._captured: set[int] = set()
+        self._cancels: list[Cancel] = []
+        #: Whether a graph was replayed that had been captured before the watch began.
+        self.replayed_older = False
+
+    @property
+    def has_captured(self) -> bool:
+        return bool(self._captured)
+
+    def start(self) -> None:
+        actions: tuple[GraphAction, ...] = ("capture_begin", "capture_end", "replay")
+        for action in actions if self._device.type == "cuda" else ():
+            self._cancels.append(before_call(action, partial(self._heard, action)))
+
+    def stop(self) -> None:
+        while self._cancels:
+            self._cancels.pop()()
+
+    def _heard(self, action: GraphAction, graph: torch.cuda.CUDAGraph, *_: object) -> None:
+        if action == "capture_begin":
+            self._captured.add(id(graph))
+        elif action == "replay" and id(graph) not in self._captured:
+            self.replayed_older = True
+        if self._listener is not None:
+            self._listener(action, graph)

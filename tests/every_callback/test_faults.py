@@ -12,7 +12,7 @@ import pytest
 
 from lightning_gpustats._cli.main import main
 from lightning_gpustats._core.probe import ProbeSet
-from lightning_gpustats._core.stopwatch import Stopwatch
+from lightning_gpustats._core.timeline import Stopwatch
 from lightning_gpustats._core.writer import Writer
 from lightning_gpustats._memory.module_tracker import CallStack
 from tests.every_callback.kit import (

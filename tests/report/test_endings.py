@@ -479,7 +479,7 @@ def test_a_plain_loop_stalls_in_its_loader_and_then_fails(tmp_path):
 
 @pytest.mark.plants_failure
 def test_an_error_of_ours_is_not_reported_as_the_runs_failure(tmp_path, monkeypatch):
-    monkeypatch.setattr("lightning_gpustats._core.stopwatch.Stopwatch.backward_started", lambda _: 1 / 0)
+    monkeypatch.setattr("lightning_gpustats._core.timeline.Stopwatch.backward_started", lambda _: 1 / 0)
     make_trainer(tmp_path, [GPUStatsMonitor()]).fit(Task(), loader(3))
 
     assert (report(tmp_path)["run"]["status"], findings(tmp_path)) == ("unknown", {})

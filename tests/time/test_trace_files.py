@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightning_gpustats import load_report
-from lightning_gpustats._profile import stream
+from lightning_gpustats._profile import events as trace_events
 from lightning_gpustats._profile.explain import explain_trace
 from tests.report.support import command, refusal, report
 from tests.support import ROOT
@@ -179,19 +179,19 @@ def test_any_overlaps_are_divided_as_a_walk_through_each_millisecond_would(tmp_p
 @pytest.mark.parametrize("chunk", [1, 7, 100, 1000])
 @pytest.mark.parametrize("indent", [None, 1])
 def test_the_reader_agrees_with_json_wherever_its_window_ends(tmp_path, monkeypatch, chunk, indent):
-    monkeypatch.setattr(stream, "_CHUNK", chunk)
+    monkeypatch.setattr(trace_events, "_CHUNK", chunk)
     events = [*two_steps().events, {"args": {"a": {}, "b": 'é}, {"ph": ]'}, "ph": "M"}, {"args": {}, "ph": "i"}]
     header = {"before": 1234.5e-3, "after": [{"x": 1}, {"ph": 123456}], "last": 123456789}
     document = {"before": header["before"], "traceEvents": events, **header}
     (tmp_path / "trace.json").write_text(json.dumps(document, indent=indent, ensure_ascii=False), encoding="utf-8")
     found = {}
-    assert list(stream.read_events(tmp_path / "trace.json", found)) == events
+    assert list(trace_events.read_events(tmp_path / "trace.json", found)) == events
     assert found == header
 
 
 @pytest.mark.parametrize("name", ["trace.json", "trace.json.gz"])
 def test_progress_rises_to_the_whole_file(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(stream, "_CHUNK", 1000)
+    monkeypatch.setattr(trace_events, "_CHUNK", 1000)
     fractions = []
     explain_trace(two_steps().write(tmp_path / name), on_progress=fractions.append)
     assert fractions == sorted(fractions)

@@ -105,8 +105,8 @@ def _is_profiler_trace(path: Path) -> bool:
 
 def _load_profiler_trace(path: Path, on_progress: Callable[[float], None] | None) -> Run:
     # Imported here, since most reports are of runs and should start fast.
+    from lightning_gpustats._profile.events import TraceError
     from lightning_gpustats._profile.explain import explain_trace
-    from lightning_gpustats._profile.stream import TraceError
 
     try:
         profile = codec.convert(explain_trace(path, on_progress=on_progress), TimeProfile)
