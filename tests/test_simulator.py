@@ -14,7 +14,7 @@ def simgpu():
 
 @pytest.mark.parametrize("is_pinned", [False, True])
 def test_only_a_copy_to_pageable_memory_blocks(simgpu, monkeypatch, is_pinned):
-    """The product before the copy takes 2 * 4,096**3 FLOPs at 0.5 TFLOP/s, which is 275 ms."""
+    """The matmul before the copy takes 2 * 4,096**3 FLOPs at 0.5 TFLOP/s, which is 275 ms."""
     monkeypatch.setenv("SIMGPU_TFLOPS", "0.5")
     square, target = torch.empty(4096, 4096, device="cuda"), torch.empty(4096, pin_memory=is_pinned)
     syncs = simgpu.counter("sync")

@@ -236,7 +236,7 @@ def test_with_uneven_steps_the_phases_add_up_to_the_step(tmp_path, clock, seed):
 
 
 def fit_on_the_card(folder, monkeypatch, callbacks, loader=None, task=None):
-    """Twenty steps, each with 100 ms of products."""
+    """Twenty steps, each with 100 ms of matmuls."""
     make_trainer(folder / "warm", [], accelerator="cuda").fit(Task(), Repeat(torch.ones(4, 8), 2))
     monkeypatch.setenv("SIMGPU_TFLOPS", tflops_for(50))
     make_trainer(folder, callbacks, accelerator="cuda").fit(task or square_task(), loader or square_batches(20))

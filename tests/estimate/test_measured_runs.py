@@ -73,7 +73,7 @@ def fit_small_models(folder):
         fit(
             folder / name, module, DataLoader(torch.ones(samples, 8), batch_size=4), max_steps=4, precision="bf16-mixed"
         )
-    busy = Task(nn.Linear(8192, 8192, device="cuda"))  # Its two products take 22 ms.
+    busy = Task(nn.Linear(8192, 8192, device="cuda"))  # Its two matmuls take 22 ms.
     fit(folder / "busy", busy, Repeat(torch.empty(32768, 8192, device="cuda"), 30), precision="bf16-mixed")
 
 

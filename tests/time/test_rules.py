@@ -32,13 +32,13 @@ def one_step(head_ms=50):
     trace.copy("HtoD (Pinned -> Device)", 0.5)
     with trace.step(0):
         with trace.module("net.head"):
-            trace.product(head_ms, sequence=0)
+            trace.matmul(head_ms, sequence=0)
         trace.idle(500)  # The profiler's doing.
         with trace.module("net.norm"):
             trace.small(10)
             trace.copy("DtoD (Device -> Device)", 3)
         with trace.node("MmBackward0", 0), trace.module("net.body"):
-            trace.product(20)
+            trace.matmul(20)
         trace.kernel(ALL_REDUCE, 6)
     return trace
 
@@ -78,7 +78,7 @@ def test_the_waterfall_always_adds_up(tmp_path, head_ms, changes):
 def test_recomputation_that_only_the_count_sees_is_taken_from_the_matmuls(tmp_path):
     trace = TraceWriter()
     with trace.step(0):
-        trace.product(80)
+        trace.matmul(80)
     parts = parts_of(traced_run(tmp_path, trace, {"flops/mfu": 0.3, "flops/hfu": 0.4}))
     assert [parts[name]["ms"] for name in ("recomputation", "products_below_peak")] == pytest.approx([20, 30])
 
@@ -87,7 +87,7 @@ def test_recomputation_that_only_the_count_sees_is_put_where_fused_attention_run
     trace = TraceWriter()
     with trace.step(0):
         with trace.module("net.mlp"):
-            trace.product(60)
+            trace.matmul(60)
         with trace.module("net.attention"):
             trace.kernel("flash_fwd_kernel", 20)
     parts = parts_of(traced_run(tmp_path, trace, {"flops/mfu": 0.36, "flops/hfu": 0.4}))
@@ -108,7 +108,7 @@ def test_low_mfu_takes_the_place_of_the_all_clear_and_says_how_to_learn_more(tmp
 def test_low_mfu_names_the_layer_that_takes_the_step(tmp_path):
     trace = TraceWriter()
     with trace.step(0):
-        trace.product(12)
+        trace.matmul(12)
         with trace.module("net.scan"), trace.operator("aten::cumsum"):
             trace.kernel("scan", 86)
     verdict = report(traced_run(tmp_path, trace, {"flops/mfu": 0.1}))["verdict"]
@@ -144,7 +144,7 @@ def attention(trace, ms, middle="aten::_softmax"):
 PLANTED = {
     "pageable-copy": (pageable, 5, lambda trace: pageable(trace, 30, "Pinned")),
     "exposed-communication": (communication, 10, lambda trace: communication(trace, 30, at=5)),
-    "unfused-kernels": (unfused, 15, lambda trace: unfused(trace, 30, lambda: trace.product(0.1))),
+    "unfused-kernels": (unfused, 15, lambda trace: unfused(trace, 30, lambda: trace.matmul(0.1))),
     "slow-attention": (attention, 5, lambda trace: attention(trace, 30, "aten::relu")),
 }
 
@@ -153,7 +153,7 @@ def planted_run(folder, plant):
     trace = TraceWriter()
     for number in range(2):
         with trace.step(number):
-            trace.product(40)
+            trace.matmul(40)
             plant(trace)
     return traced_run(folder, trace, world_size=2)
 
@@ -188,7 +188,7 @@ def test_host_bound_names_the_modules_with_the_most_launches(tmp_path):
         for name, launches in (("net.few", 3), ("net.many", 200)):
             with trace.module(name):
                 for _ in range(launches):
-                    trace.product(0.1)
+                    trace.matmul(0.1)
     found = findings(traced_run(tmp_path, trace, {"gpu0/utilization.gpu_pct": 20}))["host-bound"]
     assert "net.many (200), net.few (3)" in found["explanation"]
 
@@ -205,7 +205,7 @@ def with_host_work(launches=0):
                     trace.small(0.001, at=trace.host_ms + 0.005)
                 trace.work(40)
             with trace.module("net"):
-                trace.product(1, at=trace.host_ms + 0.005)
+                trace.matmul(1, at=trace.host_ms + 0.005)
             trace.work(1)
         trace.work(30)
     return trace

@@ -64,7 +64,7 @@ def test_a_copy_that_blocks_is_one_wait_with_its_sync(tmp_path, copy, sync, coun
     """The copy's call takes 30 ms and the sync 1 ms."""
     trace = TraceWriter()
     with trace.step(0):
-        trace.product(30)
+        trace.matmul(30)
         with trace.operator("aten::copy_"):
             with trace.range("cudaMemcpyAsync", "cuda_runtime", correlation=900):
                 trace.work(30)
@@ -86,12 +86,12 @@ def test_a_copy_that_blocks_is_one_wait_with_its_sync(tmp_path, copy, sync, coun
 def test_a_small_copy_in_backward_is_not_charged_with_the_rest_of_backward(tmp_path):
     trace = TraceWriter()
     with trace.step(0):
-        trace.product(1, sequence=1)
+        trace.matmul(1, sequence=1)
         with trace.node("ClampBackward"), trace.operator("aten::_local_scalar_dense"):
             trace.copy("DtoH (Device -> Pinned)", 0.01)
             trace.wait(1)
         with trace.node("MmBackward0", sequence=1):
-            trace.product(100)
+            trace.matmul(100)
             trace.work(100)
 
     evidence = findings(trace.write(tmp_path / "trace.json"))["host-sync"]["evidence"]

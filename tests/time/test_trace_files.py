@@ -24,7 +24,7 @@ def two_steps(**options):
     trace = TraceWriter(**options)
     for number, start in enumerate((0, 12)):
         with trace.step(number):
-            trace.product(4, at=start, sequence=number)
+            trace.matmul(4, at=start, sequence=number)
             with trace.operator("aten::_scaled_dot_product_flash_attention"):
                 trace.kernel("anything", 2, at=start + 3)
             with trace.node("MmBackward0", number):
@@ -113,19 +113,19 @@ def test_backward_and_recomputation_go_to_the_modules_that_stacks_name(tmp_path)
     with call("Net_0"):
         for number in range(2):
             with call(f"Block_{number}"):
-                trace.product(1, sequence=number)
+                trace.matmul(1, sequence=number)
         with call("Linear_0"):
-            trace.product(10, sequence=2)
+            trace.matmul(10, sequence=2)
     with trace.node("MmBackward0", 2):
-        trace.product(20)
+        trace.matmul(20)
         with call("Block_1"):  # Autograd's thread numbers its nodes from zero too.
-            trace.product(1, sequence=0)
+            trace.matmul(1, sequence=0)
     with trace.node("torch::autograd::AccumulateGrad"):
         trace.small(0.5)
     with trace.node("MmBackward0", 1):
-        trace.product(2)
+        trace.matmul(2)
     with trace.node("MmBackward0", 0):
-        trace.product(4)
+        trace.matmul(4)
     with trace.range("Optimizer.step#SGD.step"):
         trace.small(0.25)
     result = report(trace.write(tmp_path / "trace.json"))
@@ -273,8 +273,8 @@ def test_a_file_past_the_limit_is_refused_without_reading_it_all(tmp_path):
 
 def test_missing_kernels_are_never_taken_for_idling(tmp_path):
     trace = TraceWriter()
-    trace.product(1)
-    trace.product(1, at=100)
+    trace.matmul(1)
+    trace.matmul(1, at=100)
     for _ in range(10):
         trace.launch()
     result = report(trace.write(tmp_path / "some.json"))

@@ -91,7 +91,7 @@ class TraceWriter:
     def copy(self, name, ms, at=None, size=1024):
         self.kernel(f"Memcpy {name}", ms, at, "gpu_memcpy", bytes=size)
 
-    def product(self, ms, at=None, sequence=None):
+    def matmul(self, ms, at=None, sequence=None):
         with self.operator("aten::mm", [64, 128], [128, 256], sequence=sequence):
             self.kernel("Cijk_or_any_name", ms, at)
 

@@ -19,7 +19,7 @@ ADJACENCY = torch.eye(4) + torch.diag(torch.ones(3), 1)
 
 @pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr, torch.sparse_csc], ids=str)
 @pytest.mark.parametrize("multiply", [torch.matmul, torch.sparse.mm], ids=["matmul", "sparse.mm"])
-def test_a_sparse_product_and_its_gradient_count_the_stored_values(layout, multiply, tmp_path, messages, capfd):
+def test_a_sparse_matmul_and_its_gradient_count_the_stored_values(layout, multiply, tmp_path, messages, capfd):
     adjacency = ADJACENCY.to_sparse(layout=layout)
     assert_same_weights(tmp_path, lambda module, x: multiply(adjacency, module.network(x)))
     assert logged(tmp_path) == [pytest.approx(FLOPS + 2 * (2 * 7 * 8))]
@@ -54,7 +54,7 @@ def test_sparse_products_on_autograds_own_thread(tmp_path, messages):
     train(tmp_path, step, watchers(), accelerator="cuda")
     assert threads
     assert threading.get_ident() not in threads
-    assert logged(tmp_path) == [FLOPS]  # The hook's product is on the CPU.
+    assert logged(tmp_path) == [FLOPS]  # The hook's matmul is on the CPU.
     assert not messages.warnings
 
 

@@ -53,7 +53,7 @@ def write_trace(path):
     with trace.step(0), trace.module("network"):
         for name, ms in (("network.up", 60), ("network.down", 30)):
             with trace.module(name):
-                trace.product(ms)
+                trace.matmul(ms)
         trace.small(10)
     trace.write(path)
     return path
