@@ -60,6 +60,7 @@ class Recursive(Task):
         return self.recurse(self.network, batch, self.depth).sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("with_optional_callbacks", [False, True])
 @pytest.mark.parametrize("recurse", [through_itself, through_a_function])
 def test_the_deepest_model_that_runs_without_us_runs_with_us(tmp_path, recurse, with_optional_callbacks):
@@ -73,6 +74,7 @@ def test_the_deepest_model_that_runs_without_us_runs_with_us(tmp_path, recurse, 
     assert (sys.getrecursionlimit(), watched_modules(task)) == (limit, [])
 
 
+@pytest.mark.slow
 def test_the_stack_that_we_take_does_not_grow_with_a_models_depth(tmp_path):
     class Deep(Task):
         def loss(self, batch):

@@ -86,6 +86,7 @@ def train_until_killed(folder):
     make_trainer(folder, monitors(), log_every_n_steps=1).fit(Model(), Repeat(next(iter(data())), 10**6, 0.005))
 
 
+@pytest.mark.slow
 def test_after_sigkill_what_was_written_still_loads(tmp_path, capsys):
     process = multiprocessing.get_context("forkserver").Process(target=train_until_killed, args=(tmp_path,))
     process.start()

@@ -70,6 +70,7 @@ def test_a_callback_without_a_list_under_both_import_paths(tmp_path, package, mo
     assert_logged(read_csv(tmp_path), [name])
 
 
+@pytest.mark.slow
 @both_import_paths
 def test_lightning_cli_from_yaml(tmp_path, monkeypatch, package, model):
     cli = pytest.importorskip(f"{package.__name__}.cli")
@@ -100,6 +101,7 @@ trainer:
     assert curves["flops/peak_tflops"][9] == 2
 
 
+@pytest.mark.slow
 def test_order_makes_no_difference(tmp_path):
     outcomes = []
     for number, names in enumerate(itertools.permutations(EVERY_NAME)):
@@ -194,6 +196,7 @@ def test_early_stopping(tmp_path, names):
     assert max(step for curve in curves.values() for step in curve) <= 7
 
 
+@pytest.mark.slow
 @alone_and_together
 def test_the_tuner(tmp_path, names):
     class Tunable(Model):
@@ -251,6 +254,7 @@ def test_steps_that_take_dataloader_iter(tmp_path, names, sized):
         assert list(curves[STEP_TIME]) == [4, 9]
 
 
+@pytest.mark.slow
 @alone_and_together
 def test_forked_loader_workers(tmp_path, names):
     loader = data(4, num_workers=2, multiprocessing_context="fork")
@@ -287,6 +291,7 @@ def test_on_train_batch_start_returning_minus_one(tmp_path, names, stop_at):
     assert "loss" in fit(tmp_path, names, Stops(), max_epochs=2)
 
 
+@pytest.mark.slow
 @alone_and_together
 def test_the_users_profiler_keeps_its_trace(tmp_path, names):
     def profiled_matmuls(folder, names):
@@ -345,6 +350,7 @@ def compile_network(model):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prepare", [torch.compile, compile_network])
 def test_under_inductor_weights_are_bit_identical_and_nothing_more_is_compiled(tmp_path, prepare):
     outcomes = []
@@ -360,6 +366,7 @@ def test_under_inductor_weights_are_bit_identical_and_nothing_more_is_compiled(t
     assert {SIGNS["GPUStatsMonitor"], SIGNS["MemoryTracerCallback"]} <= set(read_csv(tmp_path / str(len(EVERY_NAME))))
 
 
+@pytest.mark.slow
 def test_compiled_manual_optimization_compiles_nothing_more(tmp_path):
     class Manual(Model):
         def __init__(self):

@@ -63,6 +63,7 @@ def wandb(tmp_path, monkeypatch):
     wandb.teardown()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_every_logger_gets_every_point(tmp_path, wandb, mlflow_logger, accelerator, messages):
     loggers = [
@@ -91,6 +92,7 @@ def test_every_logger_gets_every_point(tmp_path, wandb, mlflow_logger, accelerat
     assert not messages.containing("did not take")
 
 
+@pytest.mark.slow
 def test_each_mlflow_run_has_a_folder_of_its_name_under_default_root_dir(tmp_path, mlflow_logger):
     other = MLFlowLogger(save_dir=str(tmp_path / "mlruns"), tracking_uri=None, run_name="second try")
     for logger in (mlflow_logger, other):
@@ -105,6 +107,7 @@ def test_each_mlflow_run_has_a_folder_of_its_name_under_default_root_dir(tmp_pat
     assert not list((tmp_path / "mlruns").rglob("gpustats"))
 
 
+@pytest.mark.slow
 def test_a_failure_before_the_loggers_start_makes_no_mlflow_run(tmp_path, mlflow_logger):
     model = Model()
     model.prepare_data = lambda: 1 / 0
@@ -115,6 +118,7 @@ def test_a_failure_before_the_loggers_start_makes_no_mlflow_run(tmp_path, mlflow
     assert not list((tmp_path / "mlruns").rglob("metrics"))
 
 
+@pytest.mark.slow
 def test_a_resumed_wandb_run_goes_on_in_the_folder_of_its_name(tmp_path, wandb):
     for run_id, epochs, checkpoint in (("abc", 1, None), ("xyz", 1, None), ("abc", 2, tmp_path / "abc.ckpt")):
         logger = WandbLogger(name="sweep", id=run_id, save_dir=tmp_path, offline=True)
@@ -141,6 +145,7 @@ def test_a_logger_that_refuses_our_row_costs_one_warning_and_not_the_other_logge
     assert len(messages.containing("Refuses did not take")) == 1
 
 
+@pytest.mark.slow
 def test_every_run_file_goes_to_a_url(tmp_path):
     import fsspec
 

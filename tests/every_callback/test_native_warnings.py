@@ -13,6 +13,8 @@ from lightning_gpustats import MemoryTracerCallback, TimeTracerCallback, monitor
 from tests.every_callback.kit import Model, data, monitors
 from tests.support import in_new_process, make_trainer
 
+pytestmark = pytest.mark.slow
+
 NEEDLESS_SEARCH = "find_unused_parameters=True was specified"
 
 

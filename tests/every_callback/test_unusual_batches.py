@@ -123,6 +123,7 @@ def test_every_batch_of_a_plain_run_is_accounted_for(tmp_path):
     assert [(row["batches"], row["samples"]) for row in read_run_file(tmp_path, "metrics.jsonl")] == 3 * [(50, 200)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("event", ["compile", "save", "save in step"])
 def test_slow_work_in_one_batch_is_left_out(tmp_path, event):
     curves = run(tmp_path, Script({60: event}))
@@ -237,7 +238,7 @@ def test_traces_come_on_their_steps(tmp_path):
     assert [trace["step"] for trace in read_run_file(tmp_path, "memory-rank0.jsonl")] == [2, 42, 82, 122]
 
 
-def test_a_subclass_hears_every_hook_that_it_overrides(tmp_path):
+def test_a_subclass_gets_every_hook_that_it_overrides(tmp_path):
     calls = Counter()
 
     class Mine(type(monitors(["MFUMonitor"])[0])):
@@ -290,6 +291,7 @@ class CountsCalls(pl.Callback):
             sys.setprofile(count)
 
 
+@pytest.mark.slow
 def test_an_ordinary_step_makes_as_many_calls_whatever_the_models_size_and_the_runs_length(tmp_path, monkeypatch):
     # On a slow machine every batch would be due for a look at its padding.
     monkeypatch.setattr("lightning_gpustats._flops.batches._SHORTEST_PAUSE_S", 3600)
@@ -309,6 +311,7 @@ def test_an_ordinary_step_makes_as_many_calls_whatever_the_models_size_and_the_r
     assert others == 3 * [first]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_any_mix_of_events_keeps_the_usual_times_and_counts_every_batch(tmp_path, seed):
     chance = random.Random(seed)

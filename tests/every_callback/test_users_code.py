@@ -24,15 +24,15 @@ def four_monitors():
     return [GPUStatsMonitor(), MFUMonitor(), MemoryTracerCallback(), EmbeddingStatsMonitor()]
 
 
-def noting(*names):
-    """Overrides the methods with ones that note each call."""
+def recording(*names):
+    """Overrides the methods with ones that record each call."""
 
-    def noted(name, original):
+    def recorded(name, original):
         return lambda *arguments: calls.append(name) or original(*arguments)
 
     def decorate(cls):
         for name in names:
-            setattr(cls, name, noted(name, getattr(cls, name)))
+            setattr(cls, name, recorded(name, getattr(cls, name)))
         return cls
 
     return decorate
@@ -41,39 +41,39 @@ def noting(*names):
 EVERY_READ = ("__getattribute__", "__getitem__", "__iter__", "__len__", "__contains__")
 
 
-@noting(*EVERY_READ, "items", "keys", "values")
+@recording(*EVERY_READ, "items", "keys", "values")
 class Dict(OrderedDict):
     pass
 
 
-@noting(*EVERY_READ, "items")
+@recording(*EVERY_READ, "items")
 class Encoding(UserDict):
     pass
 
 
-@noting(*EVERY_READ, "copy")
+@recording(*EVERY_READ, "copy")
 class List(list):
     pass
 
 
-@noting(*EVERY_READ)
+@recording(*EVERY_READ)
 class Tuple(tuple):
     pass
 
 
-@noting("__getattribute__")
+@recording("__getattribute__")
 class Array(np.ndarray):
     pass
 
 
-@noting("__getattribute__")
+@recording("__getattribute__")
 @dataclasses.dataclass(slots=True)
 class Slotted:
     input_ids: torch.Tensor
     unset: int = dataclasses.field(init=False)
 
 
-@noting(*EVERY_READ)
+@recording(*EVERY_READ)
 class Wrapper(Mapping):
     def __init__(self, **attributes):
         vars(self).update(attributes)
@@ -97,12 +97,12 @@ class Proxy:
         raise AttributeError(name)
 
 
-@noting("__str__", "__eq__", "__hash__")
+@recording("__str__", "__eq__", "__hash__")
 class Key(str, enum.Enum):
     IDS = "input_ids"
 
 
-@noting("__str__", "__repr__")
+@recording("__str__", "__repr__")
 class ObjectKey:
     pass
 
@@ -202,7 +202,7 @@ def test_a_wrapper_subclass_has_the_memory_of_what_it_wraps(tmp_path):
     assert read_run_file(tmp_path, "memory-rank0.jsonl")[0]["batch_bytes"] == 3 * 7 * 8
 
 
-def test_a_subclass_that_flows_through_the_model_hears_only_the_models_calls(tmp_path):
+def test_a_subclass_that_flows_through_the_model_sees_only_the_models_calls(tmp_path):
     def forward(model, batch):
         return model.returns(model.embedding(batch)).as_subclass(torch.Tensor)
 
@@ -211,13 +211,13 @@ def test_a_subclass_that_flows_through_the_model_hears_only_the_models_calls(tmp
     assert curves(tmp_path)["embedding/embedding/active_rows"] == {4: 1}
 
 
-def test_a_function_mode_does_not_hear_a_batch_being_sized():
-    class Listens(TorchFunctionMode):
+def test_a_function_mode_does_not_see_a_batch_being_sized():
+    class Records(TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
-            heard.append(function)
+            seen.append(function)
             return function(*args, **kwargs or {})
 
-    batch, heard = [ids()], []
-    with Listens():
+    batch, seen = [ids()], []
+    with Records():
         assert BatchArrays(batch).shapes == ((3, 7),)
-    assert heard == []
+    assert seen == []

@@ -122,6 +122,7 @@ def get_killed(folder):
     disturbed_loop(folder, "forward", lambda: (time.sleep(0.2), os.kill(os.getpid(), signal.SIGKILL)))
 
 
+@pytest.mark.slow
 def test_a_killed_run_is_told_from_a_running_one(tmp_path):
     with pytest.raises(BrokenProcessPool):
         in_new_process(get_killed, tmp_path)

@@ -8,6 +8,7 @@ from tests.loops.kit import curves
 from tests.support import read_run_file
 
 
+@pytest.mark.slow
 def test_it_trains_and_reports(tmp_path, monkeypatch, capsys, messages, device):
     if device == "cpu":
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)

@@ -52,6 +52,7 @@ def test_fabrics_loggers_get_our_rows_beside_the_loops_own(tmp_path, package, me
     assert not messages.warnings
 
 
+@pytest.mark.slow
 def test_a_trainers_loggers_have_every_row_when_the_block_ends(tmp_path, monkeypatch, mlflow_logger, messages):  # noqa: F811
     wandb = pytest.importorskip("wandb")
     for variable in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):

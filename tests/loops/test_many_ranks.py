@@ -83,6 +83,7 @@ def split_between_ranks():
     dist.barrier()
 
 
+@pytest.mark.slow
 def test_ranks_that_split_a_layer_share_one_batch(tmp_path):
     run_ranks(split_between_ranks)
     for name, replicas in [("tensor-parallel", 1), ("fully-sharded", 2)]:
@@ -92,6 +93,7 @@ def test_ranks_that_split_a_layer_share_one_batch(tmp_path):
             assert logged["throughput/samples_per_s"][9] == pytest.approx(replicas * ROWS * batch_rate)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["plain", "fabric"])
 @pytest.mark.parametrize(
     ("way", "accelerator"), [("ddp", "cpu"), pytest.param("fsdp", "cuda", marks=pytest.mark.simulator)]

@@ -48,6 +48,7 @@ def test_weights_and_random_numbers_are_the_same_to_the_bit(tmp_path):
     assert curves(tmp_path)["flops/per_batch"][9] == FLOPS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiled", ["model", "loss", "whole step", "optimizer"])
 def test_the_compiler_does_what_it_would_without_us(tmp_path, compiled):
     def outcome(watch):
@@ -129,14 +130,14 @@ def test_a_steady_step_runs_as_much_of_our_code_for_a_deep_model_as_for_a_shallo
         model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(layers)))
         optimizer, calls = torch.optim.SGD(model.parameters(), 0.1), []
 
-        def note(frame, event, _):
+        def count(frame, event, _):
             if "lightning_gpustats" in frame.f_code.co_filename:
                 calls[-1] += 1
 
         with monitor(model, optimizer, log_dir=tmp_path) as run:
             for batch in batches(16):
                 calls.append(0)
-                sys.setprofile(note)
+                sys.setprofile(count)
                 try:
                     with run.step(batch):
                         train_step(model, optimizer, batch)

@@ -111,6 +111,7 @@ def outcome(folder):
     }, {"peak": trace["peak_bytes"], **trace["kinds"]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("precision", "accumulation"), [("32-true", 1), ("bf16-mixed", 2)])
 def test_the_same_flops_memory_and_findings(tmp_path, request, device, precision, accumulation):
     if device == "cpu":

@@ -80,10 +80,8 @@ def test_each_bucket_gets_exactly_its_seconds(tmp_path, clock, steps_outside):
     planted = dict(zip(CALLS, (3, 5, 7, 40, 11, 13, 17, 19, 23), strict=True))
     _, wall_s = planted_loop(tmp_path, planted, steps_outside=steps_outside)
     budget = load_report(tmp_path).to_dict()["time_budget"]
-    assert {bucket: value for bucket, value in budget["seconds"].items() if value > 1e-3} == pytest.approx(
-        planted, abs=1e-3
-    )
-    assert budget["total_s"] == pytest.approx(wall_s, abs=1e-3)
+    assert budget["seconds"] == pytest.approx({"compilation": 0, "restarts": 0, "monitoring": 0, **planted}, abs=1e-4)
+    assert budget["total_s"] == pytest.approx(wall_s, abs=1e-4)
     (hook,) = budget["hooks"]
     assert hook["name"].startswith("test_time_budget.py:")
 
@@ -129,7 +127,7 @@ def test_steps_inside_a_section_keep_their_own_time(tmp_path, clock):
             with run.step(batch):
                 time.sleep(2)
     seconds = read_run_file(tmp_path)["time_budget"]["seconds"]
-    assert (seconds["other"], seconds["training"]) == pytest.approx((10, 20), abs=1e-3)
+    assert (seconds["other"], seconds["training"]) == pytest.approx((10, 20), abs=1e-4)
 
 
 def test_a_section_on_another_thread_takes_no_time_from_the_loop(tmp_path, clock):
@@ -149,9 +147,10 @@ def test_a_section_on_another_thread_takes_no_time_from_the_loop(tmp_path, clock
         trained.set()
         saver.join()
     seconds = read_run_file(tmp_path)["time_budget"]["seconds"]
-    assert (seconds["checkpoints"], seconds["training"]) == pytest.approx((0, 5), abs=1e-3)
+    assert (seconds["checkpoints"], seconds["training"]) == pytest.approx((0, 5), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_compiling_is_not_training(tmp_path, clock):
     def slow_backend(graph, inputs):
         time.sleep(30)
@@ -169,7 +168,7 @@ def test_compiling_is_not_training(tmp_path, clock):
     finally:
         torch.compiler.reset()
     seconds = read_run_file(tmp_path)["time_budget"]["seconds"]
-    assert (seconds["compilation"], seconds["training"]) == pytest.approx((30, 10), abs=1e-3)
+    assert (seconds["compilation"], seconds["training"]) == pytest.approx((30, 10), abs=1e-4)
 
 
 def test_the_time_between_a_run_and_its_resume_is_restarts(tmp_path, clock):
@@ -184,4 +183,4 @@ def test_the_time_between_a_run_and_its_resume_is_restarts(tmp_path, clock):
                     optimizer.step()
         time.sleep(100)
     seconds = read_run_file(tmp_path)["time_budget"]["seconds"]
-    assert (seconds["restarts"], seconds["training"]) == pytest.approx((100, 10), abs=1e-3)
+    assert (seconds["restarts"], seconds["training"]) == pytest.approx((100, 10), abs=1e-4)
