@@ -183,7 +183,11 @@ class ProbeSet:
     def call(self, method: Callable[[Probe, _Argument], None], argument: _Argument) -> None:
         """Call a method of `Probe`, such as `Probe.batch_started`, on each probe."""
         for guarded, override in self._overrides[method]:
-            guarded.call(override, argument)
+            if not guarded.is_off:  # This is `guarded.call` written out, which saves about twenty calls a step.
+                try:
+                    override(argument)
+                except Exception as error:
+                    guarded.give_up(error)
 
     def run_ending(self) -> None:
         for guarded, override in self._overrides[Probe.run_ending]:
