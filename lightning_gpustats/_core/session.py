@@ -55,7 +55,7 @@ class Session:
         self.step = _NO_STEP
         self._factories = factories
         self._evaluated = Counter() if evaluated is None else evaluated
-        self._has_opened_output = False
+        self._has_opened_writer = False
         self._has_probes = False
         #: The stages that have started and not ended, innermost last.
         self._stages: list[Stage] = []
@@ -78,6 +78,8 @@ class Session:
             step.number,
         )
 
+    # The start of a stage.
+
     @never_raises
     def stage_started(self, stage: Stage) -> None:
         """Validation may start and end inside training."""
@@ -99,7 +101,7 @@ class Session:
         self._has_probes = True
         self._device = self.loop.device
         self.stopwatch.use_device(self._device)
-        self._open_output()
+        self._open_writer()
         self._add_probes()
         self.watchdog.start()
         self.writer.start(self.watchdog.progress)
@@ -108,9 +110,9 @@ class Session:
         for name, factory in self._factories:
             self._probes.add(name, functools.partial(factory, self))
 
-    def _open_output(self, *, has_failed: bool = False) -> None:
-        if not self._has_opened_output:
-            self._has_opened_output = True
+    def _open_writer(self, *, has_failed: bool = False) -> None:
+        if not self._has_opened_writer:
+            self._has_opened_writer = True
             self.writer.open([name for name, _ in self._factories], has_failed=has_failed)
 
     def _between_batches(self, *, is_logging_step: bool = False) -> Activity:
@@ -118,6 +120,8 @@ class Session:
             return PLAIN[self.loop.bucket_between_batches(is_logging_step)]
         # Outside any stage the loop is setting up, or undoing that, as when it moves the model off the device.
         return PLAIN["other" if self._stages else "startup"]
+
+    # One batch.
 
     @never_raises
     def batch_started(self, batch: Any) -> None:
@@ -200,6 +204,12 @@ class Session:
         every = self.loop.log_every_n_steps
         return ends_group and every > 0 and ((window.step + 1) % every == 0 or is_stopping)
 
+    def _close_window(self, stage: Stage) -> None:
+        window = self._windows[stage]
+        if window.batches and stage != "sanity":
+            self._windows[stage] = Window(stage, window.step)
+            self.backlog.add_window(window)
+
     @never_raises
     def group_ended(self) -> None:
         """The optimizer has stepped, although the last training batch ended with `ends_group` false."""
@@ -214,11 +224,7 @@ class Session:
             self._probes.call(Probe.batch_abandoned, step)
             step.end()
 
-    def _close_window(self, stage: Stage) -> None:
-        window = self._windows[stage]
-        if window.batches and stage != "sanity":
-            self._windows[stage] = Window(stage, window.step)
-            self.backlog.add_window(window)
+    # Time that belongs to no phase of a batch.
 
     def section(self, bucket: Bucket, name: str | None = None) -> "Section":
         """A context manager, which can be reused and nested, whose time goes to `bucket` and to the hook `name`."""
@@ -250,6 +256,8 @@ class Session:
         if not self.stopwatch.reassign_section("checkpoints") and self.step.phase is not None:
             self.step.steady, self.step.slowed_by = False, "checkpoints"
 
+    # The end of a stage.
+
     @never_raises
     def stage_ended(self) -> None:
         self.abandon_batch()
@@ -267,6 +275,12 @@ class Session:
             self._stop_probes()
         self.stopwatch.switch(self._between_batches())
 
+    @never_raises
+    def end_stages(self) -> None:
+        """End any stage that has not ended, while the loggers still take rows."""
+        while self._stages and not self.is_off:
+            self.stage_ended()
+
     def _stop_probes(self) -> None:
         """Write every row that is left, with whatever is known of it, and take the probes off the model."""
         self.stopwatch.use_host()
@@ -275,6 +289,8 @@ class Session:
         self._probes.close()
         self._has_probes = False
         self.backlog.write_all()  # A probe may add a last row as it closes.
+
+    # The end of the run.
 
     @never_raises
     def exception_rising(self, exception: BaseException) -> None:
@@ -289,7 +305,7 @@ class Session:
             self.watchdog.interrupted(exception)
         if exception is not None:
             self.exception_rising(exception)
-        self._open_output(has_failed=True)
+        self._open_writer(has_failed=True)
         if exception is not None and not self._has_probes:
             self.has_failed_early = True
             self._add_probes()
@@ -302,12 +318,6 @@ class Session:
             self._stop_probes()
         finally:
             self._close(self._ending.status)
-
-    @never_raises
-    def end_stages(self) -> None:
-        """End any stage that has not ended, while the loggers still take rows."""
-        while self._stages and not self.is_off:
-            self.stage_ended()
 
     @never_raises
     def finished(self) -> None:
