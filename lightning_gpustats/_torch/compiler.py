@@ -35,8 +35,9 @@ def has_compiled_code() -> bool:
 
 def generated_matmul_kernels() -> set[str]:
     """The kinds of matmul kernel that compiled code launches itself, as for `max-autotune` or FlexAttention."""
-    has_inductor = any(name.endswith("inductor.codecache") for name in list(sys.modules))  # Importing it is slow.
-    modules = getattr(private.generated_code, "modules", ()) if has_inductor and has_compiled_code() else ()
+    # Importing Inductor is slow, and even looking for it among the loaded modules takes a millisecond.
+    has_inductor = has_compiled_code() and any(name.endswith("inductor.codecache") for name in list(sys.modules))
+    modules = getattr(private.generated_code, "modules", ()) if has_inductor else ()
     # Kernels that autotuning rejected are loaded too. Only the module of a whole graph has a `call` function.
     return {kind for module in modules if hasattr(module, "call") and (kind := _kernels_in(module.__file__))}
 
