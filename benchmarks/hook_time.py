@@ -43,7 +43,7 @@ def time_steps(workload: Workload, callbacks: Sequence[Any], log_every_n_steps: 
         call_hooks(trainer, hook, *arguments, **options)
         ended = time.perf_counter()
         if hook == "on_train_batch_start":
-            attachment = getattr(callbacks[0], "_attachment", None) if callbacks else None
+            attachment = getattr(callbacks[0], "_Monitor__attachment", None) if callbacks else None
             if attachment is not None and not attachment.session.step.steady:
                 times.observed.append(len(times.in_hooks))
             times.in_hooks.append(ended - started)

@@ -65,10 +65,13 @@ else:
 
 
 class Monitor(Callback):
-    """A subclass stores its settings and makes a `Probe`. No hook raises, and a checkpoint gets no callback state."""
+    """A subclass stores its settings and makes a `Probe`. No hook raises, and a checkpoint gets no callback state.
+
+    Users subclass the monitors too, so plain names that they might also choose begin with two underscores.
+    """
 
     #: Set from `setup` until the run ends.
-    _attachment: "Attachment | None" = None
+    __attachment: "Attachment | None" = None
     _log_settings: log.LogSettings | None = None
     #: Set only on a fallback: see `as_fallback`.
     _saved_as: type | None = None
@@ -85,7 +88,7 @@ class Monitor(Callback):
         return self._make_probe_for_early_failure(session) if session.has_failed_early else self._make_probe(session)
 
     def __getstate__(self) -> dict[str, Any]:
-        settings = {name: value for name, value in vars(self).items() if name != "_attachment"}
+        settings = {name: value for name, value in vars(self).items() if name != "_Monitor__attachment"}
         return {**settings, "_log_settings": log.LogSettings.current()}
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -108,28 +111,28 @@ class Monitor(Callback):
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         # The first monitor to be set up attaches them all. A monitor's second `setup` means that a new run has begun.
-        if self._attachment is None or self._attachment.is_off or self in self._attachment.set_up:
-            self._attach(trainer, is_set_up=True)
-        if self._attachment is not None:
-            self._attachment.set_up.add(self)
+        if self.__attachment is None or self.__attachment.is_off or self in self.__attachment.set_up:
+            self.__attach(trainer, is_set_up=True)
+        if self.__attachment is not None:
+            self.__attachment.set_up.add(self)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if self._attachment is not None:
-            self._attachment.tearing_down()
+        if self.__attachment is not None:
+            self.__attachment.tearing_down()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         # A job that fails before `setup` must leave a failed run, or the report would show the previous job's run.
-        if self._attachment is None and trainer.global_rank == 0:
+        if self.__attachment is None and trainer.global_rank == 0:
             if lightning.spawns_workers(trainer):
                 with contextlib.suppress(Exception):  # The user's exception is the one to show.
                     note_failed_launch(TrainerLoop(trainer, is_set_up=False))
             else:
-                self._attach(trainer, is_set_up=False)
-        attachment, self._attachment = self._attachment, None
+                self.__attach(trainer, is_set_up=False)
+        attachment, self.__attachment = self.__attachment, None
         if attachment is not None:
             attachment.failed(exception)
 
-    def _attach(self, trainer: Any, *, is_set_up: bool) -> None:
+    def __attach(self, trainer: Any, *, is_set_up: bool) -> None:
         """Start one session for all of the Trainer's monitors."""
         listed = [callback for callback in trainer.callbacks if isinstance(callback, Monitor)]
         # Another callback may pass its hooks on to a monitor that is not in the list.
@@ -137,11 +140,11 @@ class Monitor(Callback):
 
         def give_to_monitors(attachment: Attachment | None) -> None:
             for monitor in monitors:
-                monitor._attachment = attachment
+                monitor.__attachment = attachment
 
         for monitor in monitors:
-            if monitor._attachment is not None:  # Lightning never reported the end of that run.
-                monitor._attachment.close()
+            if monitor.__attachment is not None:  # Lightning never reported the end of that run.
+                monitor.__attachment.close()
         try:
             if self._log_settings is not None:
                 self._log_settings.apply_in_worker()
@@ -149,121 +152,121 @@ class Monitor(Callback):
         except Exception as error:
             log.warn_of_failure("Monitoring", error)
 
-    def _if_sender(self, hook: _Hook) -> "Attachment | None":
+    def __if_sender(self, hook: _Hook) -> "Attachment | None":
         """The attachment, if this monitor is the one that passes `hook` on. See `Attachment.senders`."""
-        attachment = self._attachment
+        attachment = self.__attachment
         return attachment if attachment is not None and attachment.senders.setdefault(hook, self) is self else None
 
     # Checkpoints.
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if attachment := self._if_sender(Monitor.on_save_checkpoint):
+        if attachment := self.__if_sender(Monitor.on_save_checkpoint):
             attachment.session.checkpoint_saving()
         if (mark := run_marks.get(trainer)) is not None:
             checkpoint[_MARK_KEY] = mark
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if attachment := self._if_sender(Monitor.on_load_checkpoint):
+        if attachment := self.__if_sender(Monitor.on_load_checkpoint):
             attachment.checkpoint_loaded(checkpoint.get(_MARK_KEY), checkpoint.get("global_step", 0))
 
     # Training.
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        if attachment := self._if_sender(Monitor.on_train_start):
+        if attachment := self.__if_sender(Monitor.on_train_start):
             attachment.stage_started("train")
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        if attachment := self._if_sender(Monitor.on_train_epoch_start):
+        if attachment := self.__if_sender(Monitor.on_train_epoch_start):
             attachment.session.switch_to("data")  # The loader starts its workers before Lightning's span for fetching.
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        if attachment := self._if_sender(Monitor.on_train_batch_start):
+        if attachment := self.__if_sender(Monitor.on_train_batch_start):
             attachment.session.batch_started(None if attachment.training_fetches else batch)
 
     # Under manual optimization these three run inside `training_step`, where the compiler must not trace them.
     @uncompiled
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: torch.Tensor) -> None:
-        if attachment := self._if_sender(Monitor.on_before_backward):
+        if attachment := self.__if_sender(Monitor.on_before_backward):
             attachment.session.backward_started()
 
     @uncompiled
     def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
-        if attachment := self._if_sender(Monitor.on_after_backward):
+        if attachment := self.__if_sender(Monitor.on_after_backward):
             attachment.session.backward_ended()
 
     @uncompiled
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: torch.optim.Optimizer) -> None:
-        if attachment := self._if_sender(Monitor.on_before_optimizer_step):
+        if attachment := self.__if_sender(Monitor.on_before_optimizer_step):
             attachment.session.optimizer_started()
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if attachment := self._if_sender(Monitor.on_train_batch_end):
+        if attachment := self.__if_sender(Monitor.on_train_batch_end):
             attachment.train_batch_ended(batch)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        if attachment := self._if_sender(Monitor.on_train_end):
+        if attachment := self.__if_sender(Monitor.on_train_end):
             attachment.session.stage_ended()
 
     # Validation, testing and prediction.
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        if attachment := self._if_sender(Monitor.on_validation_start):
+        if attachment := self.__if_sender(Monitor.on_validation_start):
             attachment.stage_started("sanity" if trainer.sanity_checking else "val")
 
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if attachment := self._if_sender(Monitor.on_validation_batch_start):
+        if attachment := self.__if_sender(Monitor.on_validation_batch_start):
             attachment.evaluation_batch_started(batch)
 
     def on_validation_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if attachment := self._if_sender(Monitor.on_validation_batch_end):
+        if attachment := self.__if_sender(Monitor.on_validation_batch_end):
             attachment.session.batch_ended(batch)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        if attachment := self._if_sender(Monitor.on_validation_end):
+        if attachment := self.__if_sender(Monitor.on_validation_end):
             attachment.session.stage_ended()
 
     def on_test_start(self, trainer: Any, pl_module: Any) -> None:
-        if attachment := self._if_sender(Monitor.on_test_start):
+        if attachment := self.__if_sender(Monitor.on_test_start):
             attachment.stage_started("test")
 
     def on_test_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if attachment := self._if_sender(Monitor.on_test_batch_start):
+        if attachment := self.__if_sender(Monitor.on_test_batch_start):
             attachment.evaluation_batch_started(batch)
 
     def on_test_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if attachment := self._if_sender(Monitor.on_test_batch_end):
+        if attachment := self.__if_sender(Monitor.on_test_batch_end):
             attachment.session.batch_ended(batch)
 
     def on_test_end(self, trainer: Any, pl_module: Any) -> None:
-        if attachment := self._if_sender(Monitor.on_test_end):
+        if attachment := self.__if_sender(Monitor.on_test_end):
             attachment.session.stage_ended()
 
     def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
-        if attachment := self._if_sender(Monitor.on_predict_start):
+        if attachment := self.__if_sender(Monitor.on_predict_start):
             attachment.stage_started("predict")
 
     def on_predict_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if attachment := self._if_sender(Monitor.on_predict_batch_start):
+        if attachment := self.__if_sender(Monitor.on_predict_batch_start):
             attachment.evaluation_batch_started(batch)
 
     def on_predict_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if attachment := self._if_sender(Monitor.on_predict_batch_end):
+        if attachment := self.__if_sender(Monitor.on_predict_batch_end):
             attachment.session.batch_ended(batch)
 
     def on_predict_end(self, trainer: Any, pl_module: Any) -> None:
-        if attachment := self._if_sender(Monitor.on_predict_end):
+        if attachment := self.__if_sender(Monitor.on_predict_end):
             attachment.session.stage_ended()
 
 

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from torch.utils.flop_counter import FlopCounterMode
 
 import lightning_gpustats
-from lightning_gpustats import MFUMonitor
+from lightning_gpustats import GPUStatsMonitor, MFUMonitor
 from tests.every_callback.kit import (
     BATCH_SIZE,
     EVERY_NAME,
@@ -386,6 +386,18 @@ def test_compiled_manual_optimization_compiles_nothing_more(tmp_path):
 
     assert compiled_graphs(tmp_path / "a", monitors()) == compiled_graphs(tmp_path / "b", [pl.Callback()]) > 0
     torch.compiler.reset()
+
+
+def test_a_subclass_may_have_helpers_with_plain_names(tmp_path):
+    class Mine(GPUStatsMonitor):
+        def _attach(self, module):
+            self._attachment = module
+
+        def on_fit_start(self, trainer, pl_module):
+            self._attach(pl_module)
+
+    make_trainer(tmp_path, [Mine()]).fit(Model(), data())
+    assert SIGNS["GPUStatsMonitor"] in read_csv(tmp_path)
 
 
 def test_a_subclass_keeps_the_hooks_that_it_overrides(tmp_path):
