@@ -6,6 +6,7 @@ import threading
 
 import fsspec
 import pytest
+import torch
 from fsspec.implementations.local import LocalFileSystem
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -15,9 +16,10 @@ from lightning_gpustats import GPUStatsMonitor, MemoryTracerCallback, MFUMonitor
 from lightning_gpustats._core.writer import Writer
 from lightning_gpustats._format import runfiles
 from lightning_gpustats._format.keys import name_for_key
+from lightning_gpustats._format.schema import Row, Totals
 from tests.report.support import STORED_RUN, window, write_run
 from tests.report.workloads import Scripted
-from tests.support import Task, loader, make_trainer, read_csv, read_run_file
+from tests.support import Repeat, Task, loader, make_trainer, read_csv, read_run_file
 
 
 def test_run_files_describe_the_run_and_hold_the_logged_rows(tmp_path):
@@ -96,6 +98,23 @@ def test_a_resume_adds_the_rows_that_a_killed_job_had_not_added_to_its_totals(tm
         return {**run, "status": "running", "totals": {"samples": first["samples"], "until": first["time"]}}
 
     assert resume(tmp_path, killed_after_its_second_row)["totals"]["samples"] == 20 * 4
+
+
+def test_no_row_is_added_twice_because_the_clock_was_set_back():
+    rows = [Row(stage="train", step=0, time=time, batches=1, samples=4, metrics={}) for time in (100, 101, 70, 71, 72)]
+    totals = Totals()
+    for row in rows[:3]:
+        totals.add(row, "trainer")
+    totals.catch_up(reversed(rows), "trainer")
+    assert totals.samples == 5 * 4
+
+
+def test_negative_settings_are_not_taken_for_damage(tmp_path):
+    batches = Repeat(torch.ones(4, 8), 3)
+    batches.batch_size = -1
+    make_trainer(tmp_path, [GPUStatsMonitor()], log_every_n_steps=-1).fit(Task(), batches)
+    assert "damaged" not in str(load_report(tmp_path))
+    assert read_run_file(tmp_path)["train_loaders"] == [{}]
 
 
 @pytest.mark.parametrize("totals", [None, {"samples": "many", "until": 1.0}], ids=["as in 0.2.0", "damaged"])

@@ -245,10 +245,8 @@ class RunHome:
                 folder.remove(name)
         if run.status == "running" and (totals := run.totals) is not None:
             # The job may have been killed after it appended rows, and before it stored the totals that include them.
-            rows = codec.decode_lines(folder.last_rows(), Row)
             with contextlib.suppress(codec.NewerFormatError):
-                for row in [row for row in rows if (row.time or 0.0) > totals.until]:
-                    totals.add(row, run.loop)
+                totals.catch_up(codec.decode_lines(reversed(folder.last_rows()), Row), run.loop)
         return run
 
     def write_heartbeat(self, beat: Heartbeat) -> None:

@@ -200,7 +200,7 @@ def _describe_loop(run: RunFile, loop: Loop) -> None:
     run.world_size = loop.world_size
     run.num_nodes = loop.num_nodes
     run.data_parallel_size = loop.data_parallel_size
-    run.log_every_n_steps = loop.log_every_n_steps
+    run.log_every_n_steps = max(0, loop.log_every_n_steps)
     run.accumulate_grad_batches = loop.accumulate_grad_batches
     run.async_checkpoints = loop.async_checkpoints
     groups = [group for optimizer in loop.optimizers for group in getattr(optimizer, "param_groups", ())]
@@ -219,16 +219,16 @@ def describe_loader(loader: object) -> Loader:
         with contextlib.suppress(TypeError, NotImplementedError):  # The sampler asks the data set, which may not know.
             samples = len(loader.sampler)
     return Loader(
-        batch_size=_as_int(getattr(loader, "batch_size", None)),
-        num_workers=_as_int(getattr(loader, "num_workers", None)),
+        batch_size=_as_count(getattr(loader, "batch_size", None)),
+        num_workers=_as_count(getattr(loader, "num_workers", None)),
         pin_memory=_as_bool(getattr(loader, "pin_memory", None)),
         persistent_workers=_as_bool(getattr(loader, "persistent_workers", None)),
         samples=samples,
     )
 
 
-def _as_int(value: object) -> int | None:
-    return int(value) if isinstance(value, numbers.Integral) else None
+def _as_count(value: object) -> int | None:
+    return int(value) if isinstance(value, numbers.Integral) and int(value) >= 0 else None
 
 
 def _as_bool(value: object) -> bool | None:

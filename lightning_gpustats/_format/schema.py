@@ -10,6 +10,7 @@ None is written as null, except in a class with `omit_defaults`, where it leaves
 
 import copy
 import functools
+import itertools
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -133,8 +134,8 @@ class Totals(Struct):
       keeps the totals that it finds there. If it finds None, because an older release began the files, they stay None.
     - Each flush passes its rows to `add` in order, then appends them to metrics.jsonl, and then writes run.json.
 
-    A kill can fall between those two writes, so the reader adds any rows that are later than `until`. Where there are
-    no totals, `codec.migrate` passes all the rows to `add`.
+    A kill can fall between those two writes, so the reader and a resume call `catch_up`. Where there are no
+    totals, `codec.migrate` passes all the rows to `add`.
     """
 
     #: What rank zero trained on. None once a training window has had no count.
@@ -154,6 +155,12 @@ class Totals(Struct):
         if row.stage == "train":
             self.samples = None if self.samples is None or row.samples is None else self.samples + row.samples
             self.tokens = None if self.tokens is None or row.tokens is None else self.tokens + row.tokens
+
+    def catch_up(self, newest_first: Iterable[Row], loop: LoopKind) -> None:
+        """Add the rows that were written after these totals. Older rows may have later times, if a clock was reset."""
+        windows = (row for row in newest_first if row.batches)
+        for row in reversed(list(itertools.takewhile(lambda row: (row.time or 0.0) > self.until, windows))):
+            self.add(row, loop)
 
     def add_readings(self, stage: str, metrics: Mapping[str, float], loop: LoopKind) -> None:
         """The part of `add` that a CSV file's row is enough for: energy and the allocator's peak."""

@@ -257,10 +257,7 @@ def _complete_totals(log: MetricsLog, last_part: Path, description: RunDescripti
         return
     # A kill or a running job may have left rows that run.json does not count yet.
     rows = codec.decode_lines(reversed(read_tail(last_part, _UNCOUNTED_ROW_BYTES)), schema.Row, last_part)
-    newest_first = (row for row in rows if row.batches and _is_of_run(row, description))
-    uncounted = list(itertools.takewhile(lambda row: (row.time or 0) > totals.until, newest_first))
-    for row in reversed(uncounted):
-        totals.add(row, description.loop)
+    totals.catch_up((row for row in rows if _is_of_run(row, description)), description.loop)
     log.totals = totals
     # The excerpt may lack a stage's last step and its highest peak. A window without batches stands in for them.
     for stage in keys.STAGE_PREFIXES:
