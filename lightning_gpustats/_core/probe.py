@@ -28,7 +28,7 @@ class Step:
     """One batch. Keep no reference to its tensors."""
 
     stage: Stage
-    #: None once the batch has ended. If the step takes `dataloader_iter`, it is also None until `batch_ended`.
+    #: None after `batch_ended` has returned. If the step takes `dataloader_iter`, it is also None before that call.
     batch: Any
     #: Batches of this stage before this one, in this run.
     number: int
@@ -183,11 +183,7 @@ class ProbeSet:
     def call(self, method: Callable[[Probe, _Argument], None], argument: _Argument) -> None:
         """Call a method of `Probe`, such as `Probe.batch_started`, on each probe."""
         for guarded, override in self._overrides[method]:
-            if not guarded.is_off:  # This is `guarded.call` written out, which saves about twenty calls a step.
-                try:
-                    override(argument)
-                except Exception as error:
-                    guarded.give_up(error)
+            guarded.call(override, argument)
 
     def run_ending(self) -> None:
         for guarded, override in self._overrides[Probe.run_ending]:

@@ -94,26 +94,22 @@ class BatchTotals:
     tokens: float | None = 0.0
     work: Work | None = field(default_factory=Work)
 
-    def add(self, samples: float | None, tokens: float | None, work: Work | None, times: int) -> None:
-        """Add `times` batches, each of which held this much."""
-        self.batches += times
-        self.samples = None if samples is None or self.samples is None else self.samples + samples * times
-        self.tokens = None if tokens is None or self.tokens is None else self.tokens + tokens * times
-        if work is None or self.work is None:
+    def add(self, other: "BatchTotals", times: int = 1) -> None:
+        """Add the batches of `other`, so many times over."""
+        self.batches += other.batches * times
+        self.samples = None if other.samples is None or self.samples is None else self.samples + other.samples * times
+        self.tokens = None if other.tokens is None or self.tokens is None else self.tokens + other.tokens * times
+        if other.work is None or self.work is None:
             self.work = None
         else:
-            self.work.add(work, times)
-
-    def merge(self, other: "BatchTotals") -> None:
-        self.add(other.samples, other.tokens, other.work, 1)
-        self.batches += other.batches - 1
+            self.work.add(other.work, times)
 
 
 @dataclass(slots=True)
 class RatePeriod:
     """Everything since training metrics were last logged. Rates come from the timed batches alone."""
 
-    every: BatchTotals = field(default_factory=BatchTotals)
+    all: BatchTotals = field(default_factory=BatchTotals)
     timed: BatchTotals = field(default_factory=BatchTotals)
     seconds: float = 0.0
     eval_batches: int = 0
@@ -121,8 +117,8 @@ class RatePeriod:
     padding: PaddingCount = field(default_factory=PaddingCount)
 
     def merge(self, other: "RatePeriod") -> None:
-        self.every.merge(other.every)
-        self.timed.merge(other.timed)
+        self.all.add(other.all)
+        self.timed.add(other.timed)
         self.seconds += other.seconds
         self.eval_batches += other.eval_batches
         self.eval_seconds += other.eval_seconds
@@ -134,7 +130,7 @@ class RatePeriod:
             return {}
         rate = timed.batches / seconds
         # The batches that were not timed are taken at the pace of the others.
-        both = (self.every.batches + self.eval_batches) / (self.every.batches / rate + self.eval_seconds)
+        both = (self.all.batches + self.eval_batches) / (self.all.batches / rate + self.eval_seconds)
         metrics = {keys.TRAIN_BATCH_RATE: rate, keys.BATCH_RATE: both}
         if timed.samples is not None:
             metrics[keys.SAMPLE_RATE] = timed.samples * data_parallel_size / seconds
@@ -144,7 +140,7 @@ class RatePeriod:
 
     def flops(self, work: Work, peak_tflops: float | None, *, knows_recomputation: bool) -> dict[str, float]:
         """`work` is that of every batch."""
-        metrics = {keys.FLOPS_PER_BATCH: work.model / self.every.batches}
+        metrics = {keys.FLOPS_PER_BATCH: work.model / self.all.batches}
         if peak_tflops is not None:
             metrics[keys.PEAK_TFLOPS] = peak_tflops
         timed = self.timed.work
@@ -287,7 +283,7 @@ class TrainingBatches:
             if step.passes not in counting.planner.counted_passes:
                 counting.planner.step_was_unfamiliar(step.number, step.passes)
         elif (work := counting.finish_count(contents.shapes, step.passes)) is not None:
-            self._period.every.add(contents.samples, contents.tokens, work, 1)
+            self._period.all.add(BatchTotals(1, contents.samples, contents.tokens, work))
             return
         kind, streaks = (contents, step.passes, step.steady), self._streaks
         if streaks and streaks[-1].kind == kind:
@@ -309,16 +305,17 @@ class TrainingBatches:
         return contents if self._tokens_fn is not None else contents._replace(tokens=None)
 
     def _add_up(self) -> None:
-        every, timed = self._period.every, self._period.timed
+        period = self._period
         for streak in self._streaks:
             (shapes, samples, tokens, flops), passes, is_steady = streak.kind
             if self.flops_are_given:
                 work = None if flops is None else Work({self._given_dtype: flops})
             else:
                 work = self.counting.planner.estimate(shapes, passes)
-            every.add(samples, tokens, work, streak.length)
+            batch = BatchTotals(1, samples, tokens, work)
+            period.all.add(batch, streak.length)
             if is_steady:
-                timed.add(samples, tokens, work, streak.length)
+                period.timed.add(batch, streak.length)
         self._streaks.clear()
 
     def close_window(self) -> RatePeriod:

@@ -69,10 +69,10 @@ class FitProbe(EvaluationProbe):
         if window.stage == "train":
             period = window.carried[self] = self._batches.close_window()
             window.awaited.append(period.padding.is_complete)
-            if period.every.samples is not None:
-                window.samples = period.every.samples
-            if period.every.tokens is not None:
-                window.tokens = period.every.tokens
+            if period.all.samples is not None:
+                window.samples = period.all.samples
+            if period.all.tokens is not None:
+                window.tokens = period.all.tokens
 
     def window_timed(self, window: Window) -> Metrics | None:
         if window.stage != "train":
@@ -99,12 +99,12 @@ class FitProbe(EvaluationProbe):
 
     def _take_metrics(self) -> Metrics:
         period, self._unlogged = self._unlogged, None
-        if period is None or not period.every.batches:
+        if period is None or not period.all.batches:
             return {}
         metrics = period.throughput(self._data_parallel_size)
         if (padding := period.padding.share) is not None:
             metrics[keys.PADDING] = padding
-        work = period.every.work
+        work = period.all.work
         if work is not None and work.model and self._is_accurate_enough(work):
             self._latest_work = work
             if (peak := self._peak.tflops(work.by_dtype)) is None:

@@ -21,7 +21,7 @@ from lightning_gpustats._core.stacks import is_users_module
 from lightning_gpustats._core.tensors import attributes_of, is_a
 from lightning_gpustats._flops.formulas import FormulaError, counted_operators, operator_flops
 from lightning_gpustats._flops.recorder import Matmul, MatmulRecorder, Origin, TensorSpec, rebuilt, specs_in, unnested
-from lightning_gpustats._torch import autograd, patch
+from lightning_gpustats._torch import autograd, patch, private
 from lightning_gpustats._torch.compiler import generated_matmul_kernels
 from lightning_gpustats._torch.dispatcher import TAP, Call
 from lightning_gpustats._torch.operators import own_operators
@@ -88,6 +88,7 @@ class FlopCounter:
     def _reset(self) -> None:
         self._recorder = MatmulRecorder(self._device, halves_causal=self._halves_causal)
         self._before_capture: Counter[Matmul] = Counter()
+        self._known_operators: set[str] = set()
         self._unseen: set[str] = set()
         self._failure: Exception | None = None
         #: Why the latest batch could not be counted.
@@ -108,7 +109,8 @@ class FlopCounter:
         watching.callback(self._graph_watch.stop)
         self._graph_watch.start()
         watching.callback(TAP.stop_listening, self._operator_ran)
-        TAP.listen(self._operator_ran, self._recorder.wants)
+        TAP.listen(self._operator_ran)
+        self._add_new_operators()
         watching.callback(self._look_for_new_operators)
 
     @property
@@ -127,10 +129,16 @@ class FlopCounter:
         if self._recorder.origins.source() is None:
             self.obstacle = Obstacle.COMPILATION
 
+    def _add_new_operators(self) -> bool:
+        """Observe the wanted operators that this count has not looked at yet. True if there are any."""
+        known, self._known_operators = self._known_operators, set(private.operator_names())
+        new = self._known_operators - known
+        return TAP.add_operators([name for name in new if self._recorder.wants(name.partition(".")[0])])
+
     @never_raises
     def _look_for_new_operators(self) -> None:
         """A library that was imported during the step has run its operators unobserved."""
-        if TAP.add_operators(self._recorder.wants):
+        if self._add_new_operators():
             self.obstacle = Obstacle.COMPILATION
 
     @never_raises

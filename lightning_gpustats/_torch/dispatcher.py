@@ -11,7 +11,7 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -59,17 +59,15 @@ class _Tap:
         #: Whether a thread with no Python frames, as under `torch.jit.fork`, has called an operator. It may again.
         self._has_unseen_thread = False
 
-    def listen(self, listener: Listener, is_wanted: Callable[[str], bool]) -> None:
-        """The listener also gets calls of the operators that other listeners want."""
+    def listen(self, listener: Listener) -> None:
+        """The listener gets the calls of every operator that anyone has added."""
         with self._lock:
             self._listeners += (listener,)
-        self.add_operators(is_wanted)
 
-    def add_operators(self, is_wanted: Callable[[str], bool]) -> bool:
-        """Add kernels for the operators whose name, without the overload, is wanted. True if any is new."""
+    def add_operators(self, full_names: Iterable[str]) -> bool:
+        """Add a kernel for each of these overloads. True if any is new."""
         with self._lock:
-            wanted = [name for name in private.operator_names() if is_wanted(name.partition(".")[0])]
-            return sum(map(self._add_kernel, wanted)) > 0
+            return sum(map(self._add_kernel, full_names)) > 0
 
     def stop_listening(self, listener: Listener) -> None:
         with self._lock:
