@@ -6,9 +6,9 @@ import math
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
+from copy import copy
 
 import torch
-from msgspec.structs import replace
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
@@ -339,7 +339,8 @@ class MemoryProbe(Probe):
             self._step_replayed_graphs = True
         else:
             if recorder.graphs.has_captured:
-                self._capturing_batch = replace(trace, limits=[*trace.limits, _FROM_CAPTURE])
+                self._capturing_batch = copy(trace)
+                self._capturing_batch.limits = [*trace.limits, _FROM_CAPTURE]
             if self._oom is not None:
                 self._oom.remember(recorder, trace, step)
         self._step_compiled |= recorder.met_compiler

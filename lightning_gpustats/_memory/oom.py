@@ -10,11 +10,11 @@ import traceback
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from copy import copy
 from types import FrameType
 from typing import Any, Literal, NamedTuple
 
 import torch
-from msgspec.structs import replace
 
 from lightning_gpustats import _log as log
 from lightning_gpustats._core.devices import allocator_stats
@@ -134,7 +134,8 @@ class OomWatch:
 
     def remember(self, recorder: Recorder, trace: MemoryTrace, step: Step) -> None:
         makers = recorder.stack.makers_on(recorder.thread)
-        self._recorded = _RecordedBatch(replace(trace, events=MemoryEvents()), step.forward_nodes, *makers)
+        self._recorded = _RecordedBatch(copy(trace), step.forward_nodes, *makers)
+        self._recorded.trace.events = MemoryEvents()
 
     @never_raises
     def allocator_refused(self, index: int, report: OomReport) -> None:
@@ -368,7 +369,9 @@ def _model_kinds(model: ModelTensors) -> dict[MemoryKind, int]:
 
 def _list_modules(report: OomReport, modules: list[ModuleMemory]) -> None:
     """Fill in the heaviest modules, and the repeated block that keeps the most for backward."""
-    report.modules = [replace(row, uses=None) for row in heaviest(modules, _LISTED_MODULES)]
+    report.modules = list(map(copy, heaviest(modules, _LISTED_MODULES)))
+    for row in report.modules:
+        row.uses = None
     # The root stands for the step's own code, so it is in no block.
     kept = with_children_included((row.name, row.activation_bytes) for row in modules[1:])
     for name, count, nbytes in group_repeats(kept, {row.name: row.class_name for row in modules}):

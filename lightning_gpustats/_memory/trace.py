@@ -2,10 +2,11 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from copy import copy
 from typing import Any
 
 import torch
-from msgspec.structs import astuple, replace
+from msgspec.structs import astuple
 from torch import nn
 
 from lightning_gpustats._core.modules import NO_MODULE, ROOT
@@ -280,27 +281,19 @@ def merge(earlier: MemoryTrace, later: MemoryTrace) -> MemoryTrace:
     """One trace of two batches of the same step. It describes the batch with the higher peak."""
     if [row.name for row in earlier.modules] != [row.name for row in later.modules]:
         return later
-    modules = [
-        replace(
-            second,
-            activation_bytes=max(first.activation_bytes, second.activation_bytes),
-            peak_bytes=max(first.peak_bytes, second.peak_bytes),
-            rise_bytes=max(first.rise_bytes, second.rise_bytes),
-            uses=list(dict.fromkeys((first.uses or []) + (second.uses or []))),
-        )
-        for first, second in zip(earlier.modules, later.modules, strict=True)
-    ]
+    merged = copy(max(earlier, later, key=lambda trace: trace.peak_bytes))
+    merged.modules = list(map(copy, later.modules))
+    for row, first in zip(merged.modules, earlier.modules, strict=True):
+        row.activation_bytes = max(first.activation_bytes, row.activation_bytes)
+        row.peak_bytes = max(first.peak_bytes, row.peak_bytes)
+        row.rise_bytes = max(first.rise_bytes, row.rise_bytes)
+        row.uses = list(dict.fromkeys((first.uses or []) + (row.uses or [])))
+    merged.step, merged.batches, merged.start_bytes = later.step, earlier.batches + later.batches, earlier.start_bytes
+    merged.kinds = {kind: max(nbytes, later.kinds[kind]) for kind, nbytes in earlier.kinds.items()}
     columns = zip(astuple(earlier.events), astuple(later.events), strict=True)
-    return replace(
-        max(earlier, later, key=lambda trace: trace.peak_bytes),
-        step=later.step,
-        batches=earlier.batches + later.batches,
-        start_bytes=earlier.start_bytes,
-        kinds={kind: max(nbytes, later.kinds[kind]) for kind, nbytes in earlier.kinds.items()},
-        modules=modules,
-        events=MemoryEvents(*(first + second for first, second in columns)),
-        limits=list(dict.fromkeys(earlier.limits + later.limits)),
-    )
+    merged.events = MemoryEvents(*(first + second for first, second in columns))
+    merged.limits = list(dict.fromkeys(earlier.limits + later.limits))
+    return merged
 
 
 def heaviest(modules: Sequence[ModuleMemory], count: int) -> list[ModuleMemory]:

@@ -1,5 +1,6 @@
 """What a run's JSON files say of its settings, time budget and end. A bare CSV file has an empty description."""
 
+import copy
 import math
 import time
 from dataclasses import dataclass, field
@@ -61,9 +62,10 @@ class StoredBudget(schema.TimeBudget):
         """A run that stands still writes no budget, so the time since its last budget counts as `other`."""
         if time is None or self.until is None or time <= self.until:
             return self
-        seconds = self.seconds.copy()
-        seconds["other"] += time - self.until
-        return structs.replace(self, seconds=seconds, total_s=sum(seconds.values()), until=time)
+        extended = copy.deepcopy(self)
+        extended.seconds["other"] += time - self.until
+        extended.total_s, extended.until = sum(extended.seconds.values()), time
+        return extended
 
     @property
     def running_s(self) -> float:

@@ -2,10 +2,9 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
+from copy import copy
 from dataclasses import dataclass, field
 from typing import NamedTuple
-
-from msgspec.structs import replace
 
 from lightning_gpustats._format.blocks import OUTSIDE_MODULES, parent_of, shared_names, shortened, with_ancestors
 from lightning_gpustats._format.schema import ModuleMemory
@@ -58,10 +57,9 @@ class ModuleTable(NamedTuple):
 
 
 def module_table(run: Run) -> ModuleTable | None:
-    traced = run.trace.modules if run.trace else []
-    modules = [replace(module, name=shortened(module.name, LONGEST_NAME)) for module in traced]
-    if modules:  # The first is the root, which stands for the step's own code.
-        modules[0] = replace(modules[0], name=OUTSIDE_MODULES)
+    modules = list(map(copy, run.trace.modules if run.trace else []))
+    for index, module in enumerate(modules):  # The first is the root, which stands for the step's own code.
+        module.name = shortened(module.name, LONGEST_NAME) if index else OUTSIDE_MODULES
     timed = _timed_rows(run.waterfall)
     sorted_by = "time" if timed else "memory"
     is_partial = not (modules or timed)
