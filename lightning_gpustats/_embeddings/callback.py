@@ -5,12 +5,11 @@ from collections.abc import Collection, Mapping, Sequence
 from torch import Tensor
 
 from lightning_gpustats._core import arguments
-from lightning_gpustats._core.backlog import Backlog
 from lightning_gpustats._core.callback import Monitor
 from lightning_gpustats._core.devices import Readback
 from lightning_gpustats._core.loop import Loop
 from lightning_gpustats._core.probe import LoggingInterval, Metrics, Probe, Stage, Step, Window
-from lightning_gpustats._core.session import Session
+from lightning_gpustats._core.session import Backlog, Session
 from lightning_gpustats._embeddings.tables import Figures, Table, TorchTable, find_tables
 from lightning_gpustats._format import keys
 from lightning_gpustats._format.units import MIB

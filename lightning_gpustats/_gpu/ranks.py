@@ -16,10 +16,10 @@ from typing import Any
 
 import torch
 
-from lightning_gpustats._core.backlog import Backlog
 from lightning_gpustats._core.loop import Loop
 from lightning_gpustats._core.probe import Metrics, Step, Window
 from lightning_gpustats._core.ranks import shared_store
+from lightning_gpustats._core.session import Backlog
 from lightning_gpustats._core.timeline import Event, clock_for
 from lightning_gpustats._format import keys
 from lightning_gpustats._log import inform_once, warn_once
