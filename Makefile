@@ -69,10 +69,10 @@ bench-all: bench
 			estimate_accuracy estimate_sweep estimate_published estimate_scale; do \
 		$(IN_VENV) $(SIMULATE) --if-no-gpu python -m benchmarks.$$name || exit; done
 
-# Installs nothing: it uses the torch, Lightning and pytest that PYTHON already has. It ends within 8 minutes.
+# Installs nothing: it uses the packages that PYTHON already has. It ends within 8 minutes.
 gpu-check:
 	@$(PYTHON) -c 'import importlib.util as u, sys; \
-		lacks = [name for name in ("torch", "lightning", "pytest") if not u.find_spec(name)]; \
+		lacks = [name for name in ("torch", "lightning", "msgspec", "rich", "pytest") if not u.find_spec(name)]; \
 		lacks and sys.exit(sys.executable + " lacks " + ", ".join(lacks) + ": run make gpu-check PYTHON=<one with them>")'
 	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
 

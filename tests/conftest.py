@@ -1,15 +1,18 @@
 """Marks that decide where a test can run, and fixtures for every test."""
 
 import contextlib
+import gc
 import logging
 import os
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 from lightning_gpustats import _log as log
+from lightning_gpustats._estimate import isolation
 from tests.clock import ScriptedClock
 from tests.embedding.simulated_counts import any_bits_as_a_count
 
@@ -32,6 +35,27 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("simulator") or item.get_closest_marker("physical"):
             item.add_marker("cuda")
+
+
+def pytest_collection_finish():
+    """The test files import many libraries, and each garbage collection would take a second to walk their objects."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _as_in_a_small_program(request):
+    """An estimate searches the globals of the user's modules, which here would lead to every test and to pytest."""
+    is_users_file, tests = isolation._is_users_file, Path(__file__).parent
+    searched = (str(request.path), str(tests / "estimate"))
+
+    def is_searched(path):
+        return is_users_file(path) and (path.startswith(searched) or not path.startswith(str(tests)))
+
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(isolation, "_is_users_file", is_searched)
+        monkeypatch.setattr(isolation, "_LEAVES", (*isolation._LEAVES, pytest.Config, pytest.Session, pytest.Item))
+        yield
 
 
 def pytest_runtest_setup(item):

@@ -9,9 +9,11 @@ pytest.register_assert_rewrite("tests.memory.support")
 
 
 @pytest.fixture(autouse=True, scope="package")
-def _unfreeze_afterwards():
+def _collect_frozen_garbage_afterwards():
     yield
     gc.unfreeze()
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -27,7 +27,6 @@ from lightning_gpustats._core.ranks import collectives_started, shared_store
 from lightning_gpustats._flops.peak import measure_peaks
 from lightning_gpustats._torch import patch, private
 from lightning_gpustats._torch.dispatcher import TAP
-from tests.estimate.conftest import as_in_a_small_program  # noqa: F401
 from tests.support import ROOT, in_new_process, read_csv
 from tests.watching.running import Stepping, train
 
