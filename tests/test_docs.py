@@ -162,7 +162,8 @@ def test_every_key_of_a_cpu_run_has_a_row(tmp_path):
 
 @pytest.mark.simulator
 def test_every_key_of_a_gpu_run_has_a_row_and_every_row_is_logged(tmp_path):
-    fit_with_everything(tmp_path / "cpu")
+    # After a first profile of the CPU alone, torch would record no kernels in this process's later tests.
+    in_new_process(fit_with_everything, tmp_path / "cpu")
     in_new_process(fit_two_ranks, tmp_path / "gpu", SIMGPU_COUNT=2, SIMGPU_FAN_PCT=55)
     (cpu_rows, _), (gpu_rows, strays) = rows_and_strays(tmp_path / "cpu"), rows_and_strays(tmp_path / "gpu")
     assert strays == set()

@@ -25,7 +25,6 @@ from lightning_gpustats._torch import private
 
 _POLL_S = 0.002
 
-
 #: A callback's name, and a function that makes its probe, or None if it has nothing to do on this rank.
 ProbeFactory = tuple[str, Callable[["Session"], Probe | None]]
 
