@@ -1,5 +1,7 @@
 """What `make gpu-check` keeps when tests hang, fail or lack a package."""
 
+import pytest
+
 from benchmarks.gpu_check import run_tests
 
 FILES = {
@@ -27,6 +29,7 @@ def outcomes_of(folder, names, seconds):
     return result, {name.rpartition(":")[2]: outcome for name, outcome in result["outcomes"].items()}
 
 
+@pytest.mark.slow
 def test_a_missing_package_leaves_its_tests_out_and_fails_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     result, outcomes = outcomes_of(tmp_path, ["test_a.py", "test_b.py"], 300)
@@ -38,6 +41,7 @@ def test_a_missing_package_leaves_its_tests_out_and_fails_nothing(tmp_path, monk
     }
 
 
+@pytest.mark.slow
 def test_a_timeout_keeps_what_had_finished(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     for seconds in (3, 15, 90):  # On a busy machine pytest may need longer to reach the test that hangs.

@@ -55,6 +55,7 @@ def test_importing_the_package_imports_neither_torch_nor_lightning():
     assert run(sys.executable, "-c", script, cwd=ROOT).stdout == "[]\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
 def test_importing_a_callback_leaves_a_silenced_lightning_silent(package):
     script = f"""
@@ -66,6 +67,7 @@ pl.Trainer(callbacks=[GPUStatsMonitor()], accelerator="cpu", logger=False)
     assert "GPU available" not in run(sys.executable, "-c", script, cwd=ROOT).stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_one_liner_runs_outside_the_checkout(tmp_path, monkeypatch, source):
     pytest.importorskip("hatchling")

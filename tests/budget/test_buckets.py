@@ -66,6 +66,7 @@ class Stamps(pl.Callback):
         self.seconds = time.perf_counter() - self.started
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.simulator)])
 def test_on_the_real_clock_with_the_users_profiler(tmp_path, accelerator):
     fit_planted(tmp_path / "warm", Plan(), accelerator=accelerator, max_epochs=1)
@@ -90,6 +91,7 @@ def test_on_the_real_clock_with_the_users_profiler(tmp_path, accelerator):
     assert trainer.profiler is profiler
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.simulator)])
 def test_the_buckets_add_up_to_the_clock(tmp_path, accelerator):
     stamps = Stamps()
@@ -135,6 +137,7 @@ def test_what_a_hook_sets_on_the_profiler_is_set_on_the_users(tmp_path):
     assert read_run_file(tmp_path)["status"] == "finished"
 
 
+@pytest.mark.slow
 def test_a_compiled_step_that_uses_the_profiler_compiles_as_without_us(tmp_path):
     class Uses(Task):
         def training_step(self, batch, batch_idx):

@@ -97,6 +97,7 @@ def test_a_loader_that_is_slow_to_build_again_is_not_told_to_add_workers(tmp_pat
     assert "reload_dataloaders_every_n_epochs" in finding["advice"][0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_in_a_random_mix_of_faults_the_largest_leads(tmp_path, clock, seed):
     chance = random.Random(seed)

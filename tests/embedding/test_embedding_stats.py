@@ -254,6 +254,7 @@ def _function(task):
     return task
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compile_it", [_whole, _submodule, _function])
 def test_compiled_code_is_unchanged_and_rows_come_from_the_gradient(tmp_path, compile_it):
     outcomes = []

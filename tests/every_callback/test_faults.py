@@ -51,6 +51,7 @@ def raiser(error):
     return action
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ours_first", [True, False])
 @pytest.mark.parametrize(("hook", "call"), MOMENTS)
 def test_an_exception_in_any_hook_reaches_the_user_and_leaves_nothing(tmp_path, hook, call, ours_first):

@@ -110,6 +110,7 @@ def test_order_makes_no_difference(tmp_path):
     assert all(outcome == outcomes[0] for outcome in outcomes)
 
 
+@pytest.mark.slow
 @alone_and_together
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
 def test_copies_made_before_during_and_after_a_run_work(tmp_path, names, duplicate):

@@ -42,6 +42,7 @@ def baseline(tmp_path_factory):
     return fit(tmp_path_factory.mktemp("baseline"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("logger", LOGGERS)
 @pytest.mark.parametrize("hook", ["prepare_data", "setup", "on_fit_start", "on_train_end", "on_fit_end", "teardown"])
 def test_an_exception_in_any_hook_passes_no_gate_until_a_later_job_finishes(tmp_path, baseline, logger, hook):

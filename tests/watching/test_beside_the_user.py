@@ -60,6 +60,7 @@ def test_a_profiler_that_waits_and_warms_up(tmp_path, wait, profile_cpu):
     assert "profiler" not in traces(tmp_path)[-1]["limits"][0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("at_step", [0, 2, 3])
 @either_memory_trace
 def test_a_profiler_that_starts_inside_a_watched_step(tmp_path, at_step, profile_cpu):
@@ -94,6 +95,7 @@ def ranges_that_span_traced_steps():
     return len(traces("."))
 
 
+@pytest.mark.slow
 def test_ranges_that_start_in_one_traced_step_and_end_in_the_next():
     """Torch writes such a range's end into the profile in which it began. If that is ours, it corrupts the heap."""
     assert in_new_process(ranges_that_span_traced_steps)[0] == 20
@@ -112,6 +114,7 @@ def test_lightnings_profiler(tmp_path, profile_cpu):
     assert logged(tmp_path)[-1] == FLOPS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_before_ours", [True, False])
 @pytest.mark.parametrize("at_step", [0, 1, 3])
 @either_memory_trace

@@ -3,6 +3,7 @@
 import contextlib
 import warnings
 
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
@@ -71,6 +72,7 @@ def sweep():
     return {operator.name for operator, *_ in cases}, differing, faulty
 
 
+@pytest.mark.slow
 def test_every_operator_is_bit_identical():
     """In a process of its own, since importing that database changes torch's settings."""
     (swept, differing, faulty), _ = in_new_process(sweep)

@@ -71,6 +71,7 @@ def stress():
     return counts, [thread.result() for thread in running], removals, is_observing()
 
 
+@pytest.mark.slow
 def test_a_thousand_counts_beside_threads_that_multiply_run_backward_use_csr_and_fork():
     (counts, calls, removals, is_left_on), _ = in_new_process(stress)
     assert counts == {FLOPS}

@@ -49,6 +49,7 @@ TOOLS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_compiled", [False, True])
 @pytest.mark.parametrize("tool", TOOLS)
 def test_a_tool_in_a_watched_step(tmp_path, tool, has_compiled, messages):
@@ -90,6 +91,7 @@ def test_a_model_that_is_quantized_as_training_ends(tmp_path):
     assert not watched_modules(module)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first_step", [0, 2])
 def test_compiled_autograd_with_no_graph_break(tmp_path, first_step):
     enable = getattr(compiled_autograd, "_enable", None) or compiled_autograd.enable

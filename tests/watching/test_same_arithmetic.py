@@ -68,6 +68,7 @@ class Network(nn.Module):
         return self.function(self.layer, self.first(x)).float().sin().mean() + self.first.bias
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*autograd kernel was not registered")
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 @pytest.mark.parametrize("name", CASES)
@@ -99,6 +100,7 @@ TRANSFORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_function_transforms(name, tmp_path, messages):
     assert_same_weights(tmp_path, TRANSFORMS[name])
