@@ -57,7 +57,7 @@ class _Traits(NamedTuple):
     #: The name without its overload, and without its namespace if that is aten.
     family: str
     only_makes_views: bool
-    #: The positions and names of the arguments that it writes.
+    #: The positions and names of the arguments that the operator writes to.
     written: list[tuple[int, str]]
     result_count: int
     returns_new_tensors: bool

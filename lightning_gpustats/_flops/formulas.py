@@ -215,7 +215,7 @@ def _attention(*, key_axis: int, is_backward: bool) -> Formula:
             query.dtype,
             recomputed=recomputed,
             is_causal=bool(call.get("is_causal") or call.get("custom_mask_type")),
-            is_lower_bound=is_uneven and not is_backward,  # Forward has been named for it already.
+            is_lower_bound=is_uneven and not is_backward,  # One warning, for forward, is enough.
         )
 
     return formula

@@ -114,7 +114,7 @@ def _rates(device: torch.device, dtype: torch.dtype) -> Iterator[float]:
             _seconds_each(multiply, 1, device)  # Loads the kernel.
             repeats = min(int(_LONG_ENOUGH_S / _seconds_each(multiply, 1, device)) + 1, _MOST_REPEATS)
             trials = _TRIALS
-            if device.type == "cpu":  # One at a time, so that some fit between other processes' turns.
+            if device.type == "cpu":  # Single matmuls are timed, so that some run with no other process between.
                 trials, repeats = trials * repeats, 1
             seconds = min(_seconds_each(multiply, repeats, device) for _ in range(trials))
             yield 2 * size**3 / seconds / 1e12

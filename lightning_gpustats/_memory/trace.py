@@ -175,7 +175,7 @@ class _Curve:
                     held[kind] += block.nbytes
                     is_rising = is_rising or block.footprint > 0
                     continue
-                if is_rising:  # Every maximum comes just before a free, or at a reading.
+                if is_rising:  # Memory can peak only just before a free, or at a reading of the allocator.
                     peak, is_rising = max(peak, total), False
                     self._update_maxima(total, index)
                 total -= block.footprint
