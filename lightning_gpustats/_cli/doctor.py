@@ -1,4 +1,4 @@
-"""`doctor`: what this machine lets the callbacks measure. A child process asks, since a bad driver may hang it."""
+"""`doctor`: what the callbacks can measure on this machine. A child process queries the driver, since that may hang."""
 
 import contextlib
 import importlib.metadata
@@ -28,7 +28,7 @@ _IMPORT_WITHIN_S = 300.0
 class Examination(msgspec.Struct):
     """What `doctor` prints."""
 
-    #: None for what is not installed.
+    #: The version of each package, of CUDA and of the driver, or None if it is absent.
     versions: dict[str, str | None]
     cuda_visible_devices: str | None
     cards: list[CardCheckup]
@@ -137,7 +137,7 @@ def _ask_child(timeout_s: float) -> tuple[Checkup, list[str]]:
 
 
 def _forward(pipe: IO[str], lines: queue.SimpleQueue[str | None]) -> None:
-    """Pass on each line, and None once the child has closed the pipe."""
+    """Put each line from the pipe in the queue, and then None once the child has closed the pipe."""
     with pipe:
         for line in pipe:
             lines.put(line)

@@ -1,4 +1,4 @@
-"""`estimate`: loads the user's function, and estimates the memory of what it returns."""
+"""`estimate`: calls the user's function for a module and a batch, and estimates the memory that training needs."""
 
 import argparse
 import contextlib
@@ -34,7 +34,7 @@ def estimate_target(options: argparse.Namespace) -> "MemoryEstimate":
     from lightning_gpustats._estimate.runner import DryRunner, build_with_fake_tensors
     from lightning_gpustats._estimate.settings import checked_card, checked_settings
 
-    # The user can do nothing about Lightning's own use of what torch has deprecated.
+    # Lightning itself uses deprecated parts of torch, and the user can do nothing about those warnings.
     warnings.filterwarnings("ignore", category=FutureWarning, module=r"(pytorch_)?lightning\.")
     try:
         card = checked_card(options.gpu, options.memory_gib)
@@ -55,13 +55,13 @@ def estimate_target(options: argparse.Namespace) -> "MemoryEstimate":
 @contextlib.contextmanager
 def _progress_line() -> Iterator[Callable[[str], None]]:
     """Gives a function that rewrites one line on stderr, if that is a terminal. The line is erased at the end."""
-    # What the user's code prints goes above the line, through this console, which must not take it for markup.
+    # The user's own output also goes through this console, above the progress line, and must not be parsed as markup.
     console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
     if sys.stderr is None or not (sys.stderr.isatty() and console.is_interactive):
         yield lambda text: None
         return
-    # There is no refresh thread. It would run outside the estimate's guard, and a loader's worker that was forked
-    # while it held the console's lock would hang at its first print.
+    # Rich's refresh thread is off. It would run outside the `read_only` guard, and if a DataLoader worker were forked
+    # while that thread held the console's lock, the worker would hang at its first print.
     with Live(Text(), console=console, auto_refresh=False, transient=True, redirect_stdout=False) as live:
         yield lambda text: live.update(Text(text, no_wrap=True, overflow="ellipsis"), refresh=True)
 
@@ -76,7 +76,7 @@ def _unpacked(built: Any, name: str) -> tuple[Any, Any, dict[str, Any]]:
 
 
 def _load(file: Path, name: str) -> Any:
-    """Import the file as Python would run it, but not as `__main__`, so that it does not start training."""
+    """Return the file's function `name`. The file runs like a script, but not as `__main__`, so it does not train."""
     module_name = file.stem if file.stem not in sys.modules else f"{file.stem}_to_estimate"
     spec = importlib.util.spec_from_file_location(module_name, file)
     assert spec is not None

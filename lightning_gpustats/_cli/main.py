@@ -1,6 +1,6 @@
 """The `lightning-gpustats` command: its arguments, its exit statuses, and `report`, `compare` and `run`.
 
-What only one command needs is imported inside it, so that `report` starts quickly and without torch.
+A module that only one command needs is imported inside that command, so that `report` starts quickly and without torch.
 """
 
 import argparse
@@ -25,7 +25,8 @@ OK, CHECK_FAILED, BAD_INPUT, INTERRUPTED, PIPE_CLOSED = 0, 1, 2, 130, 141
 
 _LONGEST_WAIT_S = 3600
 _WATCH_INTERVAL_S = 2
-# Reading a long run takes seconds, and `--watch` may share its machine with the job.
+# `--watch` sleeps at least this many times as long as its last read took. Reading a long run takes seconds of CPU time,
+# which the job may need if it is on the same machine.
 _REST_PER_SECOND_OF_READING = 4
 _RUN_HELP = "a run's folder, a folder of runs (the newest is used), a metrics.csv, or a torch.profiler trace"
 
@@ -69,7 +70,7 @@ def _refuse(error: Exception) -> int:
 
 
 def _discard(stream: TextIO) -> None:
-    """Point a broken stream at the null device, or Python would print a traceback as it flushes it at exit."""
+    """Point a broken stream at the null device. Otherwise Python's flush at exit would print a traceback."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
@@ -159,7 +160,7 @@ def _diagnose(path: str) -> Diagnosis:
 
 
 def _watch(path: str, interval_s: float, *, repeats: bool) -> Iterator[Diagnosis]:
-    """Follow a run until it ends. Unless it `repeats`, yield only when the status, steps or findings have changed."""
+    """Yield diagnoses until the run ends. Without `repeats`, yield only when its status, steps or findings change."""
     shown: object = None
     while True:
         started = time.monotonic()
@@ -180,7 +181,7 @@ def _watch(path: str, interval_s: float, *, repeats: bool) -> Iterator[Diagnosis
 
 
 def _run(options: argparse.Namespace) -> int:
-    """Start the script with the variable that makes each of its Trainers add our monitors."""
+    """Start the script with the environment variable that makes each of its Trainers add our monitors."""
     import importlib.metadata
     import subprocess
 
@@ -200,7 +201,7 @@ def _run(options: argparse.Namespace) -> int:
     variables = {**os.environ, environment.VARIABLE: environment.TRACE_TIME if options.trace_time else "1"}
     if os.name == "nt":  # On Windows, `exec` starts a second process and returns to the shell at once.
         return subprocess.call(arguments, env=variables)
-    # The script takes this process's place, so its signals and its exit status need no passing on.
+    # The script replaces this process, so there is no need to forward signals or the exit status.
     os.execve(sys.executable, arguments, variables)
 
 

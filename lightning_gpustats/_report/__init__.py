@@ -6,4 +6,4 @@ class ReportError(ValueError):
 
 
 class NoRunYet(ReportError):
-    """The path exists and holds no run, as while a job starts."""
+    """The path exists but holds no run, for example because the job is still starting."""

@@ -22,7 +22,7 @@ class Wording(NamedTuple):
     collate: str
     reset_metrics: str
     after_epoch: str
-    #: Whole sentences, which say that the bucket "data" may also hold other work of the loop.
+    #: Whole sentences, which warn that work outside any `run.section()` counts as data loading. A Trainer has none.
     mark_sections: tuple[str, ...]
 
 

@@ -22,7 +22,7 @@ NOTABLE_CHANGE = 0.02
 _NOTABLE_PHASE_MS = 0.1
 _NOTABLE_BUCKET_S = 0.1
 
-#: The verdict uses the first of these that both runs have.
+#: The verdict uses the first of these figures that both runs have.
 _SPEEDS = ("tokens_per_s", "samples_per_s", "batches_per_s")
 _RISE_WITH_LOAD = ("power_w", "temperature_c")
 _GROW_WITH_LENGTH = ("duration_s", "energy_j")
@@ -36,7 +36,7 @@ _UNFINISHED = {
 
 
 class Change(NamedTuple):
-    """A figure of the summary, or the time of a bucket, a module or a kind of work. None where a run lacks it."""
+    """A summary figure, or the time of a bucket, module or kind of work, in both runs. None where a run lacks it."""
 
     name: str
     a: float | None
@@ -71,7 +71,7 @@ class Change(NamedTuple):
 class Gate(NamedTuple):
     metric: str
     fail_below: float
-    #: None where B is infinitely better.
+    #: As in `Change.ratio`. None if its divisor is zero, which means that B is infinitely better.
     ratio: float | None
 
     @property
@@ -81,7 +81,7 @@ class Gate(NamedTuple):
 
 class Comparison:
     def __init__(self, a: Diagnosis, b: Diagnosis, limits: list[tuple[str, float]]) -> None:
-        """`limits` come from `parse_gate`. Raises ReportError if the runs cannot be compared, or cannot decide one."""
+        """`limits` come from `parse_gate`. Raises ReportError if the runs cannot be compared or decide a gate."""
         if a.run.stage != b.run.stage:
             raise ReportError(f"A is a {a.run.stage} run and B a {b.run.stage} run: they cannot be compared.")
         if limits:
@@ -97,12 +97,12 @@ class Comparison:
         return Change(metric, self.a.summary.get(metric), self.b.summary.get(metric))
 
     def judgement(self, change: Change) -> str:
-        """Whether B is "better" or "worse". Empty where the change is small or only follows from another."""
+        """Whether B is "better" or "worse". Empty if the change is small, or due to run length or GPU load."""
         _, a_steps, b_steps = self._change("steps")
         is_unfinished = self.a.run.ending.is_unfinished or self.b.run.ending.is_unfinished
         if change.name in _GROW_WITH_LENGTH and (a_steps != b_steps or is_unfinished):
             return ""
-        # An idle card is cool and draws little. That is no gain, and the reverse is no loss.
+        # A card that does less work is cooler and draws less power, which is no gain. Nor is the reverse a loss.
         loads = {self._change(metric).judgement for metric in (*_SPEEDS, "gpu_utilization_pct", "goodput")}
         if change.name in _RISE_WITH_LOAD and loads - {"", change.judgement}:
             return ""
@@ -111,7 +111,7 @@ class Comparison:
     @property
     def findings(self) -> dict[str, list[str]]:
         a, b = self.a, self.b
-        # A rule that needs a trace is not listed as unchecked in a run that has none.
+        # A run without a trace does not list the trace rules as unchecked, yet their findings must not count as fixed.
         need_trace = [name for name, rule in RULES.items() if rule.reads_trace]
         unchecked = {*b.unchecked, *need_trace} - {*b.findings, *b.passed}
         return {
@@ -215,7 +215,7 @@ def _job_batch_size(run: Run) -> int:
 
 
 def _how_it_ended(unfinished: Run) -> str:
-    """The words that follow the run's name in a sentence."""
+    """A phrase such as "was killed", to follow the run's name in a sentence."""
     return _UNFINISHED.get(unfinished.ending.status, "is not known to have finished")
 
 
@@ -235,7 +235,7 @@ def _bucket_changes(a: TimeBudget | None, b: TimeBudget | None) -> list[Change]:
 
 
 def _profile_changes(a: Waterfall | None, b: Waterfall | None) -> dict[str, list[Change]]:
-    """In milliseconds a batch. Empty unless both runs were traced, and both traces or neither mark their steps."""
+    """Changes in ms a batch, by kind and module. Empty unless both runs have traces, and both or neither mark steps."""
     if a is None or b is None or (a.profile.steps is None) != (b.profile.steps is None):
         return {}
     least_ms = NOTABLE_CHANGE * max(a.batch_ms, b.batch_ms)
@@ -250,7 +250,7 @@ def _profile_changes(a: Waterfall | None, b: Waterfall | None) -> dict[str, list
 
 
 def _ms_by_kind(waterfall: Waterfall) -> dict[str, float]:
-    """The profiler slows the host, so idle time is what the other kinds leave of an ordinary batch."""
+    """Milliseconds a batch by kind. Idle time is the rest of an untraced batch, since the profiler slows the host."""
     traced = waterfall.profile.kinds_ms
     kinds: dict[str, float] = {kind: waterfall.ms_per_batch(ms) for kind, ms in traced.items() if kind != "idle"}
     return {**kinds, "idle": max(0.0, waterfall.batch_ms - sum(kinds.values()))}
@@ -303,7 +303,7 @@ def _check_gates(metrics: list[str], a: Diagnosis, b: Diagnosis) -> None:
 
 
 def _check_is_the_job_meant(a: Run, b: Run) -> None:
-    """A job that dies early enough leaves no files, and the path given for B then leads to an earlier run."""
+    """Raise if B may be an earlier run than the one meant, as when the newest job died before it wrote any files."""
     baseline, judged = (run.unread_description or run.description for run in (a, b))
     to_insist = f" To gate on the older run, give {b.path}." if b.was_picked else ""
     if b.later_attempt:
@@ -316,5 +316,5 @@ def _check_is_the_job_meant(a: Run, b: Run) -> None:
 
 
 def _source(run: Run) -> Path:
-    """A logger's CSV file is the same run as the folder that holds it."""
+    """The path that identifies a run. For a metrics.csv that is its folder, since both paths mean the same run."""
     return run.path.parent if run.path.name == CSV else run.path

@@ -15,16 +15,16 @@ from lightning_gpustats._report.rules.finding import MEMORY_TRACER, Finding, Unc
 
 #: The version of the JSON that the commands print. Adding a field does not change it.
 JSON_FORMAT_VERSION = 1
-#: An all-clear needs at least this share of the wall clock to be training.
+#: The verdict calls a run healthy (an all-clear) only if at least this share of the wall clock was training.
 HIGH_GOODPUT = 0.8
-#: A loop is told of `run.section()` if more than this share of its time is in the buckets that hold unmarked work.
+#: A note suggests `run.section()` if over this share of the time is in "data" and "other", where unmarked work lands.
 _NOTABLE_UNMARKED_SHARE = 0.2
 
 
 @dataclass
 class Diagnosis:
     run: Run
-    #: By id. The critical findings are first, and the rest follow by the seconds that they lost.
+    #: By the rule's id. Critical findings are first, and the rest follow by the seconds that they lost.
     findings: dict[str, Finding]
     #: Why a rule could not be checked, by its id.
     unchecked: dict[str, str]
@@ -207,7 +207,7 @@ def diagnose(run: Run, *, without: Collection[str] = ()) -> Diagnosis:
 
 
 def _remedy_for(bucket: str, run: Run) -> str:
-    """Sentences to add to the verdict where a bucket that no rule covers has lowered the goodput."""
+    """Advice to add to the verdict if startup or monitoring has lowered the goodput. No rule covers those buckets."""
     remedy = " A longer run spends a far smaller share on that." if bucket in ("startup", "monitoring") else ""
     if bucket == "monitoring" and (steps := run.description.flops.counted_steps):
         remedy += f" FLOPs were counted in {units.counted(steps, 'step')}; MFUMonitor(flops_per_batch=...) avoids that."
@@ -215,7 +215,7 @@ def _remedy_for(bucket: str, run: Run) -> str:
 
 
 def _urgency(finding: Finding) -> tuple[bool, float, bool]:
-    """Critical findings keep the order of `RULES`, in which the run's end comes first."""
+    """The sort key of findings. Critical ones tie, so they keep the order of `RULES`, with the run's end first."""
     is_critical = finding.severity == "critical"
     return is_critical, 0.0 if is_critical else finding.loss.seconds or 0.0, finding.severity == "warning"
 
@@ -243,7 +243,7 @@ def _notes_on_time(run: Run, findings: Collection[str]) -> list[str]:
             "This run has no time budget, as those stored by 0.1.0 have none. The figures are of steady steps "
             "alone, and the wait before a batch also holds hooks and logging."
         )
-    if (budget := run.time_budget) and "input-bound" not in findings:  # That finding says the same.
+    if (budget := run.time_budget) and "input-bound" not in findings:  # `input-bound` already has this note.
         unmarked = sum(budget.shares.get(bucket, 0.0) for bucket in ("data", "other"))
         notes.extend(run.description.wording.mark_sections if unmarked > _NOTABLE_UNMARKED_SHARE else ())
     if run.windows and not run.settled:
@@ -278,7 +278,7 @@ def _notes_on_flops(run: Run, summary: Mapping[str, float]) -> list[str]:
 def _notes_on_peak(run: Run) -> list[str]:
     if run.log.is_from_lightning or not run.windows:
         return []
-    # An allocator that counts retries also has a peak, so a row that has only the retries left the peak out on purpose.
+    # An allocator that counts retries also tracks its peak, so if a row has retries but no peak, we omitted the peak.
     latest = run.windows.all[-1].metrics
     if run.own_card_key(keys.TORCH_RETRIES) not in latest or run.own_card_key(keys.TORCH_PEAK) in latest:
         return []

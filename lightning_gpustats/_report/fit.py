@@ -26,16 +26,16 @@ _LARGEST_MEDIUM_REQUEST = 10 * MIB
 _MEDIUM_SEGMENT = 20 * MIB
 _LARGE_ALIGNMENT = 2 * MIB
 
-#: Small differences change which blocks keep a segment from being freed, so a step must also fit in a little less room.
+#: A step must fit in each of these shares of the memory, since small differences change which segments can be freed.
 _SHARES_OF_ROOM = (1.0, 0.98, 0.96)
 
-#: The allocator's gaps settle within this many steps.
+#: How many steps are replayed. The allocator's fragmentation stops changing within this many.
 _STEPS = 3
-#: Where a trace cannot tell tensors apart, as in compiled code, the largest is taken as this share of all that grows.
+#: The largest tensor's assumed share of batch-dependent memory, if tensors cannot be told apart, as in compiled code.
 _LARGEST_TENSOR_SHARE = 0.2
 #: A trace does not show the order of requests within a module, so this share of the largest tensor is allowed for gaps.
 _SPARE_TENSORS = 0.5
-#: The allocator serves smaller requests from another pool, so smaller changes are carried over until they add up.
+#: Changes in memory are held back until they add up to this, since the allocator has another pool for small requests.
 _LEAST_CHANGE_MIB = 1.0
 
 
@@ -59,7 +59,7 @@ def default_workspace(capability: tuple[int, int]) -> int:
 
 
 class Request(NamedTuple):
-    """An allocation, or with no bytes, the release of the allocation that has the same key."""
+    """An allocation of `nbytes`. If `nbytes` is 0, the request instead frees the allocation that has the same key."""
 
     key: int
     nbytes: int = 0
@@ -168,7 +168,7 @@ def replay(requests: Sequence[Request], room: float = float("inf")) -> Usage | N
 
 
 def fits_safely(requests: Sequence[Request], room: float) -> bool:
-    """Whether the requests can be met in `room` bytes without relying on luck."""
+    """Whether the requests can be met in `room` bytes, and also in slightly less, so that the fit is not just luck."""
     for share in _SHARES_OF_ROOM:
         if (usage := replay(requests, share * room)) is None:
             return False
@@ -181,10 +181,10 @@ def fits_safely(requests: Sequence[Request], room: float) -> bool:
 
 
 class Interval(NamedTuple):
-    """From one event of the trace to the next."""
+    """Memory use from one event of the trace to the next."""
 
     phase: str
-    #: The interval's peak is the sum of these two.
+    #: The interval's peak, split into the part that is independent of the batch size and the part that grows with it.
     fixed_mib: float
     growing_mib: float
     #: What is held as the interval ends: model data, autocast's copies of weights, and all that grows with the batch.
@@ -197,7 +197,7 @@ class Interval(NamedTuple):
 
 
 class _BlockStack:
-    """Memory of one sort, as blocks. A trace gives only its level, so the newest blocks are taken to be freed first."""
+    """Turns the level of one kind of memory into requests. A trace has only levels, so we assume last in, first out."""
 
     def __init__(self, requests: list[Request], largest_mib: float) -> None:
         self._requests, self._largest_mib = requests, max(largest_mib, _LEAST_CHANGE_MIB)
@@ -257,7 +257,7 @@ class ScalableStep:
         return min((mib - one.fixed_mib) / one.growing_mib for one in self.intervals if one.growing_mib > 0)
 
     def requests(self, scale: float) -> list[Request]:
-        """The allocations and frees of a few steps, with all that grows made `scale` times as large."""
+        """The allocations and frees of a few steps, with a batch that is `scale` times as large."""
         resting = min(interval.model_data_mib for interval in self.intervals)
         spare = _SPARE_TENSORS * scale * self._largest_tensor_mib
         requests = [Request(0, max(1, round((resting + self._standing_mib + spare) * MIB)))]
@@ -275,14 +275,14 @@ class ScalableStep:
             new_blocks = growing.rise_to(scale * interval.growing_mib)
             # Gradients are cut from blocks that activations freed, and keep those blocks split during the next forward.
             gradients.move_to(model_data)
-            # Backward frees what forward kept, and hands on the gradient that it has just made.
+            # Backward frees the saved activations, but the gradient that it has just made lives on for the next layer.
             growing.move_to(kept, spared=new_blocks if interval.phase == "backward" and new_blocks == 1 else 0)
             copies.move_to(interval.copies_mib)
         return requests
 
     def _split(self, trace: MemoryTrace, events: list[MemoryEvent], autocasts: bool) -> Iterator[Interval]:
         layers = {module.name: module for module in trace.modules if _is_one_matmul(module)}
-        # Autocast keeps a half-size copy of each such layer's weight from its forward until its backward.
+        # Autocast keeps a half-size copy of a linear or convolution layer's weight from its forward until its backward.
         copies: dict[str, float] = {}
         copies_mib = 0.0
         for before, event in itertools.pairwise([events[0], *events]):
@@ -291,7 +291,7 @@ class ScalableStep:
                 copy_mib = layer.parameter_mib / 2
                 copies[layer.name] = copy_mib if layer.activation_mib >= copy_mib else 0.0
                 copies_mib += copies[layer.name]
-            # Such a layer's backward peaks with its new gradient. Elsewhere the peak may come before any gradient.
+            # The backward peak of one of `layers` includes its new gradient. Other modules may peak before any exists.
             has_gradient = layer and event.phase == "backward" and event.peak_mib > before.allocated_mib
             model_data = event.model_data_mib if has_gradient else before.model_data_mib
             growing = max(0.0, event.peak_mib - model_data - self._standing_mib - copies_mib)
@@ -305,5 +305,5 @@ class ScalableStep:
 
 
 def _is_one_matmul(module: ModuleMemory) -> bool:
-    """A convolution counts too: it has one weight, which autocast copies and whose gradient comes at its peak."""
+    """An uncompiled Linear or convolution: autocast copies its one weight, and the gradient is made at its peak."""
     return not module.compiled and module.class_name in ("Linear", "Conv1d", "Conv2d", "Conv3d")

@@ -1,1 +1,1 @@
-"""From files to a `Run` and its summary. `load.load_run` is the way in."""
+"""Reads a run's files into a `Run` and its summary. Start at `load.load_run`."""

@@ -33,7 +33,7 @@ class RunDescription(schema.RunFile):
 
     @property
     def loader(self) -> schema.Loader:
-        """The lowest value that any training loader has for each setting."""
+        """The training loaders merged into one, which has the lowest value of each setting."""
         settings = zip(*map(structs.astuple, self.train_loaders or []), strict=True)
         lowest: list[Any] = [min(set(values) - {None}, default=None) for values in settings]
         return schema.Loader(*lowest)
@@ -53,13 +53,13 @@ class StoredBudget(schema.TimeBudget):
 
     @classmethod
     def of(cls, budget: schema.TimeBudget | None) -> "StoredBudget | None":
-        """None for a budget that is absent, empty or lacks a bucket, since that does not add up to the clock."""
+        """Convert a budget. None if it is absent, empty or lacks a bucket, as it would not add up to the wall clock."""
         if budget is None or budget.seconds.keys() != set(BUCKETS) or not any(budget.seconds.values()):
             return None
         return cls(**structs.asdict(budget))
 
     def extended_to(self, time: float | None) -> "StoredBudget":
-        """A run that stands still writes no budget, so the time since its last budget counts as `other`."""
+        """The budget with the seconds up to `time` added to `other`, since a stalled run stops updating its budget."""
         if time is None or self.until is None or time <= self.until:
             return self
         extended = copy.deepcopy(self)
@@ -69,7 +69,7 @@ class StoredBudget(schema.TimeBudget):
 
     @property
     def running_s(self) -> float:
-        """The time without the gaps between attempts, which would make every fault look small."""
+        """The total without the downtime before restarts, which would make every fault's share look small."""
         return self.total_s - self.seconds["restarts"]
 
     @property
@@ -78,7 +78,7 @@ class StoredBudget(schema.TimeBudget):
 
     @property
     def shares(self) -> dict[Bucket, float]:
-        """The buckets that are not empty: training first, and then the largest."""
+        """The share of the total in each bucket that is not empty: training first, and the rest by falling size."""
         order = sorted(self.seconds, key=lambda bucket: (bucket != "training", -self.seconds[bucket]))
         return {bucket: self.seconds[bucket] / self.total_s for bucket in order if self.seconds[bucket]}
 
@@ -98,32 +98,32 @@ class RecordedError(NamedTuple):
 
 
 class Liveness:
-    """What a heartbeat or a claim says of its job at the time `now`."""
+    """Whether a job is alive at the time `now`, judged by its heartbeat or by its claim on a folder."""
 
     def __init__(self, sign: schema.SignOfLife, now: float, inode: str) -> None:
-        """`inode` is that of the folder in which the sign was found."""
+        """`inode` identifies the folder from which `sign` was read."""
         beat = sign if isinstance(sign, schema.Heartbeat) else schema.Heartbeat()
         self.time, self.step, self.step_time = sign.time, beat.step, beat.step_time
         self.silent_s = max(0.0, now - sign.time)
-        #: Whether the job writes to another folder, so that silence in this one says nothing of the job.
+        #: Whether this folder is a copy. The job then writes elsewhere, so an old heartbeat here proves nothing.
         self.is_copy = sign.inode not in (None, inode)
         #: None where the job is on another machine.
         self.is_alive = is_alive(sign.process) if sign.process else None
         every_s = sign.every_s or 0.0
         self.has_stopped = self.is_alive is False or (self.is_alive is None and self.silent_s > SILENT_FOR_S + every_s)
         is_silent = self.silent_s > beat.stall_after_s + 2 * every_s if beat.stall_after_s else False
-        #: Whether the process exists, and yet the writer's thread has not run for as long as a stall takes.
+        #: Whether the process exists, and yet its writer thread has written no heartbeat for over `stall_after_s`.
         self.is_frozen = is_silent and bool(self.is_alive) and not self.is_copy
 
 
 @dataclass
 class RunEnding:
-    #: A `schema.Status`, or empty where the files do not say. A copy of the files from before the end is "unknown".
+    #: A `schema.Status`, or empty where the files do not say. Files that were copied mid-run become "unknown".
     status: str = ""
     #: The likeliest cause first.
     failures: list[schema.Failure] = field(default_factory=list)
     stalls: list[schema.Stall] = field(default_factory=list)
-    #: Only for a run that never wrote its end.
+    #: Set only if run.json still says "running".
     heartbeat: Liveness | None = None
     now: float = field(default_factory=time.time)
 
@@ -143,7 +143,7 @@ class RunEnding:
 
     @property
     def stood_still_until(self) -> float | None:
-        """For a stalled run that never wrote its end: now, or else its last sign of life. None for any other run."""
+        """For a stalled run with no recorded end: now if it still runs, else its last heartbeat. Otherwise None."""
         if self.heartbeat is None or not (self.open_stalls or self.heartbeat.is_frozen):
             return None
         return self.now if self.status == "running" and not self.heartbeat.is_copy else self.heartbeat.time

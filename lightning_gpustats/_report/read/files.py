@@ -25,7 +25,7 @@ LARGEST_FILE = 16 * 2**30
 LARGEST_DOCUMENT = 16 * 2**20
 LONGEST_ROW = 2**20
 
-# Neighbouring rows are read together, so that kinds of row that alternate are all seen.
+# An excerpt reads this many consecutive rows at each place, so that it misses no kind of row where kinds alternate.
 _ROWS_A_PIECE = 16
 _PROBES = 8
 _PROBE_BYTES = 2**15
@@ -70,7 +70,7 @@ def locate(given: str) -> Run:
 
 
 def run_files_folder(folder: Path) -> Path | None:
-    """Where a run's own files are. Users also give the gpustats/ folder itself, or a renamed copy of it."""
+    """The folder with the run files: `folder`/gpustats, or `folder` itself if it is gpustats/ or a renamed copy."""
     return next(filter(_has_run_files, (folder / runfiles.FOLDER, folder)), None)
 
 
@@ -101,13 +101,13 @@ def _subfolders(parents: list[Path]) -> list[Path]:
 
 
 def _folders_in(folder: Path) -> list[Path]:
-    """The folder itself, and the runs' folders inside its gpustats/. Runs that were set aside do not count."""
+    """The folder itself and the folders inside its gpustats/, except the `previous-N` ones that hold replaced runs."""
     inner = _subfolders([folder / runfiles.FOLDER])
     return [folder, *(run for run in inner if not runfiles.SET_ASIDE_FOLDER.fullmatch(run.name))]
 
 
 def _folders_below(parent: Path) -> list[Path]:
-    """The folders on the nearest level that has any run."""
+    """All the folders on the first level below `parent` that has a run. Empty if none of `_LEVELS` levels has one."""
     level = [parent]
     for _ in range(_LEVELS):
         level = _subfolders(level)
@@ -131,7 +131,7 @@ def _newest(runs: list[Path]) -> Path:
 
 
 def _trained_before(newest: Path, runs: list[Path]) -> Path | None:
-    """The run that trained the model, where `newest` only evaluated it. Without a logger, each Trainer has a run."""
+    """The run that trained the model, if `newest` only evaluated it. Without a logger, each Trainer is its own run."""
     last = _described(newest)
     if newest.parent.name != runfiles.FOLDER or last.has_trained:
         return None
@@ -147,7 +147,7 @@ def _trained_before(newest: Path, runs: list[Path]) -> Path | None:
 
 
 def _record(path: Path, kind: type[codec.RecordT]) -> codec.RecordT:
-    """An empty record if the file is missing or bad, since that matters only if its run is the one chosen."""
+    """Read a JSON file, or return an empty record if it is missing or bad. Only the chosen run's damage is reported."""
     with contextlib.suppress(OSError, ValueError):
         return read_document(path, kind, []) or kind()
     return kind()
@@ -158,13 +158,13 @@ def _described(run: Path) -> schema.RunFile:
 
 
 def _version(folder: Path) -> int:
-    """Lightning's number for a folder, or -1."""
+    """The N of a folder that Lightning named `version_N`, or -1 for any other name."""
     match = re.fullmatch(r"version_([0-9]+)", folder.name)
     return int(match[1]) if match else -1
 
 
 def _later_version(run: Path) -> str | None:
-    """A sentence on a newer `version_N` with no run. A logger makes that folder before any callback is set up."""
+    """A note if a newer `version_N` holds no run. A logger makes that folder before any callback is set up."""
     last = max(_subfolders([run.parent]), key=_version, default=run)
     if 0 <= _version(run) < _version(last) and not any(map(_holds_run, _folders_in(last))):
         return f"{last.name} is newer than {run.name} but holds no run: its job died in setup, or was not monitored."
@@ -172,7 +172,7 @@ def _later_version(run: Path) -> str | None:
 
 
 def _later_claim(run: Path, folders: list[Path]) -> str | None:
-    """A sentence on a later job's claim in one of `folders`. A job that dies in setup leaves its claim behind."""
+    """A note if a later job's claim (starting-*.json) is in `folders`. A job that dies in setup leaves that file."""
     claims = [entry for folder in folders for entry in _entries(folder) if runfiles.CLAIM_FILE.fullmatch(entry.name)]
     began = (_described(run).call_started or 0.0) if claims else 0.0
     for claim in map(Path, claims):
@@ -208,7 +208,7 @@ class Excerpt(NamedTuple):
         return b"".join(self.pieces[start] for start in sorted(self.pieces))
 
     def with_lines(self, lines: dict[int, bytes]) -> "Excerpt":
-        """Adds those of `lines`, given by where they start, that no piece holds yet."""
+        """The excerpt plus each of `lines` that no piece holds yet. `lines` is keyed by offset in the file."""
         starts = sorted(self.pieces)
 
         def is_held(offset: int) -> bool:
@@ -228,7 +228,7 @@ def checked_size(path: Path, limit: int = LARGEST_FILE) -> int:
 
 
 def read_document(path: Path, kind: type[codec.RecordT], notes: list[str]) -> codec.RecordT | None:
-    """None if the file is missing or unreadable. Whatever is damaged is left out with a note."""
+    """Decode a JSON run file, or return None if it is missing or unreadable. Damage is left out and put in `notes`."""
     try:
         checked_size(path, LARGEST_DOCUMENT)
         content = path.read_bytes()
@@ -242,7 +242,7 @@ def read_document(path: Path, kind: type[codec.RecordT], notes: list[str]) -> co
 
 
 class _JoinedFiles(io.RawIOBase):
-    """Files read as if they were one, each up to the size that it has now."""
+    """Several files read as one. Each is read only up to the size that it had when this object was made."""
 
     def __init__(self, parts: list[Path]) -> None:
         self.name = str(parts[0])

@@ -1,4 +1,4 @@
-"""From a path to a Run. The files may be unfinished or cut short, and the memory snapshot is never unpickled."""
+"""Loads a `Run` from a path. Its files may be unfinished or cut short, and the memory snapshot is never unpickled."""
 
 import itertools
 import math
@@ -52,9 +52,9 @@ class ReadLimits(NamedTuple):
     rows: RowLimit
     trace_bytes: int
     oom_reports: int
-    #: How many failures are read, and how many stalls.
+    #: The most failure files that are read, and likewise the most stall files.
     rank_files: int
-    #: Whether to pass over the whole of a long file whose totals were not stored.
+    #: Whether to scan every row of a long file for its totals, if run.json does not store them.
     exact_totals: bool
 
 
@@ -69,7 +69,7 @@ QUICK = ReadLimits(RowLimit(rows=500, bytes=2**19), trace_bytes=2**20, oom_repor
 
 
 def load_run(given: str, limits: ReadLimits = THOROUGH, on_progress: Callable[[float], None] | None = None) -> Run:
-    """`on_progress` is given the fraction of a profiler's trace that has been read. Other input never calls it."""
+    """Find and read the run at `given`. `on_progress` is called only for a profiler's trace, with the fraction read."""
     try:
         run = locate(given)
         if _is_profiler_trace(run.path):
@@ -96,7 +96,7 @@ def load_run(given: str, limits: ReadLimits = THOROUGH, on_progress: Callable[[f
 
 
 def _is_profiler_trace(path: Path) -> bool:
-    """By its name, or else by its first bytes, which in a CSV file are the names of columns."""
+    """Judge by the file's name, or else by whether it starts like JSON or gzip. A CSV file starts with column names."""
     if not path.is_file() or path.suffix.lower() == ".csv" or path.name.lower().endswith(".csv.gz"):
         return False
     with open(path, "rb") as file:
@@ -117,7 +117,8 @@ def _load_profiler_trace(path: Path, on_progress: Callable[[float], None] | None
 
 def _load_csv(run: Run, limits: ReadLimits) -> None:
     run.log, run.is_bare_csv = read_csv(run.path, limits.rows, "trainer", exact_totals=limits.exact_totals), True
-    if (folder := run.path.parent / runfiles.FOLDER).is_dir():  # Or else a failed run's CSV file would pass a gate.
+    # The run's status is read even for a CSV file, or a failed run would pass `compare --fail-below`.
+    if (folder := run.path.parent / runfiles.FOLDER).is_dir():
         run.unread_description, run.ending = _load_ending(folder, limits, run.notes)
 
 
@@ -129,7 +130,7 @@ def _load_folder(run: Run, limits: ReadLimits) -> None:
         try:
             run.log = read_csv(run.path / CSV, limits.rows, run.description.loop, exact_totals=limits.exact_totals)
         except ReportError:
-            if not (run.description.exists or run.oom_reports):  # Either shows that the run ended before its first row.
+            if not (run.description.exists or run.oom_reports):  # The run exists, but it has logged no row.
                 raise
 
 
@@ -243,7 +244,7 @@ def _known_metrics(metrics: dict[str, float]) -> dict[str, float]:
 
 
 def _seconds_between(before: schema.Row | None, row: schema.Row) -> float | None:
-    """None unless `row` directly follows `before`, which it does not after a resume or a gap in the excerpt."""
+    """The wall-clock time between two rows. None if a resume or a gap in the excerpt lies between them."""
     if before is None or not (before.time and row.time and row.time > before.time):
         return None
     return row.time - before.time if 0 < row.step - before.step <= (row.batches or 0) else None
@@ -287,7 +288,7 @@ def _all_rows(parts: list[Path], description: RunDescription) -> Iterator[schema
 
 
 def _drop_earlier_peak(run: Run) -> None:
-    """The allocator's high-water mark belongs to the process. It is this run's own only once it has moved."""
+    """Delete logged peaks that equal the process's high-water mark from before the run, as they are not this run's."""
     earlier = run.description.earlier_peak_mib
     if earlier is None:
         return

@@ -33,7 +33,7 @@ _OTHER_FORMATS = {
 _NO_VALUE = {"", "-", "na", "n/a", "[n/a]", "#n/a", "null", "none", "#num!", "#div/0!", "#name?", "#value!", "∞", "-∞"}
 _NO_VALUE |= {sign + word for sign in ("", "-", "+") for word in ("nan", "inf", "infinity")}
 
-# What separates thousands. In a file that is not Unicode, such a sign is read as the replacement character.
+# Spaces and apostrophes may separate thousands. Outside Unicode files, the non-ASCII ones decode to U+FFFD.
 _SPACES = re.compile(r"[\s'\u2019]|(?<=[0-9])\ufffd")
 _PLAIN = r"[-+]?(?:[0-9]+|[1-9][0-9]{{0,2}}(?:{group}[0-9]{{3}})+|(?={mark}[0-9]))(?:{mark}[0-9]*)?(?:e[-+]?[0-9]+)?"
 _FORMS = {
@@ -41,10 +41,10 @@ _FORMS = {
     ",": re.compile(_PLAIN.format(mark=",", group=r"\."), re.IGNORECASE),
 }
 
-# After this many blocks of lines, a call has used more energy than a new call could use within one block. From then
-# on, a block's last row is enough to show whether a new call began in it.
+# Logged energy restarts at zero with each Trainer call, such as `fit`. After this many blocks of lines, a call has used
+# more than a new call could within one block, so a block's last row is enough to show whether a new call began in it.
 _BLOCKS_TO_SETTLE = 16
-# This bounds the memory that a file whose energy goes up and down can take.
+# Rows are kept at each drop in energy, so this limit bounds memory for a file whose energy keeps going up and down.
 _MOST_KEPT_BYTES = 8 * 2**20
 
 #: Gives a line's stage and one card's energy, if the line has any. None for a line that is not a row of ours.
@@ -68,7 +68,7 @@ class _CsvRow(NamedTuple):
 
 
 def read_csv(path: Path, limit: RowLimit, loop: schema.LoopKind, *, exact_totals: bool) -> MetricsLog:
-    """`exact_totals` passes over the whole of a long file for the rows that hold its steps and energy."""
+    """Read the file, or an excerpt if it is long. `exact_totals` also scans it all for the final steps and energies."""
     excerpt = _read_excerpt(path, limit)
     lines = _lines_of(excerpt)
     header = _find_header(lines, path)
@@ -85,7 +85,7 @@ def read_csv(path: Path, limit: RowLimit, loop: schema.LoopKind, *, exact_totals
 
 
 def _as_text(content: bytes) -> str:
-    """Our keys are matched by their ASCII letters, so an encoding other than Unicode's loses nothing that we need."""
+    """Decode as UTF-8, 16 or 32. Other encodings lose only non-ASCII characters, which the matching of keys ignores."""
     return content.decode(json.detect_encoding(content), errors="replace")
 
 
@@ -104,7 +104,7 @@ def _read_excerpt(path: Path, limit: RowLimit) -> Excerpt:
             raise ReportError(f"{path} is {kind}. Give a run's folder, or its metrics as a plain CSV file.")
     if "\0" in _as_text(start[:256]):
         raise ReportError(f"{path} is a binary file. Give a run's folder, or its metrics.csv.")
-    # An excerpt is cut at line feeds of one byte, which neither UTF-16 nor a file of carriage returns has.
+    # An excerpt is cut at one-byte line feeds, so a file in UTF-16 or with CR line ends must be read whole.
     if b"\0" not in start[:4096] and (b"\n" in start or b"\r" not in start):
         return read_excerpt([path], limit)
     if size > limit.bytes:
@@ -202,7 +202,7 @@ class _Table:
         try:
             step = measurement(_read_number(cell, self._mark))
         except ValueError as error:
-            if any(map(str.isalpha, cell)) or not any(map(str.isdigit, cell)):  # A total or a remark.
+            if any(map(str.isalpha, cell)) or not any(map(str.isdigit, cell)):  # Such as a row labelled "Total".
                 return None
             raise self._error(row, f"{cell[:40]!r} under 'step' {error}.") from None
         return None if step is None else int(step)
@@ -213,7 +213,7 @@ class _Table:
             if column >= len(row.cells) or not (cell := row.cells[column]):
                 continue
             if may_be_cut and column == len(row.cells) - 1 and not _has_decimals(cell):
-                continue  # A number that was cut short is safe only if all that it can have lost is decimals.
+                continue  # The last cell may be truncated, which is harmless only after the decimal mark.
             if (value := self._value(row, column, key)) is not None:
                 stages.setdefault(key.stage or "train", {})[key.name] = value
         # The evaluation rates carry no prefix, though their rows' steps count evaluation batches.
@@ -240,7 +240,7 @@ class _Table:
 
 
 def _decimal_mark(cells: Iterable[str]) -> str | None:
-    """The mark of the first cell that can be read in only one way."""
+    """The decimal mark ("." or ",") of the first cell that is valid with only one of them. None if no cell is."""
     for cell in cells:
         if _has_decimals(cell):
             marks = [mark for mark, form in _FORMS.items() if form.fullmatch(_bare(cell).removesuffix("%"))]
@@ -250,7 +250,7 @@ def _decimal_mark(cells: Iterable[str]) -> str | None:
 
 
 def _read_number(cell: str, mark: str | None) -> float | None:
-    """None for a cell that says there is no value. One that is unreadable or ambiguous raises ValueError."""
+    """Parse a cell, or return None for one such as "n/a". Raises ValueError if it is unreadable or ambiguous."""
     if mark == "." and "_" not in cell:
         try:
             return float(cell)
@@ -262,7 +262,7 @@ def _read_number(cell: str, mark: str | None) -> float | None:
     marks = [candidate for candidate, form in _FORMS.items() if form.fullmatch(cell)]
     if not marks:
         raise ValueError("is not a number")
-    if "e" in cell.lower():  # A spreadsheet may leave these as text, and they have no thousands to separate.
+    if "e" in cell.lower():  # A spreadsheet may leave "1.5e-3" unconverted, and its mark cannot separate thousands.
         mark = marks[0] if len(marks) == 1 else mark
     if mark is None and ("." in cell or "," in cell):
         raise ValueError("could have a decimal mark or a thousands separator, and no other cell settles which")
@@ -272,7 +272,7 @@ def _read_number(cell: str, mark: str | None) -> float | None:
 
 
 def _bare(cell: str) -> str:
-    """Without spaces or apostrophes between thousands, and without the wrapping that keeps a cell as text."""
+    """The cell without spaces or apostrophes between thousands, and without a spreadsheet's ="..." around it."""
     return _SPACES.sub("", cell).removeprefix("=").strip('"').replace("\u2212", "-")
 
 
@@ -292,8 +292,8 @@ def _merged(windows: Iterator[LoggedWindow], *, is_whole: bool) -> list[LoggedWi
             merged.append(window)
             latest[window.stage, window.step] = window
     steps = [window.step for window in merged if window.stage == "train"]
-    # Steps that go back show either a resume or a sort by another column, but only a resume repeats steps. An excerpt
-    # may miss the repeats, so it counts as sorted only if its steps often go back.
+    # Steps decrease after a resume or if a spreadsheet sorted the rows by another column, but only a resume repeats
+    # steps. An excerpt may miss the repeats, so it counts as re-sorted only if its steps decrease often.
     falls = sum(after < before for before, after in itertools.pairwise(steps))
     was_sorted = len(set(steps)) == len(steps) and falls > (0 if is_whole else len(steps) / 10)
     return _in_step_order(merged) if was_sorted else merged
@@ -302,7 +302,7 @@ def _merged(windows: Iterator[LoggedWindow], *, is_whole: bool) -> list[LoggedWi
 def _in_step_order(windows: list[LoggedWindow]) -> list[LoggedWindow]:
     stages = list(keys.STAGE_PREFIXES)
     windows = sorted(windows, key=lambda window: (stages.index(window.stage), window.step))
-    # Validation now comes after all of training. An energy below training's last would look like a new call.
+    # Validation now follows all of training, so drop its lower energy readings, which would look like a new `fit`.
     trained: dict[str, float] = {}
     for window in windows:
         energy = {key: joules for key, joules in window.metrics.items() if key.endswith("/energy_j")}
@@ -315,7 +315,7 @@ def _in_step_order(windows: list[LoggedWindow]) -> list[LoggedWindow]:
 
 
 def _count_steps(windows: list[LoggedWindow]) -> None:
-    """A CSV file has no counts of batches, so the steps between a stage's rows stand in for them."""
+    """Set each window's `batches` from the steps between its stage's rows, since a CSV file does not count batches."""
     for stage in {window.stage for window in windows}:
         own = [window for window in windows if window.stage == stage]
         gaps = [own[0].step + 1, *(after.step - before.step for before, after in itertools.pairwise(own))]
@@ -330,8 +330,8 @@ def _skimmer(header: _Header) -> _Skim:
         for column, key in header.columns.items()
         if key.stage or key.name not in _UNPREFIXED
     }
-    cells_of = {
-        stage: operator.itemgetter(*[column for column in stages if stages[column] == stage] * 2)  # Always a tuple.
+    cells_of = {  # Each column is listed twice, since `itemgetter` returns a tuple only for two or more items.
+        stage: operator.itemgetter(*[column for column in stages if stages[column] == stage] * 2)
         for stage in sorted(set(stages.values()))
     }
     energy = {stages[column]: column for column, key in header.columns.items() if key.name.endswith("/energy_j")}
@@ -355,8 +355,8 @@ def _skimmer(header: _Header) -> _Skim:
 def _rows_with_totals(blocks: Iterable[list[bytes]], skim: _Skim) -> dict[int, bytes]:
     """The lines that hold a long run's totals, by their offsets. An evenly spread excerpt would miss them.
 
-    A stage's last row has its number of steps. Energy and the allocator's peak are running figures, so the last row of
-    each `fit`, `validate`, `test` or `predict` has theirs.
+    A stage's last row has its number of steps. Energy and the allocator's peak are cumulative, so their totals are in
+    the last row of each `fit`, `validate`, `test` or `predict`.
     """
     kept: dict[int, bytes] = {}
     last_of_stage: dict[str, tuple[int, bytes]] = {}

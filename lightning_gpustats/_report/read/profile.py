@@ -1,4 +1,4 @@
-"""A profile of time, and its waterfall: an ordinary batch in parts that lead from 100% of the peak down to the MFU.
+"""A time profile and its waterfall, which splits an untraced batch into the losses between peak FLOP/s and the MFU.
 
 The waterfall takes the work from the trace. It takes the batch's length, and so the idle time, from steps that were not
 traced, since the profiler slows the host.
@@ -13,7 +13,7 @@ from msgspec import Struct, structs
 from lightning_gpustats._format import codec, schema
 from lightning_gpustats._format.blocks import BETWEEN_STEPS
 
-#: The parts, in the order in which they are taken off. The JSON has these names, in which "products" are matmuls.
+#: The waterfall's parts, in order of subtraction. The JSON has these names, in which "products" are matmuls.
 PARTS = ("outside_steps", "idle", "communication", "copies", "other_kernels", "recomputation", "products_below_peak")
 
 _LABELS = {"mfu": "MFU", "products": "matmuls", "products_below_peak": "matmuls below peak"}
@@ -27,7 +27,7 @@ Places = dict[str, float]
 
 
 class TimeProfile(schema.Profile):
-    #: A peak that the user gave or had measured, which takes the place of the card's rated peaks.
+    #: A peak that the user gave, or asked MFUMonitor to measure. It replaces the card's rated peaks.
     own_peak_tflops: schema.Amount | None = None
 
     def __post_init__(self) -> None:
@@ -45,7 +45,7 @@ class TimeProfile(schema.Profile):
                 cause.module, cause.what = _end_of(cause.module), _end_of(cause.what)
 
     def per_step(self, total: float) -> float:
-        """A trace with no marks counts as one step."""
+        """Divide a total over the trace by its number of steps. A trace with no step marks counts as one step."""
         return total / (self.steps or 1)
 
     @property
@@ -99,7 +99,7 @@ def _end_of(name: str) -> str:
 
 
 def _filled(record: Struct, **changes: object) -> dict[str, Any]:
-    """The record's fields with these changes, less those that are None or empty text."""
+    """The record as a dict with `changes` applied, and without the fields that are None or an empty string."""
     return {name: value for name, value in (codec.to_dict(record) | changes).items() if value not in (None, "")}
 
 
@@ -116,18 +116,18 @@ class Waterfall:
     profile: TimeProfile
     batch_ms: float
     parts: dict[str, Part]
-    #: What the parts leave: the MFU or, without a peak, all matmuls and attention.
+    #: What is left once the parts are subtracted: the MFU or, if no peak is known, all matmuls and attention.
     rest: Part
     #: False where the only times are the trace's own, in which the profiler slowed the host.
     is_from_ordinary_steps: bool
-    #: Below 1 where the traced batches held more work than an ordinary one has time for.
+    #: The factor for traced times. It is below 1 if the traced batches held more work than fits in an untraced one.
     scale: float
 
     def ms_per_batch(self, traced_ms: float) -> float:
         return self.profile.per_step(traced_ms) * self.scale
 
     def share(self, traced_ms: float) -> float:
-        """The share of an ordinary batch that a total over the trace stands for."""
+        """Convert a time summed over the trace into a share of one untraced batch."""
         return self.ms_per_batch(traced_ms) / self.batch_ms
 
     def label(self, part: str) -> str:
@@ -146,7 +146,7 @@ class Waterfall:
 
 
 def waterfall_of(profile: TimeProfile, step_ms: float, wait_ms: float, mfu: float, hfu: float) -> Waterfall:
-    """The figures are those of batches that were not traced. Each is zero if it is not known."""
+    """Build the waterfall. The four figures come from batches that were not traced, and each is zero if unknown."""
     work = _work_by_part(profile, with_between_steps=not step_ms)
     batch_ms = step_ms + wait_ms if step_ms else profile.per_step(profile.span_ms)
     work_ms = sum(sum(places.values()) for places in work.values())
@@ -179,7 +179,7 @@ def waterfall_of(profile: TimeProfile, step_ms: float, wait_ms: float, mfu: floa
 
 
 def _work_by_part(profile: TimeProfile, *, with_between_steps: bool) -> dict[str, Places]:
-    """Milliseconds a batch. Work between steps is part of the wait for the next."""
+    """Milliseconds a batch, by part and place. Work between steps is left out if a measured wait already covers it."""
     names = ("communication", "copies", "other_kernels", "recomputation", "products")
     work: dict[str, Places] = {name: defaultdict(float) for name in names}
     for module in profile.modules:
@@ -194,7 +194,7 @@ def _work_by_part(profile: TimeProfile, *, with_between_steps: bool) -> dict[str
 
 
 def _take_out_ideal(times: dict[str, float], work: dict[str, Places], ideal_ms: float, useful_share: float) -> None:
-    """Split the matmuls' time into what they would take at the peak, and the rest."""
+    """Split the matmuls' time, in place, into `ideal_ms`, which they would take at peak FLOP/s, and the rest."""
     if not times["recomputation"]:  # Only the FLOP count sees recomputation in compiled code or fused attention.
         times["recomputation"] = times["products"] * (1 - useful_share)
         times["products"] *= useful_share

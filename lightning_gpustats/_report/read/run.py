@@ -23,7 +23,7 @@ _FULL_SHARE = 0.8
 
 
 def measurement(value: float | None) -> float | None:
-    """None for NaN and for negative or absurd values. A value that is too small to divide by becomes zero."""
+    """The value, or None if it is NaN, negative or absurdly large. A value too small to divide by becomes zero."""
     if value is None or not 0 <= value < schema.LARGEST:
         return None
     return value if value > 1 / schema.LARGEST else 0.0
@@ -36,7 +36,7 @@ class LoggedWindow:
     stage: str
     step: int
     metrics: dict[str, float]
-    #: In a CSV file, which has no counts, the steps since the row before.
+    #: The batches in the window. A CSV file does not count them, so there it is the steps since the previous row.
     batches: float = 1
     #: False where all the batches were slowed by warm-up, counting or tracing.
     is_steady: bool = True
@@ -45,7 +45,7 @@ class LoggedWindow:
 
     @property
     def batch_ms(self) -> float | None:
-        """A batch with the wait before it."""
+        """The mean time of a batch, including the wait before it."""
         if step_ms := self.metrics.get(keys.INTRA_STEP):
             return step_ms + self.metrics.get(keys.INTER_STEP, 0.0)
         rate = self.metrics.get(keys.TRAIN_BATCH_RATE if self.stage == "train" else keys.EVAL_BATCH_RATE)
@@ -57,7 +57,7 @@ class LoggedWindow:
         return schema.TimeBudget(seconds=seconds)
 
     def busy_share(self, card: int) -> float:
-        """How much of the window the card worked: by NVML, or else all that was not waiting for data."""
+        """The share of the window in which the card was busy: NVML's utilisation, or else the share inside steps."""
         if (utilization := self.metrics.get(keys.GPU_UTILIZATION.format(i=card))) is not None:
             return min(1.0, utilization / 100)
         step_ms, batch_ms = self.metrics.get(keys.INTRA_STEP), self.batch_ms
@@ -115,7 +115,7 @@ def rises(values: Sequence[float]) -> list[float]:
 
 
 def _after_warm_up(windows: Sequence[LoggedWindow]) -> list[LoggedWindow]:
-    """The steady windows, without the first of all and without the slow ones that directly follow it."""
+    """The steady windows, without the run's first window (if it has over two) and the slow ones that follow it."""
     if len(windows) > 2:
         windows = windows[1:]
     steady = [window for window in windows if window.is_steady]
@@ -147,7 +147,7 @@ class MetricsLog:
     notes: list[str] = field(default_factory=list)
 
     def add(self, window: LoggedWindow, *, is_late: bool = False) -> None:
-        """A late row adds figures to a step whose window has been written."""
+        """Add a row, with its `ranks/` figures kept apart. A late row is merged into the earlier window of its step."""
         across = {key: window.metrics.pop(key) for key in list(window.metrics) if key.startswith("ranks/")}
         if across:
             self.ranks.append(LoggedWindow(window.stage, window.step, across))
@@ -170,18 +170,18 @@ class Run:
     description: RunDescription = field(default_factory=lambda: RunDescription(exists=False))
     traces: list[schema.MemoryTrace] = field(default_factory=list)
     oom_reports: list[schema.OomReport] = field(default_factory=list)
-    #: How many ranks wrote such a report, which may be more than were read.
+    #: How many ranks wrote an out-of-memory report, which may be more than were read.
     ranks_out_of_memory: int = 0
     ending: RunEnding = field(default_factory=RunEnding)
     card_errors: list[RecordedError] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     #: The note that says how the path was chosen, if it was not the one given.
     choice: str | None = None
-    #: A sentence on a later job that left no run.
+    #: A note that a later job started in the same place but left no run, if one did.
     later_attempt: str | None = None
     #: Whether the run was picked from a folder of runs, and not named by the user.
     was_picked: bool = False
-    #: The latest trace of time.
+    #: The latest time profile, from TimeTracerCallback or from a profiler's trace.
     profile: TimeProfile | None = None
     #: Whether the path is a profiler's trace, so that the profile is all there is.
     is_bare_trace: bool = False
@@ -243,7 +243,7 @@ class Run:
 
     @cached_property
     def batch_seconds(self) -> float:
-        """The time that all the stage's batches took at their settled pace, with the waits before them."""
+        """The total time of the stage's batches and the waits before them, had all run at the pace after warm-up."""
         if not self.typical.batches:
             return 0.0
         return self.typical.seconds / self.typical.batches * self.windows.batches / self.log.share_read
@@ -272,7 +272,7 @@ class Run:
 
     @cached_property
     def latest_attempt(self) -> WindowSeries:
-        """The windows since the last resume or new `fit`, which shows as a step or an energy that goes back."""
+        """The windows since the last resume or new `fit`, which shows as a drop in the step or in the logged energy."""
         windows, energy = self.windows.all, self.own_card_key(keys.ENERGY)
         for index in range(len(windows) - 1, 0, -1):
             before, after = windows[index - 1], windows[index]
@@ -322,7 +322,7 @@ class Run:
 
     @cached_property
     def trace(self) -> schema.MemoryTrace | None:
-        """The trace with the highest peak, and of those the latest."""
+        """The memory trace with the highest peak. Of several with the same peak, the latest is chosen."""
         return max(reversed(self.traces), key=lambda trace: trace.peak_mib, default=None)
 
     @property
@@ -349,14 +349,14 @@ class Run:
 
     @cached_property
     def capacity_mib(self) -> float | None:
-        """What torch could hold on rank zero's card: the card less the driver's part and other processes'."""
+        """The memory that torch can use on rank zero's card: its size less what the driver and other processes hold."""
         free, reserved = self.own_card_key(keys.MEMORY_FREE), self.own_card_key(keys.TORCH_RESERVED)
         size = self.own_device.memory_mib
         # Free memory is a window's mean and reserved memory its last value, so their sum is high while memory grows.
         sampled = [
             w.metrics[free] + w.metrics[reserved] for w in self.typical.all if {free, reserved} <= w.metrics.keys()
         ]
-        # A trace reads both at one moment, but that may be long before another process came to the card.
+        # A trace reads free and reserved memory at the same moment, but another process may come to the card later.
         traced = [trace.capacity_bytes / MIB for trace in self.traces if trace.capacity_bytes]
         if readings := [statistics.median_low(values) for values in (sampled, traced) if values]:
             return min(*readings, size or float("inf"))

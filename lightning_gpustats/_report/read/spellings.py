@@ -1,6 +1,6 @@
 """Recognises metric keys: ours, modern or legacy, and those of Lightning's ThroughputMonitor and DeviceStatsMonitor.
 
-A spreadsheet or a logger's prefix may have changed their spelling.
+A key is also recognised after a spreadsheet or a logger's prefix has changed its spelling.
 """
 
 import re
@@ -16,16 +16,16 @@ _LONGEST_PREFIX = 100
 _CARD = re.compile(r"(?:gpu|device_id:?\s*|gpu_id:?\s*)([0-9]{1,4})(/.*)", re.IGNORECASE)
 _MODULE = re.compile(r"memory_by_module/(.+)_mib", re.IGNORECASE)
 
-#: Only DeviceStatsMonitor gives these. They are about the whole machine, where our `host/` keys are about the process.
+#: Only DeviceStatsMonitor logs these figures. They cover the whole machine, while our `host/` keys cover the process.
 MACHINE_CPU, MACHINE_MEMORY = "machine/cpu_pct", "machine/memory_pct"
 
 _LIGHTNING_STAGES = {"train": None, "validate": "val", "validation": "val", "test": "test", "predict": "predict"}
 # A logger's `prefix` is joined on with a hyphen. Fabric's columns have no stage.
 _THROUGHPUT = re.compile(r"(?:[^/|]{0,100}-)?(?:(train|validate|test|predict)[/|])?(device[/|])?(\w+)")
-# A subclass logs under its own name.
+# DeviceStatsMonitor's keys begin with its class name, which a subclass changes, so any name is accepted.
 _DEVICE_STATS = re.compile(r"[^/]{1,200}\.on_(train|validation|test)_batch_end/([\w.]+)")
 
-# With several devices, ThroughputMonitor logs these rates both for one device and for the job. Ours are the job's.
+# With several devices, ThroughputMonitor logs these rates per device and for the job. Our keys mean the job's.
 _JOB_RATES = {"samples_per_sec": keys.SAMPLE_RATE, "items_per_sec": keys.TOKEN_RATE}
 _DEVICE_RATES: dict[str, tuple[str, float]] = {
     "batches_per_sec": (keys.TRAIN_BATCH_RATE, 1),
@@ -55,7 +55,7 @@ class ParsedKey(NamedTuple):
 
 
 def _letters(key: str) -> str:
-    """What is left of a key in any letter case, spacing or encoding of the degree sign."""
+    """A key's lower-case letters, digits and slashes, so that case, spacing and a garbled degree sign do not matter."""
     return re.sub(r"[^a-z0-9/]", "", key.lower())
 
 
@@ -77,7 +77,7 @@ _CALLBACK_BY_GROUP = {key.partition("/")[0]: callback for key, callback in keys.
 
 @lru_cache(maxsize=4096)
 def recognise(spelling: str) -> ParsedKey | None:
-    """None for the user's own keys."""
+    """Parse a logged key into its stage, modern name and card. None if it is not one of this package's keys."""
     spelling = spelling.strip()
     # A logger's `prefix` is joined on with a hyphen.
     hyphens = re.finditer("-", spelling.partition("/")[0][:_LONGEST_PREFIX])
@@ -106,7 +106,7 @@ def module_of(key: str) -> str | None:
 
 
 def callback_of(key: str) -> str | None:
-    """The callback that logs a modern key. The part before the slash, without a card's number, tells them apart."""
+    """The callback that logs a modern key. The part before the slash, less any card number, identifies it."""
     return _CALLBACK_BY_GROUP.get(re.sub(r"[0-9]+$", "{i}", key.partition("/")[0]))
 
 

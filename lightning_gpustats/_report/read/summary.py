@@ -16,7 +16,7 @@ class SummaryFigure(NamedTuple):
     label: str
     show: Callable[[float], str]
     better: Literal["higher", "lower"] | None = None
-    #: The logged key that it sums up, which `--fail-below` takes as well.
+    #: The logged key that the figure summarises. `--fail-below` accepts this key as well as the figure's name.
     key: str | None = None
 
 

@@ -25,7 +25,7 @@ Json = dict[str, Any]
 class Chart(NamedTuple):
     title: str
     unit: str
-    #: Keys by the name of their line. A key with `{i}` and no name becomes a line for each card.
+    #: The logged key of each line, by the line's name. A key with `{i}` and an empty name gives a line for each card.
     lines: dict[str, str]
     scale: float = 1.0
     #: Whether thinning keeps each group's highest value instead of its mean.
@@ -107,7 +107,7 @@ def _has_a_line(chart: Json) -> bool:
 
 
 def _charts_and_readings(filled: Iterable[Json | None]) -> Json:
-    """A figure that was logged once would be a chart of one dot, so it is given in words."""
+    """Split into charts to draw and readings in words. A figure logged only once is a reading, not a one-dot chart."""
     charts = list(filter(None, filled))
     return {
         "charts": [chart for chart in charts if _has_a_line(chart)],
@@ -128,7 +128,7 @@ def _reading(chart: Json) -> Json:
 
 
 def _latest_by_step(windows: Sequence[LoggedWindow]) -> list[LoggedWindow]:
-    """A resume repeats steps, and a line that runs backwards cannot be read."""
+    """The latest window of each step, in step order. A resume repeats steps, and the line would then run backwards."""
     by_step = {window.step: window for window in windows}
     return [by_step[step] for step in sorted(by_step)]
 

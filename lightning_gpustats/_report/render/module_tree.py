@@ -30,7 +30,7 @@ class Row:
     is_compiled: bool = False
     #: How many modules the name stands for.
     repeats: int = 1
-    #: By column: `time` as a share of a batch, its passes in ms, and the rest in MiB.
+    #: By column: `time` as a share of a batch, `forward` and `backward` in ms, and the rest in MiB.
     figures: dict[str, float] = field(default_factory=dict)
     children: list["Row"] = field(default_factory=list)
     is_open: bool = False
@@ -71,7 +71,7 @@ def module_table(run: Run) -> ModuleTable | None:
         blocks = _block_names(modules, timed)
         trees = [_tree(_with_memory(timed, modules, blocks), sorted_by)]
         if any(name != block for name, block in blocks.items()):
-            # A profile of time groups repeated modules, so a single one of them has only figures of memory.
+            # The time profile groups repeated modules, so in this tree each of them has memory figures but no times.
             single = {name: row for name, row in _timed_rows(run.waterfall).items() if "*" not in name.split(".")}
             trees.append(_tree(_with_memory(single, modules, {name: name for name in blocks}), sorted_by))
     rows = [row for tree in trees for row in tree.rows]
@@ -81,7 +81,7 @@ def module_table(run: Run) -> ModuleTable | None:
 
 
 def _timed_rows(waterfall: Waterfall | None) -> dict[str, Row]:
-    """A profile's modules already include their children."""
+    """A row with times for each profiled module. The profile's times already include each module's children."""
     if waterfall is None:
         return {}
     rows = {}
@@ -93,7 +93,7 @@ def _timed_rows(waterfall: Waterfall | None) -> dict[str, Row]:
 
 
 def _block_names(modules: list[ModuleMemory], timed: Mapping[str, Row]) -> dict[str, str]:
-    """The name of the row for each module and ancestor. Repeats are grouped as the profile groups them, if any."""
+    """The row name of each module and ancestor, such as "layers.*". Repeats are grouped as in the profile, if any."""
     names = dict.fromkeys(name for module in modules for name in with_ancestors(module.name))
     usual = shared_names(names, {module.name: module.class_name for module in modules})
     blocks: dict[str, str] = {}

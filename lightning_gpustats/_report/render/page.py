@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 _MOST_RANKS = 8
 _FATAL_FINDINGS = {"failed": "Failed", "killed": "Killed", "stalled": "Stalled", "out-of-memory": "Out of memory"}
-#: In the order in which they run.
+#: The page runs its scripts in this order.
 _SCRIPTS = ("modules.js", "figures.js", "charts.js")
 
 
@@ -112,9 +112,9 @@ def _content(diagnosis: Diagnosis) -> dict[str, Any]:
 
 class OutOfMemory(NamedTuple):
     step: OomReport
-    #: Bytes by the CSS class of their colour. They add up to the card's memory, if that was recorded.
+    #: Each part's bytes, by the CSS class that colours it. The parts add up to the card's memory, if that is known.
     parts: dict[str, int]
-    #: Whether a resume has got past that step.
+    #: Whether the run was later resumed and got past the failed step.
     is_past: bool
 
 
@@ -140,14 +140,14 @@ class Tile(NamedTuple):
     label: str
     value: str
     detail: str
-    #: From 0 to 1, for a figure that has a ceiling.
+    #: How full the tile's bar is, from 0 to 1. None for a figure that has no upper limit.
     fill: float | None = None
     #: The CSS class for a figure that is itself the fault.
     tone: str = ""
 
 
 def _banner(diagnosis: Diagnosis) -> tuple[str, str]:
-    """Its text and its CSS class. Both are empty if the run finished, or if its files cannot record an end."""
+    """The banner's text and CSS class. Both are empty if the run finished, or if its files cannot record an end."""
     fatal = [
         _FATAL_FINDINGS[rule]
         for rule, finding in diagnosis.findings.items()
@@ -207,8 +207,7 @@ def _tiles(diagnosis: Diagnosis, oom: OutOfMemory | None) -> list[Tile]:
 
 # Code in sentences, which the page sets in another font
 
-# Each pattern is tried only where a word starts, or a long word would take time that grows with the square of its
-# length.
+# Patterns are tried only at the start of a word. Otherwise a long word would take quadratic time.
 _WORD_START = r"(?<![\w.])"
 _WORD_END = r"(?![\w(=]|\.[\w*])"
 _QUOTED = r"`[^`]+`"
@@ -231,7 +230,7 @@ class CodeFinder:
         self._names = sorted(usable, key=lambda name: (-len(name), name))
 
     def in_statement(self, text: str) -> list[TextPiece]:
-        """Only known names count as code here, since the text may quote the message of the user's exception."""
+        """Split a finding's text. Only known names count as code, since it may quote the user's exception message."""
         names = self._names_in(text)
         return _split(text, f"{_WORD_START}(?:{'|'.join(names)})") if names else [TextPiece(text, False)]
 

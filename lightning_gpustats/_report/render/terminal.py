@@ -31,7 +31,7 @@ PROGRESS_AFTER_S = 0.5
 
 
 class OutputError(Exception):
-    """A stream took no more text: its disk is full, or its reader has gone."""
+    """A write to a stream failed, for example because the disk is full or the pipe's reader has gone."""
 
     def __init__(self, cause: OSError) -> None:
         super().__init__(f"Cannot write the output: {cause.strerror or cause}.")
@@ -44,7 +44,7 @@ def printable(text: str) -> str:
 
 
 def write(stream: TextIO, text: str) -> None:
-    """Write and flush. Rich would raise for a character that the stream cannot encode, and exit on a closed pipe."""
+    """Write and flush without rich, which would raise for an unencodable character and exit on a closed pipe."""
     encoding = getattr(stream, "encoding", None) or "utf-8"
     try:
         text.encode(encoding)
@@ -72,14 +72,14 @@ class Screen:
         self._lines: list[Text] = []
 
     def paragraph(self, text: str, *, label: str = "", style: str = "", label_style: str = "") -> None:
-        """Add wrapped text that hangs to the right of `label`. Empty text adds nothing, not even the label."""
+        """Add wrapped text, indented to the right of `label`. Empty text adds nothing, not even the label."""
         margin = Text.assemble((printable(label), label_style))
         for line in self._wrap(printable(text), self._width - margin.cell_len):
             self._lines.append(Text.assemble(margin, (line, style)))
             margin = Text(" " * margin.cell_len)
 
     def _wrap(self, text: str, width: int) -> Iterator[str]:
-        """Rich would split a word that is longer than a line. Here it stays whole, so that a path can be copied."""
+        """Wrap the text. Unlike in rich, a word longer than a line stays whole, so that a path can be copied."""
         words = _SPACE_BEFORE_UNIT.sub(_UNBREAKABLE_SPACE, text).split(" ")
         for is_too_long, group in itertools.groupby(words, lambda word: cell_len(word) > width):
             lines = list(group)
@@ -117,7 +117,7 @@ class Screen:
             self._lines.append(Text())
 
     def render(self, *, clears: bool = False) -> str:
-        """Return the text. If it `clears`, it replaces what a terminal shows."""
+        """Return the text. With `clears`, it starts with the codes that clear a terminal."""
         text = Text("\n").join(self._lines)
         text.rstrip()
         with self._console.capture() as capture:

@@ -70,7 +70,7 @@ def show_report(diagnosis: Diagnosis, screen: Screen) -> None:
 
 
 def _overview(diagnosis: Diagnosis) -> dict[str, list[str]]:
-    """The parts of each topic's line. A topic for which the run has no figure has none, or only empty ones."""
+    """The phrases of each overview line, by its label. If the run lacks a line's figures, they are absent or empty."""
     run, summary = diagnosis.run, diagnosis.summary
 
     def say(**templates: str) -> list[str]:
@@ -121,7 +121,7 @@ def _where_time_went(budget: StoredBudget) -> str:
 
 
 def _blocks(run: Run) -> list[str]:
-    """The heaviest blocks, or nothing if each is a single module, since the next line lists those."""
+    """The heaviest blocks, or nothing if each is a single module, since the "heaviest" line lists modules."""
     blocks = {block.name: block for block in heaviest_blocks(run, MOST_BLOCKS)}
     totals = {name: block.total for name, block in blocks.items()}
     shown = [blocks[name] for name in worth_showing(totals, _MODULES_IN_A_LINE)]
@@ -135,7 +135,7 @@ def _short(name: str, longest: int = _LONGEST_NAME) -> str:
     return name if len(name) <= longest else f"...{name[3 - longest :]}"
 
 
-# A profile of time. The page shares the three public functions.
+# The time profile. The HTML page also uses the next three functions.
 
 
 def waterfall_heading(waterfall: Waterfall) -> str:
@@ -263,7 +263,7 @@ def _both(change: Change, show: Callable[[float], str]) -> list[str]:
 
 
 def closing_lines(log_dir: str) -> str | None:
-    """The run's duration, its top finding and the command for its report. None if that command could not read it."""
+    """The run's duration, its top finding and the command for its report. None if the run cannot be read."""
     try:
         run = load_run(log_dir, QUICK)
     except ReportError:
@@ -273,7 +273,7 @@ def closing_lines(log_dir: str) -> str | None:
         rule, finding = next(iter(findings.items()))
         gain = finding.gain(", up to {} faster if fixed")
         lines += [f"{finding.title} ({rule}{gain}). {finding.explanation}", finding.advice[0]]
-    path = os.path.join(os.curdir, log_dir) if log_dir.startswith("-") else log_dir  # Or it would read as an option.
+    path = os.path.join(os.curdir, log_dir) if log_dir.startswith("-") else log_dir  # "-x" would parse as an option.
     quoted = f'"{path}"' if os.name == "nt" else shlex.quote(path)
     return "\n".join(map(printable, [*lines, f"Full report: lightning-gpustats report {quoted}"]))
 

@@ -88,7 +88,7 @@ def _failure_advice(failure: Failure) -> list[str]:
 
 
 def _gist(message: str) -> str:
-    """The message on one line. An error from a DataLoader worker has its cause in its last line."""
+    """The message cut to one line. Of a DataLoader worker's error, keep the first line and the last, the cause."""
     lines = [line.strip() for line in message.splitlines() if line.strip()]
     gist = f"{lines[0]} {lines[-1]}" if "Original Traceback" in message else " ".join(lines)
     return gist if len(gist) <= _LONGEST_MESSAGE else f"{gist[:_LONGEST_MESSAGE]}..."
@@ -185,7 +185,7 @@ def stalled(run: Run) -> Outcome:
     suspects = _not_waiting_for_others(stalls) if ranks > 1 else stalls
     shown = (suspects or stalls)[0]
     reported = {stall.rank for stall in stalls}
-    # Only as many silent ranks are listed as a sentence can name, since the world size may be huge.
+    # Of the ranks that reported no stall, list only as many as a sentence can name, since the world size may be huge.
     silent = [rank for rank in range(min(ranks, len(stalls) + _MOST_RANKS_NAMED + 1)) if rank not in reported]
     is_running = ending.status == "running"
     until = ending.now if is_running else _last_sign_of_life(run)
@@ -271,7 +271,7 @@ def _when(event: RankEvent) -> str:
 
 
 def _place_in_words(event: RankEvent) -> str:
-    """Such as "training_step (train.py:12)". A library's line is followed by the user's line that led to it."""
+    """Where the event was, as in "training_step (train.py:12)". In a library, the user's calling line is added."""
     lines = (event.place, event.place.caller) if event.place else ()
     # The page gets shared, so the file's folders are left out.
     return ", called from ".join(

@@ -49,17 +49,17 @@ class Finding(NamedTuple):
     loss: Loss = Loss()
 
     def gain(self, sentence: str) -> str:
-        """`sentence` with the highest speedup in place of its braces, or nothing if that is not known."""
+        """`sentence` with the maximum speedup in place of its `{}`. Empty if the speedup is not known."""
         return sentence.format(units.speedup(self.loss.max_speedup)) if self.loss.max_speedup else ""
 
 
 class Unchecked(NamedTuple):
-    #: Such as "add GPUStatsMonitor()".
+    #: Why the rule could not be checked, or what would let it be, such as "add GPUStatsMonitor()".
     reason: str
 
 
 class NotApplicable:
-    """The report neither lists such a rule as passed nor as unchecked."""
+    """The outcome of a rule that does not apply. The report lists that rule neither as passed nor as unchecked."""
 
 
 Outcome = Finding | Unchecked | NotApplicable | None
@@ -98,5 +98,5 @@ def why_no_trace(run: Run) -> str:
 
 
 def speedup_without(share: float) -> float | None:
-    """The gain if this share of the time went away."""
+    """How many times faster the work would be without this share of its time. None unless 0 < share < 1."""
     return 1 / (1 - share) if 0 < share < 1 else None

@@ -51,7 +51,7 @@ def hardware_errors(run: Run) -> Outcome:
 
 
 def _errors_in_rows(run: Run) -> list[RecordedError]:
-    """For a bare CSV file, which has only the number of errors at each logging step."""
+    """Each card's first error of each kind, from the logged error counts, which are all that a bare CSV file has."""
     errors = []
     for card in run.cards:
         for kind, template in _COUNTERS.items():

@@ -21,21 +21,21 @@ from lightning_gpustats._report.rules.finding import (
     needs,
 )
 
-# Steady growth must show from each of this many equal parts of the run to the next.
+# The run is cut into this many equal parts, and growth is steady only if memory rises from each part to the next.
 PARTS = 5
 GROWTH_SHARE = 0.02
-# Growth is over if it has paused for this last share of the run.
+# Growth counts as over only if memory has not risen in this final share of the run.
 STOPPED_SHARE = 0.1
 # In a series of even jumps, the largest jump is at most this many times the smallest, and so are the gaps between them.
 JUMPS_ALIKE = 1.25
 
 LEAK_MIB = 16.0
-# Growth is critical if the run cannot go on for this many times its length so far.
+# Growth is critical if memory will run out in less than this many times the run's length so far.
 CRITICAL_LENGTHS = 10
 
 # The C library's heap and Python's caches grow by less than this as a run settles.
 HOST_GROWTH_MIB = 128.0
-# Growth that leaves room for this many times the run so far is only a suggestion.
+# Host growth is only "info" if memory will last for this many times the run's length so far.
 HOST_HARMLESS_LENGTHS = 100
 HOST_FULL_SHARE = 0.95
 # Batches pass through /dev/shm in bursts that the samples may miss, so it counts as full sooner.
@@ -48,9 +48,9 @@ RESERVED_SHARE = 0.85
 
 # A trace shows less than the allocator sees, so the larger batch must fit in this share of the available memory.
 HEADROOM_TARGET_SHARE = 0.97
-# The least and the most by which the advised batch size multiplies the present one.
+# The advised batch size lies between these two multiples of the present one.
 HEADROOM_GROWTH, HEADROOM_MOST_GROWTH = 1.5, 16
-# A larger batch may be padded to a longer sample than any so far, so samples whose shapes vary get this factor.
+# A larger batch may be padded to a longer sample than any so far, so if shapes vary, allow this much more memory.
 UNSEEN_SHAPES = 2
 # A batch size that does not fit is multiplied by this for the next try.
 _NEXT_TRY = 0.97
@@ -93,7 +93,7 @@ def _find_growth(levels: Sequence[MemoryLevel], least_mib: float) -> Growth | No
 
 
 def _even_jumps(levels: Sequence[MemoryLevel], least_mib: float) -> Growth | None:
-    """Equal jumps at equal intervals from start to end, as from a leak once an epoch. Two jumps are enough."""
+    """Find equal jumps at equal intervals over the whole run, as from a leak once an epoch. Two jumps are enough."""
     if len(levels) < 3:
         return None
     floors = _lowest_from_each(levels)
@@ -118,7 +118,7 @@ def _even_jumps(levels: Sequence[MemoryLevel], least_mib: float) -> Growth | Non
 
 
 def _steady_growth(levels: Sequence[MemoryLevel], start: int, least_mib: float) -> Growth | None:
-    """From `start` on, the lowest level of each part is well above that of the part before.
+    """Find growth from `start` on: each of `PARTS` parts must have a lowest level well above that of the part before.
 
     A part's lowest level is not moved by a few large batches. Asking for a rise in every part rules out a single
     jump, such as that of unfreezing.
@@ -144,7 +144,7 @@ def _steady_growth(levels: Sequence[MemoryLevel], start: int, least_mib: float) 
 
 
 def _batches_grow(parts: Sequence[Sequence[MemoryLevel]], growth: float) -> bool:
-    """Growing batches also raise a step's working memory, which a leak leaves unchanged."""
+    """Whether larger batches explain the growth. They also raise a step's working memory, which a leak does not."""
     working = [min(level.working_mib for level in part) for part in parts]
     return working[-1] - working[0] > growth / 2 and statistics.median(rises(working)) > 0
 
@@ -220,7 +220,7 @@ def _levels(run: Run) -> list[MemoryLevel]:
 
 
 def _is_unfreezing(run: Run, growth: Growth) -> bool:
-    """Unfreezing a layer each epoch adds its gradients and optimizer state, but also its FLOPs. A leak adds none."""
+    """Whether FLOPs rise with each jump in memory, as when a layer is unfrozen each epoch. A leak adds no FLOPs."""
     bounds = [-math.inf, *(level.step for level in growth.jumps), math.inf]
     counts = [(w.step, flops) for w in run.latest_attempt.all if (flops := w.metrics.get(keys.FLOPS_PER_BATCH))]
     stairs = [[flops for step, flops in counts if low <= step < high] for low, high in itertools.pairwise(bounds)]
@@ -272,7 +272,7 @@ def host_memory(run: Run) -> Outcome:
 
 
 def _first_limit(run: Run, windows: WindowSeries) -> Finding | None:
-    """Names the holder that grows fastest, unless /dev/shm reaches its own limit before the host does."""
+    """A forecast for the holder that grows fastest, or for /dev/shm if that fills up first. None if nothing grows."""
     growing = {holder.key: (holder, growth) for holder in _HOLDERS if (growth := _host_growth(windows, holder.key))}
     if not growing:
         return None
@@ -479,7 +479,7 @@ def _headroom_advice(run: Run, size: int, sample: _LargestSample, why_capped: st
 
 
 def _largest_sample(run: Run, trace: MemoryTrace, step: ScalableStep) -> _LargestSample:
-    """The traced batch need not be the largest. Larger batches show in the recorded shapes and the allocator's peak."""
+    """Allow for samples larger than the traced ones, which show in the recorded shapes and the allocator's peak."""
     highest = run.latest_attempt.highest(run.own_card_key(keys.TORCH_PEAK)) or 0.0
     measured = step.largest_scale(highest) if highest > _SAME_PEAK * trace.peak_mib else 1.0
     smallest, largest = run.description.sample_elements.fewest, run.description.sample_elements.most
@@ -496,7 +496,7 @@ def _varying_shapes(allowed_mib: float) -> str:
 
 
 def _is_growing(run: Run) -> bool:
-    """Whether memory between steps rises. Less evidence will do than for a leak, since wrong advice would end a run."""
+    """Whether memory between steps rises. It takes less evidence than a leak, as wrong advice would end in an OOM."""
     held = [level.held_mib for level in _levels(run)]
     part = max(1, len(held) // 4)
     latest, middle = held[-part:], held[(len(held) - 1) // 2 :][:part]

@@ -188,7 +188,7 @@ def _straggler_advice(run: Run, rank: int, rows: WindowSeries, lag_ms: float) ->
         return longest - shortest >= lag_ms / 2
 
     check_card = f"check rank {rank}'s card for throttling and other processes"
-    if holds_the_lag(keys.OPTIMIZER):  # Checked first, since the other ranks wait out such a lag between batches.
+    if holds_the_lag(keys.OPTIMIZER):  # Checked first, as this lag also shows in other ranks' time between steps.
         advice = [f"The lag is in the optimizer: look for work that only rank {rank} does there, and {check_card}."]
     elif holds_the_lag(keys.INTER_STEP):
         advice = [f"The lag is in waiting for data: check rank {rank}'s disk, CPU share and DataLoader workers."]
@@ -287,7 +287,7 @@ def padding(run: Run) -> Outcome:
             f'Every sample is padded to {length:,.0f} tokens: pad to the batch\'s longest, as padding="longest" does.'
         )
         advice.insert(0, first)
-    else:  # The length may still be fixed, which a single row cannot show, and then grouping alone would not help.
+    else:  # One row cannot show whether samples are padded to a fixed length, and then grouping alone would not help.
         advice[0] = "Pad each batch only to its longest sample, and use a sampler that groups samples by length."
     return Finding(
         "warning",
@@ -301,7 +301,7 @@ def padding(run: Run) -> Outcome:
 
 
 def _fixed_length(windows: WindowSeries) -> float | None:
-    """The tokens in a sample, if that never changes."""
+    """The number of tokens in a sample, if it is the same in every row and there are at least two rows."""
     rates = [(window.metrics.get(keys.TOKEN_RATE), window.metrics.get(keys.SAMPLE_RATE)) for window in windows.all]
     lengths = [tokens / samples for tokens, samples in rates if tokens and samples]
     return lengths[0] if len(lengths) > 1 and max(lengths) < 1.0001 * min(lengths) else None
@@ -364,7 +364,7 @@ def slow_precision(run: Run) -> Outcome:
 
 
 def _precision_advice(run: Run, *, has_tf32: bool) -> list[str]:
-    """The cards that have TF32 also have bfloat16."""
+    """How to get onto the tensor cores. `has_tf32` also decides on bfloat16, since the same cards have both."""
     precision, wording = run.description.precision, run.description.wording
     if "16" in precision:
         advice = [
@@ -378,7 +378,7 @@ def _precision_advice(run: Run, *, has_tf32: bool) -> list[str]:
 
 
 def _share_saved_by_tensor_cores(run: Run) -> float | None:
-    """An upper bound, which assumes that the card spends all its busy time on matmuls at their dtypes' rated speeds."""
+    """The most that tensor cores could save, as a share of the time, if all busy time were matmuls at rated speed."""
     shares, rates = run.description.flops.share_by_dtype, run.description.flops.rated_tflops
     best = max(rates.get(dtype, 0.0) for dtype in ("tf32", "fp16", "bf16"))
     if not best or not rates.get("fp32") or not shares.get("fp32"):
@@ -390,7 +390,7 @@ def _share_saved_by_tensor_cores(run: Run) -> float | None:
 
 
 def low_mfu(run: Run) -> Outcome:
-    """Takes the place of the all-clear where no other rule finds a fault, and yet most of the peak goes unused."""
+    """Reports that most of the peak FLOP/s goes unused. `diagnose` drops this finding if another rule finds a fault."""
     mfu = run.settled.over_time(keys.MFU)
     if mfu is None or run.settled.batches < FEWEST_BATCHES:
         return NOT_APPLICABLE  # The report's notes say what is missing.
@@ -430,7 +430,7 @@ def _low_mfu_from_trace(run: Run, title: str, mfu: float, waterfall: Waterfall) 
 
 
 def _low_mfu_advice(part: str, run: Run) -> list[str]:
-    """For one part of the waterfall. Advice is left out if the run already follows it, or if it would not fit."""
+    """Advice for one part of the waterfall, without any that the run already follows or lacks the memory for."""
     larger = "" if run.is_card_full else "Give each operator more work with a larger batch_size."
     compiling = "" if run.is_compiled else "Fuse small operators with torch.compile(model)."
     fusing = "" if run.description.fused_optimizer else "Use an optimizer with fused=True."

@@ -1,6 +1,6 @@
 """Rules on what keeps the GPU from useful work: syncs, a slow host, copies, communication and unfused kernels.
 
-They read a profiler's trace. The first two can also judge a run that has none.
+They read a profiler's trace. `host_sync` and `host_bound` can also judge a run that has no trace.
 """
 
 import statistics
@@ -76,7 +76,7 @@ class _GpuIdle(NamedTuple):
 
 
 def _gpu_idle(run: Run) -> _GpuIdle | Unchecked:
-    """By NVML's utilisation, or else by a trace."""
+    """Measure the GPU's idle time from NVML's utilisation, or else from a trace."""
     by_nvml = _by_nvml(run)
     if isinstance(by_nvml, _GpuIdle) or (waterfall := run.waterfall) is None:
         return by_nvml
@@ -119,7 +119,7 @@ def _by_nvml(run: Run) -> _GpuIdle | Unchecked:
 
 
 def _wait_for_other_ranks_ms(run: Run) -> float:
-    """Not idle time, although the card looks idle while a collective runs on the host, as gloo's do."""
+    """Rank zero's wait for other ranks in a batch. It is not idle time, though in a gloo collective it looks so."""
     rows = run.settled_ranks.all
     lags = [row.metrics.get(keys.SLOWEST_LAG, 0) * bool(row.metrics.get(keys.SLOWEST_RANK)) for row in rows]
     traced_ms = 0.0
@@ -266,7 +266,7 @@ def _host_bound_advice(run: Run, syncs: list[SyncPlace] | None) -> list[str]:
 
 
 def _place_of_host_work(run: Run) -> str | None:
-    """The module that has most of the idle time, if launching its kernels cannot account for that."""
+    """The module in which most of the GPU's idle time falls, if its kernel launches are too few to explain that."""
     if (waterfall := run.waterfall) is None or not (idle := waterfall.parts["idle"]).modules:
         return None
     (place, ms), profile = idle.modules[0], waterfall.profile
@@ -305,7 +305,7 @@ class _CauseInTrace(NamedTuple):
 
     @property
     def each_batch(self) -> str:
-        """As in "of each 20 ms batch"."""
+        """A phrase such as "each 20 ms batch", or "the trace's 20 ms" if the trace has no step marks."""
         length = units.duration(self.waterfall.batch_ms)
         return f"each {length} batch" if self.waterfall.profile.steps else f"the trace's {length}"
 

@@ -24,7 +24,7 @@ HOOK_SHARE = 0.10
 # Lightning's own progress bar and loggers take less than this for each batch.
 HOOK_MS_A_BATCH = 2.0
 RECOMPILATION_SHARE = 0.05
-# A healthy function is compiled again for changing shapes, for validation, for both, and for a batch of one.
+# Up to four recompilations are normal: for changing shapes, for validation, for both at once, and for a batch of one.
 FEWEST_RECOMPILATIONS = 5
 # In a run of a few seconds, even a large share is too little time to act on.
 SHORTEST_LOSS_S = 0.5
