@@ -1,1 +1,1 @@
-"""`estimate_memory`: makes dry runs of a few training steps with no card, and replays their requests for memory."""
+"""`estimate_memory`: makes dry runs of a few training steps with no card, and replays their memory allocations."""

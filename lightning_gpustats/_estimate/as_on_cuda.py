@@ -1,4 +1,4 @@
-"""Makes one thread choose as CUDA would, in its autocast and in its kernels, and puts everything back afterwards."""
+"""Makes one thread follow CUDA's autocast rules and pick CUDA's kernels, and undoes that afterwards."""
 
 import contextlib
 import os
@@ -18,8 +18,8 @@ from lightning_gpustats._torch import patch, private
 
 aten = torch.ops.aten
 
-# Our kernels must get the calls inside torch's own composite operators, in this thread only, before the CPU's autocast
-# does. So they go under a dispatch key that ranks above the CPU's autocast, and that nothing else switches on.
+# Our kernels must intercept calls before the CPU's autocast does, even inside composite operators, and on this thread
+# only. So they are registered under a dispatch key that outranks the CPU's autocast and that nothing else switches on.
 _SPARE_KEY = "AutocastIPU"
 
 # CUDA's autocast lists, from ATen/autocast_mode.h.
@@ -48,13 +48,13 @@ WIDEST = "addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put t
 
 _HALF_TYPES = (torch.float16, torch.bfloat16)
 _ALIGNMENT = 8
-#: Torch tries cuDNN's attention first on these cards, given a cuDNN later than 9.15.0, as its wheels have from 2.11 on.
-#: The rules for it are those of ATen/native/transformers/cuda/sdp_utils.cpp.
+#: On these cards torch tries cuDNN's attention first. That needs a cuDNN later than 9.15.0, which torch's wheels have
+#: from 2.11 on. The rules for choosing an attention kernel come from ATen/native/transformers/cuda/sdp_utils.cpp.
 _PREFERS_CUDNN = {(9, 0), (10, 0), (10, 3)} if torch.__version__ >= "2.11" else set()
 _EFFICIENT_SHARES_HEADS = torch.__version__ >= "2.14"
 
 _ArgsAndKwargs = tuple[tuple[Any, ...], dict[str, Any]]
-#: Given an operator and its arguments, it casts the arguments.
+#: Takes an operator and its arguments, and returns the arguments as autocast would cast them.
 _Policy = Callable[[Any, tuple[Any, ...], dict[str, Any]], _ArgsAndKwargs]
 
 
@@ -65,7 +65,7 @@ def as_on_cuda(run: DryRun, card: CardSpec) -> Iterator[None]:
     def construct_for_cpu(
         construct: Any, region: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any
     ) -> None:
-        """The step's own `torch.autocast("cuda", ...)` must act on its tensors, which report the CPU."""
+        """Turns the step's `torch.autocast("cuda", ...)` into CPU autocast, since fake tensors report the CPU."""
         if device_type == "cuda" and threading.get_ident() == thread:
             inherited = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else torch.float16
             device_type, dtype = "cpu", dtype or inherited
@@ -77,7 +77,7 @@ def as_on_cuda(run: DryRun, card: CardSpec) -> Iterator[None]:
             autocast.cache.clear()
 
     def run_eagerly(pass_on: Any, handler: Any) -> Any:
-        """If the compiler met our dispatch mode, it would give up on that code for the rest of the process."""
+        """Keeps the compiler off. If it met our dispatch mode, it would skip that code for the rest of the process."""
         if handler and threading.get_ident() == thread:
             run.uses_compiler, handler = True, None
         return pass_on(handler)
@@ -150,7 +150,7 @@ class _Autocast:
         return self._cast_all(torch.float32 if has_float else torch.get_autocast_dtype("cpu"), args, kwargs)
 
     def _cast_all(self, dtype: torch.dtype, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _ArgsAndKwargs:
-        # C++ evaluates arguments from the last to the first, and the order of requests shapes the allocator's gaps.
+        # Cast the last argument first, as C++ does, because the order of allocations decides the allocator's gaps.
         return map_leaves(lambda value: self._cast(dtype, value), args[::-1])[::-1], kwargs
 
     def _cast(self, dtype: torch.dtype, value: Any) -> Any:
@@ -177,9 +177,9 @@ def _is_eligible(value: Any) -> bool:
 
 
 class _Kernels:
-    """The kernels that CUDA would pick, where those of the CPU keep different tensors for backward.
+    """Imitates CUDA's kernels for the operators whose CPU kernels save different tensors for backward.
 
-    One that returns NotImplemented leaves the call to torch.
+    A replacement that returns NotImplemented leaves the call to torch's own kernel.
     """
 
     def __init__(self, run: DryRun, card: CardSpec) -> None:
@@ -282,7 +282,7 @@ class _Kernels:
         return NotImplemented
 
     def _lstm(self, inputs: Tensor, start: list[Tensor], *settings: Any) -> Any:
-        if start[0].shape[-1] != start[1].shape[-1]:  # With projections, the CPU too goes cell by cell.
+        if start[0].shape[-1] != start[1].shape[-1]:  # With projections, the CPU's kernel already runs cell by cell.
             return self._record_rnn()
         return self._recur(aten.lstm_cell, inputs, start, *settings)
 

@@ -14,7 +14,7 @@ from lightning_gpustats._core.stacks import is_users_module, library_file, modul
 
 TESTS_THE_DEVICE = re.compile(r"""\.(is_cuda|on_gpu)\b|\.type\s*(==|!=|in)\s*\(?["'](cuda|cpu)""")
 LOOKS_FOR_A_CARD = re.compile(r"\bcuda\.is_available\(")
-#: A line that compares a counter or renames it. `step % n == 0` is left out, as the first steps follow both branches.
+#: Matches a line that compares or aliases a step counter. `step % n == 0` is exempt: a dry run takes both its branches.
 WAITS_FOR_LATER = re.compile(
     r"^(?=.*(<|(?<!-)>|[=!]=|\b(if|elif|while)\b)|\s*\w+\s*=\s[\w.]+\s*$)"
     r".*\b(global_step|current_epoch|batch_idx)\b(?!\s*(%\s*[\w.]+\s*[=!]|=)=\s*0\b)"
@@ -22,9 +22,9 @@ WAITS_FOR_LATER = re.compile(
 GATHERS = re.compile(r"\b(dist|distributed)\b[\w.]*\.(all_gather|all_to_all|gather)\w*\(")
 _TRAINING_HOOK = re.compile(r"on_(?!test_|predict_)")
 _TESTS_A_NUMBER = re.compile(r"\b(if|elif|while)\b((?!\belse\b)[^:])*(\.item|\bfloat|\bint)\(")
-#: A line with one of these words, or one whose block begins with one, only checks or tidies up.
+#: A branch is harmless if its line, or the first line of its block, has one of these words: it only checks or tidies.
 _IS_HARMLESS = re.compile(r"\b(assert|raise|isnan|isinf|isfinite|empty_cache|synchronize)\b")
-#: These modules' frames lie between a line that reads a tensor and our kernels.
+#: Frames of these modules are skipped when we look up the stack for the line that read a tensor.
 _PLUMBING = ("lightning_gpustats.", "torch.overrides", "torch._compile", "torch._dynamo", "torch.utils._")
 
 
@@ -67,7 +67,7 @@ class UsersFunctions(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
     def add_hooks_of(self, owner: object) -> None:
-        """A hook that waits for a later epoch calls torch only then, and a property may never do so."""
+        """Adds the user's training hooks and properties, which may call torch only in a later epoch, or never."""
         for name, member in [item for cls in type(owner).__mro__ for item in vars(cls).items()]:
             function = member.fget if type(member) is property else member if _TRAINING_HOOK.match(name) else None
             if type(function) is FunctionType and library_file(function.__code__.co_filename) is None:
@@ -84,7 +84,7 @@ class UsersFunctions(TorchFunctionMode):
 
 
 def _with_usual_names(statement: str, code: CodeType) -> str:
-    """A step may call the batch's index anything."""
+    """Renames a step's index parameter to `batch_idx`, so that the patterns match whatever the user called it."""
     if code.co_name in ("training_step", "validation_step") and code.co_argcount > 2:
         return re.sub(rf"\b{code.co_varnames[2]}\b", "batch_idx", statement)
     return statement

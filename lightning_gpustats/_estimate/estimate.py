@@ -33,7 +33,7 @@ _TOLERANCE = 0.02
 #: One try of the search multiplies the batch size by at most this.
 _LARGEST_STEP = 64
 _LARGEST_SIZE = 2**31
-#: The allocator's gaps usually leave the answer a little short of a full card.
+#: Fragmentation usually makes the largest batch peak at about this share of the usable memory, so the search aims here.
 _LIKELY_LOAD = 0.9
 
 
@@ -127,7 +127,11 @@ def _blocks(run: DryRun, verdict: Verdict) -> list[BlockMemory]:
 
 
 def find_largest_batch(runner: DryRunner, settings: Settings, given: DryRun, limits: list[str]) -> int | None:
-    """If even the given batch leaves some memory uncounted, the search goes by the memory that is counted."""
+    """Returns the largest batch size that gets `yes`, 0 if none does, or None with the reason added to `limits`.
+
+    `given` is the dry run at the user's batch size. If it has `uncovered` memory, no size could get `yes`, so the
+    search ignores that memory.
+    """
     unknown = "The largest batch is unknown"
     if runner.batch_size is None:
         limits.append(f"{unknown}, because the batch has no tensor in a list, tuple, mapping or dataclass.")
@@ -162,7 +166,7 @@ def find_largest_batch(runner: DryRunner, settings: Settings, given: DryRun, lim
 def _search(verdict_at: Callable[[int], Verdict], size: int, verdict: Verdict) -> int | None:
     """The largest size that gets `yes`: zero if none does, and None if memory does not grow with the batch.
 
-    Each try is a dry run, so the search interpolates to need few.
+    Each try costs a dry run, so the search interpolates between earlier tries to keep their number low.
     """
     loads = {size: verdict.load}
     fitting, failing = (size, None) if verdict.fits == "yes" else (0, size)
@@ -199,7 +203,7 @@ def _size_at(load: float, first_size: int, first_load: float, second_size: int, 
 def _alternatives(
     runner: DryRunner, settings: Settings, given: DryRun, largest_batch: int | None, limits: list[str]
 ) -> list[Alternative]:
-    """Each row takes a dry run, but FSDP's rows can share one. A dry run that fails is explained in `limits`."""
+    """Tries other settings, with a dry run each. FSDP's card counts can share one. Failures are added to `limits`."""
     is_partial = any(uncovered(given))
 
     def rows_for(change: str, changed: Settings, card_counts: tuple[int, ...] = ()) -> list[Alternative]:
@@ -207,13 +211,13 @@ def _alternatives(
         for count in card_counts or (changed.devices,):
             on_these_cards = replace(changed, devices=count)
             try:
-                if run is None or run.has_gathered:  # What is gathered grows with the number of cards.
+                if run is None or run.has_gathered:  # The result of `all_gather` grows with the number of cards.
                     run = runner.run(on_these_cards, change)
             except NoEstimate as error:
                 limits.append(f"There is no figure for: {change}. {error}")
                 return []
             verdicts[count] = verdict_on(run, on_these_cards)
-            if not is_partial:  # Otherwise every row has a reason for getting no `yes` already.
+            if not is_partial:  # Otherwise `limits` already says why no row gets `yes`.
                 limits.extend(f"With {change}: {gap}" for gap in uncovered(run) if gap not in "".join(limits))
         size = changed.batch_size or runner.batch_size
         return [Alternative(change, count, size, one.peak_bytes, one.fits) for count, one in verdicts.items()]
@@ -248,7 +252,7 @@ def _savings(settings: Settings, given: DryRun) -> Iterator[tuple[str, dict[str,
 def _smaller_batches(
     runner: DryRunner, settings: Settings, given: DryRun, largest_batch: int | None
 ) -> Iterator[tuple[str, dict[str, Any]]]:
-    """These changes keep the number of samples in an optimizer step, and spread them over more batches or cards."""
+    """Yields settings that spread the same samples per optimizer step over more batches, or over more cards."""
     if largest_batch is None or (whole := runner.batch_size) is None:
         return
     parts = 2

@@ -1,4 +1,4 @@
-"""Fake tensors, and copies of the caller's module and batch that are made of them. The originals never change.
+"""Fake tensors, and copies of the user's module and batch that are made of fake tensors. The originals never change.
 
 A fake tensor here is an ordinary CPU tensor over address space that is never written, and so takes no memory. Reading
 one gives zeros. It is not torch's `FakeTensor`, because libraries take other paths for that class than they do in
@@ -26,7 +26,7 @@ _SMALLEST_MAPPING = 2**16
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 _MAPPING = {} if sys.platform == "win32" else {"flags": mmap.MAP_PRIVATE | mmap.MAP_ANON | _NO_RESERVE}
 
-#: Larger tensors are never computed. Code reads masks, positions and lengths, which are integers, far more than floats.
+#: Larger tensors are never computed. Integers get more room, as code mostly reads masks, positions and lengths.
 _MOST_KNOWN_INTEGERS = 2**21
 _MOST_KNOWN_FLOATS = 2**14
 
@@ -86,7 +86,7 @@ def fake_tensor(layout: Layout, contents: Contents) -> Tensor:
 
 
 def contents_of(tensor: Tensor) -> Contents | None:
-    """None for a tensor of the caller's, which must never be written, and for a lazy one."""
+    """Returns None for a lazy tensor, and for one of the user's real tensors, which must never be written."""
     return None if torch.nn.parameter.is_lazy(tensor) else getattr(tensor.untyped_storage(), "contents", None)
 
 
@@ -96,7 +96,7 @@ def key_of(tensor: Tensor) -> int | None:
 
 
 def _fake_copy(tensor: Tensor, provenance: Provenance, layout: Layout | None = None) -> Tensor:
-    """A `layout` with another first dimension repeats the rows."""
+    """Returns a fake copy, with the values if they are known and few. `layout` may repeat or drop rows."""
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         raise NoEstimate("Sparse, nested and quantized tensors cannot be modelled.")
     layout, contents = layout or Layout.of_copy(tensor), contents_of(tensor)
@@ -113,7 +113,7 @@ def _fake_copy(tensor: Tensor, provenance: Provenance, layout: Layout | None = N
 
 
 def fake_copies(module: nn.Module, callbacks: list[Any]) -> tuple[Any, list[Any]]:
-    """The module and the callbacks are copied together, since they may refer to each other."""
+    """Copies the module and the callbacks onto fake tensors, both at once since they may refer to each other."""
     memo: dict[int, Any] = {id(attached_trainer(module)): None}
     members = list(module.modules())
     for member in members:
@@ -147,7 +147,7 @@ def _copy_or_share(value: Any, memo: dict[int, Any]) -> Any:
 
 
 def _cut_ties_to_the_original(copied: nn.Module, memo: dict[int, Any]) -> None:
-    """Compiled functions and torchmetrics' wrappers are closures, which a copy shares with the original."""
+    """Rebuilds the wrappers of `torch.compile` and torchmetrics, whose closures would call the original module."""
     for name, value in list(vars(copied).items()):
         inner = value
         while callable(inner) and not isinstance(inner, nn.Module) and "__wrapped__" in getattr(inner, "__dict__", ()):
@@ -176,7 +176,7 @@ def first_dimensions(batch: Any) -> list[int]:
 
 
 def fake_batch(batch: Any, old_size: int | None, new_size: int | None) -> Any:
-    """A copy in which each tensor with `old_size` rows has `new_size`."""
+    """Returns a fake copy of the batch, in which each tensor with `old_size` rows has `new_size` rows instead."""
 
     def resized(tensor: Tensor) -> Tensor:
         layout = None
@@ -187,7 +187,7 @@ def fake_batch(batch: Any, old_size: int | None, new_size: int | None) -> Any:
 
     with private.without_torch_function():
         in_collections = map_tensors(resized, batch)
-    # Any other object must be copied too, since its `to` may work in place, as that of a PyG graph does.
+    # Objects other than collections are copied too, since their `to` may work in place, as a PyG graph's does.
     with _CopyingTensorsWith(resized):
         return _copy_or_share(in_collections, {})
 

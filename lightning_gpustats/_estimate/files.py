@@ -1,8 +1,8 @@
 """Stops the user's code from creating, changing or removing a file while it runs for an estimate.
 
 An audit hook sees whatever Python does to files, and `_torch/writers.py` reports what compiled libraries do. Only the
-thread that estimates is stopped, with the threads and the tasks that it starts. A sandbox in the kernel would need no
-list of libraries, but it cannot be lifted, so a library's thread pool that started inside could never write again.
+estimating thread is guarded, with the threads and tasks that it starts. An OS sandbox would need no list of libraries,
+but it cannot be lifted, so a library's thread pool that started under the sandbox could never write again.
 """
 
 import contextlib
@@ -35,7 +35,7 @@ _CHANGES = {
 _STARTS_A_PROGRAM = {"subprocess.Popen", "os.system", "os.exec", "os.spawn", "os.posix_spawn", "os.startfile"}
 _MAKES_TEMPORARY = {"tempfile.mkstemp", "tempfile.mkdtemp"}
 _EVENTS = {"open", "os.mkdir", "sqlite3.connect", *_CHANGES, *_STARTS_A_PROGRAM, *_MAKES_TEMPORARY}
-#: These run a program to ask it about the machine.
+#: These modules may start programs, since they do so only to query the machine.
 _ASKING_MODULES = ("platform", "ctypes.util", "uuid")
 _NO_DATABASE_FILE = re.compile(r"^(:memory:)?$|^file:(:memory:|.*[?&](mode=(ro|memory)|immutable=1)\b)")
 _DEVICE = re.compile(r"/dev/(null|tty|std(out|err)|pts/\d+)|\\\\\.\\nul", re.IGNORECASE)
@@ -52,7 +52,7 @@ _this_thread = threading.local()
 class Guard:
     #: The user's line of each attempt that was stopped. The user's code may have caught the error.
     stopped: list[str] = field(default_factory=list)
-    #: The temporary files and folders that were made meanwhile, which may be written.
+    #: The temporary files and folders that were made under this guard. Writing to them is allowed.
     temporary: set[Path] = field(default_factory=set)
     #: Whether numpy has been given values that were never computed.
     has_exported: bool = False
@@ -67,7 +67,7 @@ def running_guard() -> Guard | None:
 
 @contextlib.contextmanager
 def read_only(open_files: list[Any]) -> Iterator[Guard]:
-    """None of the user's files is written meanwhile, not even through `open_files`. It may be nested."""
+    """Blocks writes to the user's files, even through the handles in `open_files`. Calls may be nested."""
     with _ONE_AT_A_TIME, writers.open_files_wrapped(open_files, _checked_writer, _authorize):
         if (guard := running_guard()) is not None:
             yield guard
@@ -78,7 +78,7 @@ def read_only(open_files: list[Any]) -> Iterator[Guard]:
         try:
             with (
                 writers.libraries_wrapped(_checked_writer),
-                # What a guarded thread starts is guarded too. A forked process inherits the guard by itself.
+                # Threads and tasks that a guarded thread starts are guarded too. A fork inherits the guard by itself.
                 patch.wrapped("start_thread", _start_guarded_thread),
                 patch.wrapped("submit_task", _submit_guarded),
                 patch.wrapped("start_process", _start_only_by_fork),
@@ -130,7 +130,7 @@ def _checked_writer(file_of: writers.FileOf) -> patch.Wrapper:
 
 def _authorize(action: int, *_: Any) -> int:
     if action not in _READING_ACTIONS:
-        _stop("change an SQLite database")  # SQLite takes an error as a refusal.
+        _stop("change an SQLite database")  # SQLite denies the statement if its authorizer raises.
     return 0
 
 
@@ -151,7 +151,7 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
     if (guard := running_guard()) is None:
         return
     if event == "open":
-        # A descriptor is open already. A folder is what `tempfile` passes before it has picked a name.
+        # Skip descriptors, which are open already, and folders, which `tempfile` passes before it has picked a name.
         if args[2] & _WRITING_FLAGS and type(args[0]) is not int and not os.path.isdir(args[0]):
             _check_change(args[0])
     elif event == "os.mkdir":
@@ -168,21 +168,21 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
     elif event in _STARTS_A_PROGRAM:
         if not is_called_from(lambda module, _: module in _ASKING_MODULES):
             _stop("start a program, whose writes it cannot see")
-    # `rmtree` has been checked as a whole, and goes on to name each file relative to its folder.
+    # `rmtree` is checked once, by its root. The removals inside it are skipped, as their paths are relative.
     elif event == "shutil.rmtree" or not is_called_from(lambda *frame: frame == ("shutil", "rmtree")):
         for position in _CHANGES[event]:
             _check_change(args[position])
 
 
 def _download_caches() -> list[Path]:
-    """Building a model from its published configuration may download that."""
+    """The hubs' cache folders. They stay writable, since building a model may download its configuration."""
     hub = sys.modules.get("huggingface_hub.constants")
     folders = torch.hub.get_dir(), getattr(hub, "HF_HUB_CACHE", None), getattr(hub, "HF_XET_CACHE", None)
     return [Path(os.path.realpath(folder)) for folder in folders if folder]
 
 
 def _is_a_library_starting() -> bool:
-    """As an installed library is imported it may set up files of its own, such as a list of fonts."""
+    """Whether an installed library is being imported. It may then write files of its own, such as a font cache."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if library_file(frame.f_code.co_filename) is None:
             return False
@@ -217,7 +217,7 @@ def _start_guarded_thread(start: Any, thread: Any) -> None:
 
 def _submit_guarded(submit: Any, pool: Any, task: Any, /, *args: Any, **kwargs: Any) -> Any:
     guard = running_guard()
-    with _under(None):  # The task is guarded, and not the pool's new thread, which will run other tasks too.
+    with _under(None):  # Guard only the task: a thread that the pool starts now will run other tasks too.
         return submit(pool, task if guard is None else _inheriting(task, guard), *args, **kwargs)
 
 

@@ -21,7 +21,7 @@ from lightning_gpustats._estimate.files import Guard, read_only, running_guard
 from lightning_gpustats._torch import patch
 
 _LIGHTNING_LOGGERS = ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
-#: A search goes breadth first, and ends after this many objects. A longer container is a data set, and is not opened.
+#: The limits on the objects in one breadth-first search, and on a container's length. A longer one is taken for data.
 _MOST_OBJECTS, _MOST_ITEMS = 50_000, 10_000
 _FunctionCache = type(functools.cache(abs))
 _LEAVES = (str, bytes, int, float, type(None), torch.Tensor, numpy.ndarray, types.FrameType, types.CodeType)
@@ -31,7 +31,7 @@ _ABSENT = object()
 
 @contextlib.contextmanager
 def repeatable() -> Iterator[None]:
-    """Makes dry runs alike and quiet, and then restores the random generators and the environment."""
+    """Seeds the random generators and quiets Lightning for a dry run. Global settings are restored afterwards."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
@@ -66,14 +66,14 @@ def _restore_environment(before: dict[str, str]) -> None:
 
 
 class SharedState:
-    """What the user's code reaches beside the copy of the module: its globals, with their caches and open files.
+    """The state that a dry run shares with the user's process: globals, with their caches and open files.
 
     A fake tensor that a dry run leaves in a cache must be removed. Real training in the same process would find zeros
     there, and the next dry run would not count it. Other changes stay, since other threads may have made them.
     """
 
     def __init__(self, *given: Any) -> None:
-        """`given` is what the caller passed. The installed modules that define its layers are searched too."""
+        """`given` is the user's module or builder, and callbacks. Libraries that define its layers are searched too."""
         layers = [layer for item in given if isinstance(item, torch.nn.Module) for layer in item.modules()]
         self._libraries = set(filter(is_users_module, {type(layer).__module__ for layer in layers}))
         self._known = {id(item): item for item in self._reachable(list(sys.modules.values()), {})}
@@ -85,7 +85,7 @@ class SharedState:
 
     @contextlib.contextmanager
     def protected(self) -> Iterator[Guard]:
-        """None of the user's files is written meanwhile, and no fake tensor stays in the globals afterwards."""
+        """Blocks writes to the user's files, and on exit removes the fake tensors that were left in globals."""
         with read_only(self.open_files) as guard:
             try:
                 yield guard
@@ -113,7 +113,7 @@ class SharedState:
                         _put_back(container, key, old)
 
     def _reachable(self, roots: Iterable[Any], known: dict[int, Any]) -> Iterator[Any]:
-        """The search runs none of the user's code, such as a property or a `__getattr__`."""
+        """Yields what `roots` refer to, skipping `known`. It runs no user code, such as a property or `__getattr__`."""
         seen, waiting, found = {id(sys.modules): sys.modules}, deque(roots), 0
         while waiting and found < _MOST_OBJECTS:
             if (key := id(item := waiting.popleft())) not in seen and key not in known:
@@ -136,7 +136,7 @@ class SharedState:
 
 @functools.cache
 def _is_users_file(path: str) -> bool:
-    """Each search asks about every loaded module, and those are more than the cache of `library_file` holds."""
+    """Has its own cache, because each search checks every loaded module, which overflows that of `library_file`."""
     return library_file(path) is None
 
 
@@ -144,12 +144,12 @@ def _parts_of(item: Any) -> list[Any]:
     kind = type(item)
     if issubclass(kind, _LEAVES):
         return []
-    if kind is types.FunctionType:  # Its globals may be a library's.
+    if kind is types.FunctionType:  # Skip `__globals__`, which may lead into a library.
         return [item.__closure__, item.__defaults__, item.__kwdefaults__, item.__dict__]
     if issubclass(kind, type):
         return list(_copy(item).values())
     parts = gc.get_referents(item)
-    if kind.__dictoffset__:  # Python makes this dictionary only when it is asked for.
+    if kind.__dictoffset__:  # Python makes an instance's `__dict__` lazily, so `get_referents` may miss it.
         with contextlib.suppress(AttributeError, TypeError):
             parts.append(object.__getattribute__(item, "__dict__"))
     return parts if len(parts) <= _MOST_ITEMS else []
@@ -180,7 +180,7 @@ def _put_back(container: Any, key: Any, old: Any) -> None:
 
 
 def _cached_by(cache: Any) -> list[Any]:
-    """The values in a `functools` cache. Its dictionary is known from before, so a search would skip that."""
+    """The values in a `functools` cache. Its dictionary is unpacked, since a search would skip it as already known."""
     return [list(part.values()) if type(part) is dict else part for part in gc.get_referents(cache)]
 
 

@@ -1,4 +1,4 @@
-"""The two modes of torch that turn the user's code into a dry run: `AllocateOnly` and `Placement`."""
+"""The dispatch mode (`AllocateOnly`) and the function mode (`Placement`) that turn the user's code into a dry run."""
 
 import contextlib
 import functools
@@ -34,11 +34,11 @@ aten = torch.ops.aten
 
 #: An operator with no meta kernel is run for real to learn its shapes, if its inputs are no larger than this.
 _MOST_BYTES_RUN = 2**28
-#: Not every operator whose shapes depend on data is tagged so. These words are in its name or its error.
+#: Some operators with data-dependent shapes lack torch's tag for that. Their name or their error has one of these.
 _SIGNS_OF_DYNAMIC_SHAPES = re.compile("sparse|pack_padded|data-dependent|get_ctx")
 _RESIZES = {"resize_", "resize_as_"}
 _UNMARKED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "set_"}
-#: Autograd does these in place, except under a dispatch mode.
+#: Autograd runs these operators in place, except under a dispatch mode.
 _IN_PLACE_IN_BACKWARD = {"add", "scatter", "scatter_add", "index_put", "index_add", "masked_scatter"}
 _USES_SHAPE_ONLY = {
     *("empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like"),
@@ -46,7 +46,7 @@ _USES_SHAPE_ONLY = {
 }
 
 _CPU = torch.device("cpu")
-#: The Trainer's device until the model is placed. The index tells it from the host, and survives `Module.to`.
+#: The Trainer's device until the model is moved to the card. The index tells it from the host and survives `Module.to`.
 CARD = torch.device("cpu", 0)
 #: These read a tensor's memory without going through the dispatcher.
 _DIRECT_READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__}
@@ -96,13 +96,13 @@ class AllocateOnly(UncompiledDispatchMode):
         self.run, self.history, self.scratch = run, run.history, Scratch(run, card)
         self._shapes, self._variant = shapes, variant
         self._is_building, self._process = is_building, os.getpid()
-        #: Storages that are not fake, and yet lack their values, because a write to them was left out.
+        #: Storages that are not fake but lack their values, as when the dry run has skipped a write to them.
         self._unwritten: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         #: Where results go. None means to the card once the model is there, and to the host before that.
         self.is_on_card: bool | None = None
         #: The dry run is stopped once it has made more allocations than this.
         self.most_allocations = math.inf
-        #: The key of the last operator's operand, and the contents of a result that could have taken its place.
+        #: The last operator's operand (by key) and result, if in real training the operator might have run in place.
         self._could_reuse: tuple[int, Contents] | None = None
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -119,7 +119,7 @@ class AllocateOnly(UncompiledDispatchMode):
             return operator(*args, **kwargs)
         if any(tensor.is_meta for tensor in inputs) or kwargs.get("device") == torch.device("meta"):
             results = operator(*args, **kwargs)
-            # Initialising what `to_empty` gives must not be taken for making data.
+            # Mark real results, as from `to_empty`, so that initialising them is not computed as if they were data.
             self._unwritten.update(result.untyped_storage() for result in tensors_in(results) if _is_plain(result))
             return results
         if operator.namespace not in ("aten", "prims"):
@@ -144,7 +144,10 @@ class AllocateOnly(UncompiledDispatchMode):
         return results
 
     def is_making_data(self) -> bool:
-        """Whether to compute for real, as in a loader's worker, and in a builder outside modules' constructors."""
+        """Whether operators run for real: in a loader's worker, or in the user's builder outside a module's `__init__`.
+
+        Even then, an operator is not run if one of its inputs lacks values.
+        """
         return os.getpid() != self._process or (self._is_building and not _is_constructing_a_module())
 
     def has_values(self, storage: torch.UntypedStorage) -> bool:
@@ -162,7 +165,7 @@ class AllocateOnly(UncompiledDispatchMode):
                 self.run.branches.append(read.line)
 
     def guess(self, tensor: Tensor, *, is_all: bool = False) -> None:
-        """A guess passes the usual checks: the loss is finite, `any()` finds no fault, and `all()` is well."""
+        """Fills in made-up values that pass the usual checks: a loss is finite, `any()` is False, `all()` is True."""
         if tensor.dtype == torch.bool:
             tensor.fill_(is_all)
         else:
@@ -201,7 +204,7 @@ class AllocateOnly(UncompiledDispatchMode):
             computed = None
         elif computed is None:
             computed = _attempt(operator, args, kwargs)
-        if operator is aten.native_dropout.default:  # It allocates its mask first.
+        if operator is aten.native_dropout.default:  # CUDA's kernel allocates the mask before the output.
             results = tuple([self._new(layout, Provenance.UNKNOWN) for layout in layouts[::-1]][::-1])
         else:
             results = map_leaves(lambda r: self._new(r, Provenance.UNKNOWN) if isinstance(r, Layout) else r, layouts)
@@ -269,7 +272,7 @@ class AllocateOnly(UncompiledDispatchMode):
         return value
 
     def _offer_reuse(self, operand: Tensor, result: Tensor) -> None:
-        """If the operand is freed before the next operator, then in training the result would have reused it."""
+        """Notes that the result would have reused the operand, provided that is freed before the next operator."""
         key, new = key_of(operand), contents_of(result)
         is_same_size = operand.untyped_storage().nbytes() == result.untyped_storage().nbytes()
         if private.base_of(operand) is None and is_same_size and key is not None and new is not None:
@@ -285,8 +288,8 @@ class AllocateOnly(UncompiledDispatchMode):
 class Placement(TorchFunctionMode):
     """Decides whether a call's results go to the card. Every tensor reports the CPU, so moves are caught at the call.
 
-    Once the model is placed, results go to the card, apart from a move to the string "cpu". Before that, as in `setup`,
-    they do only if the call names the card or has an operand there.
+    Once the model is on the card, all results go there, except those of `.cpu()` and `.to("cpu")`. Before that, as in
+    `setup`, a result goes to the card only if the call names the card or has an operand there.
     """
 
     def __init__(self, mode: AllocateOnly) -> None:
@@ -345,7 +348,10 @@ class Placement(TorchFunctionMode):
             self._mode.is_on_card = None
 
     def _before_export(self, function: Callable[..., Any], tensor: Tensor) -> None:
-        """A tensor's memory is leaving torch. A step may pass made-up values to numpy, because it logs that way."""
+        """Refuses to pass a tensor that lacks real values to a safetensors save, or to numpy while `is_making_data`.
+
+        Any other export is allowed, since steps often log through numpy.
+        """
         if not self._mode.lacks_values(tensor):
             return
         if function is Tensor.data_ptr:
@@ -368,7 +374,7 @@ class Placement(TorchFunctionMode):
 
 @contextlib.contextmanager
 def saving_checked(mode: AllocateOnly) -> Iterator[None]:
-    """Keeps tensors whose values were never computed out of temporary files too, which a large model would fill.
+    """Refuses to save tensors whose values were never computed, even to a temporary file: a large model fills the disk.
 
     `torch.save`, which pickling a tensor also calls, is stopped before it opens its file, so an older file survives.
     The check goes into the function that `torch.save` calls first, since the user may hold `save` under another name.
@@ -415,7 +421,7 @@ def _is_trained_by_the_caller(tensor: Tensor) -> bool:
 
 
 def _masks_as_indices(indices: list[Tensor | None]) -> list[Tensor | None]:
-    """Shapes can be inferred from indices, and not from a mask."""
+    """Replaces boolean masks with integer indices, since a meta kernel cannot infer the result's shape from a mask."""
     result: list[Tensor | None] = []
     for index in indices:
         result.extend(index.nonzero().unbind(1) if index is not None and index.dtype == torch.bool else [index])
@@ -427,7 +433,7 @@ def _set_provenance(tensor: Tensor, provenance: Provenance) -> None:
 
 
 def _attempt(operator: Any, args: Any, kwargs: Any) -> Any:
-    """The CPU lacks some of CUDA's kernels, and may reject a guessed index. The result is then unknown."""
+    """Runs the operator, or returns NotImplemented if the CPU lacks the kernel or rejects a made-up index."""
     try:
         return operator(*args, **kwargs)
     except (RuntimeError, IndexError):
@@ -435,7 +441,7 @@ def _attempt(operator: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _is_checking_a_metric() -> bool:
-    """torchmetrics reads and sifts its inputs to validate them, which has no bearing on memory."""
+    """Whether torchmetrics is on the stack. It reads and filters inputs only to validate them, so we ignore that."""
     return is_called_from(lambda module, _: module.startswith("torchmetrics."))
 
 

@@ -31,7 +31,7 @@ _THREADS = {(7, 0): 2048, (7, 5): 1024, (8, 0): 2048, (9, 0): 2048, (10, 0): 204
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
-    """An operator's arguments and results nest in lists and tuples only."""
+    """Applies `function` to each leaf of nested lists and tuples, the only containers that operators use."""
     if isinstance(value, Layout) or not isinstance(value, list | tuple):
         return function(value)
     mapped = [map_leaves(function, item) for item in value]
@@ -43,7 +43,7 @@ def _signature(value: Any) -> Any:
         return value.shape, value.stride(), value.dtype
     if isinstance(value, list | tuple):
         return tuple([_signature(item) for item in value])
-    return type(value), value  # One and 1.0 are equal, but give results of different types.
+    return type(value), value  # 1 and 1.0 are equal, but give results of different dtypes.
 
 
 def _on_meta(value: Any) -> Any:
@@ -55,7 +55,7 @@ def _on_meta(value: Any) -> Any:
 
 
 class ShapeCache:
-    """Meta kernels are mostly Python and slow, and a model's layers repeat, so each answer is kept."""
+    """Caches the shapes of operators' results, since meta kernels are mostly slow Python and layers repeat."""
 
     def __init__(self) -> None:
         self._known: dict[Any, Any] = {}
@@ -118,7 +118,7 @@ def _gru_cell_backward(_: Any, gradient: Tensor, workspace: Tensor, has_bias: bo
 
 
 def _bincount(_: Any, values: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
-    """Code that passes `minlength` does so to fix the length of the result. Otherwise that depends on data."""
+    """Assumes a result of length `minlength`, which code passes to fix it. Without that, the length depends on data."""
     if not minlength:
         raise NotImplementedError
     return values.new_empty(minlength, dtype=torch.long) if weights is None else weights.new_empty(minlength)
@@ -166,7 +166,7 @@ def _by_position(*tensors: Tensor) -> list[Tensor]:
 
 
 def _for_shared_heads(key: Tensor, heads: int) -> list[int]:
-    """Where queries share keys and values, the gradients of both are first made for every head."""
+    """The temporaries of grouped-query attention, which first makes key and value gradients for every query head."""
     return [key.nbytes * heads // key.shape[1]] * 2 if key.shape[1] != heads else []
 
 
@@ -192,7 +192,7 @@ def _efficient_backward(gradient: Tensor, query: Tensor, key: Tensor, value: Ten
 
 
 def _cudnn_backward(gradient: Tensor, query: Tensor, key: Tensor, *_: Any) -> list[int]:
-    """One workspace has the sums of rows and the queries' gradient, both in fp32. See cudnn-frontend's SDPA node."""
+    """One workspace holds the row sums and the query's gradient, both in fp32. See cudnn-frontend's SDPA node."""
     sums = query.numel() // query.shape[-1] * (1 + query.shape[-1]) * _FLOAT
     return [sums + sum(_for_shared_heads(key, query.shape[1]))]
 
@@ -206,7 +206,7 @@ def _embedding_backward(gradient: Tensor, indices: Tensor, rows: int, *_: Any) -
 
 
 def _partial_sums(summed: Tensor, result: Tensor, dims: list[int] | None, card_threads: int) -> int:
-    """A sum over many rows, such as a bias's gradient, is staged in memory. See ATen/native/cuda/Reduce.cuh."""
+    """The bytes that stage a sum over many rows, such as a bias's gradient. See ATen/native/cuda/Reduce.cuh."""
     columns = result.numel()
     if not dims or columns < 2 or any(summed.stride(dim) == 1 < summed.size(dim) for dim in dims):
         return 0
@@ -230,7 +230,7 @@ def _unreduced_loss_of_logits(logits: Tensor, target: Tensor, *rest: Any) -> lis
     return [*_unreduced_loss(logits, target, *rest[2:]), logits.nbytes]
 
 
-#: Given an operator's arguments, each gives the sizes of its working memory.
+#: Each function takes an operator's arguments, and returns the sizes of the operator's temporary buffers.
 _SCRATCH: dict[str, Callable[..., list[int]]] = {
     "mm": lambda left, right, *_: _made_fit_for_cublas(left, right),
     "bmm": lambda left, right, *_: _made_fit_for_cublas(left, right),
@@ -286,10 +286,10 @@ class Scratch:
     def allow_for_fast_path(
         self, query: Tensor, key: Tensor, _value: Tensor, width: int, heads: int, *_: Any, **options: Any
     ) -> None:
-        """Outside training, torch's attention layers may take a path of their own, which no dry run can follow.
+        """Adds an allowance for the inference fast path of torch's attention layers, which no dry run can follow.
 
-        With a mask or an odd width that path has no fused kernel. It then holds up to five tensors the size of the
-        whole matrix, and a mask with a byte for each element of that.
+        With a mask, or a head size that is no multiple of 8, that path has no fused kernel. It then holds up to five
+        tensors the size of the attention matrix, and a mask with a byte for each element of that matrix.
         """
         is_taken = (
             torch.backends.mha.get_fastpath_enabled()
@@ -323,7 +323,7 @@ class Scratch:
         elif groups == 1:  # Torch's own kernel unfolds one sample at a time.
             positions = math.prod((image if is_transposed else output).shape[2:])
             self._history.borrow(*copies, math.prod(weight.shape[1:]) * positions * image.element_size())
-        elif groups < image.shape[1]:  # It convolves each group apart, and joins the results.
+        elif groups < image.shape[1]:  # Torch convolves each group separately, and concatenates the results.
             self._history.borrow(*copies, (image if is_backward else output).nbytes)
         else:
             self._history.borrow(*copies)

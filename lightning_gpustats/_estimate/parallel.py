@@ -20,7 +20,7 @@ _CPU = torch.device("cpu")
 # DistributedDataParallel's defaults.
 _FIRST_BUCKET, _BUCKET, _BROADCAST_BUCKET = MIB, 25 * MIB, 250 * MIB
 _GATHER_STREAM, _CAST_STREAM, _REDUCE_STREAM = 1, 2, 3
-#: FSDP lets the host run this many units ahead of the card, and their memory cannot be reused until it catches up.
+#: FSDP lets the host run this many units ahead of the card. Their memory is not reusable until the card catches up.
 _UNITS_IN_FLIGHT = 2
 
 #: A module, one of its attributes, and the parameter there.
@@ -28,7 +28,7 @@ _Place = tuple[nn.Module, str, nn.Parameter]
 
 
 class OneCard:
-    """The dry run's Trainer calls these methods as it goes. A single card needs only the first."""
+    """The base strategy, which only moves the model. `DryRunCallback` calls these methods as the Trainer runs."""
 
     def __init__(self, history: AllocationHistory, settings: Settings) -> None:
         self._history, self._settings = history, settings
@@ -101,7 +101,7 @@ class _FsdpUnit:
         self.stored = Layout((sum(self.sizes),), (1,), self.parameters[0].dtype)
         self.flat = _unrecorded(self.stored._replace(dtype=dtype))
         self.flat.requires_grad_(any(parameter.requires_grad for parameter in self.parameters))
-        #: The key of the gathered copy, while there is one.
+        #: The key of the allocation that holds the all-gathered parameters. None while the unit is sharded.
         self.gathered: int | None = None
 
     def pieces_of(self, flat: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
@@ -121,8 +121,8 @@ class _FsdpUnit:
 class Sharded(OneCard):
     """FSDP with full sharding, as Lightning sets it up.
 
-    The parameters stay whole and unrecorded, and their shards and gathered copies are recorded instead. Autograd runs
-    through a real flat parameter, so the unsharded gradients come and go by themselves.
+    The module's parameters stay whole but are not recorded. Their shards and all-gathered copies are recorded instead.
+    Autograd runs through a real flat parameter, so it allocates and frees the unsharded gradients as FSDP would.
     """
 
     def place(self, module: nn.Module) -> None:
@@ -156,14 +156,14 @@ class Sharded(OneCard):
         history.is_sharding = True  # The optimizers come next, and some make their state at once.
 
     def _take_over(self, parameter: Tensor) -> int:
-        """The allocation of a whole parameter on the card, where `setup` may have moved it already."""
+        """Returns the key of a whole parameter's allocation, taken from the tensor if `setup` has moved it already."""
         if (contents := contents_of(parameter)) is None or contents.key is None:
             return self._history.allocate(parameter.nbytes)
         key, contents.key = contents.key, None
         return key
 
     def _find_units(self, module: nn.Module, wrapped: set[nn.Module], names: dict[nn.Module, str]) -> list[_Place]:
-        """Returns the parameters that are left for an outer unit."""
+        """Makes a unit of each wrapped module. Returns the parameters that are left for an enclosing unit."""
         places = [(module, name, one) for name, one in private.own_parameters(module).items() if one is not None]
         for child in module.children():
             places += self._find_units(child, wrapped, names)

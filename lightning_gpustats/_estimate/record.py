@@ -30,7 +30,7 @@ class Allocation:
     #: The name of the module that it belongs to. The step's own code has none.
     owner: str = ""
     stream: int = 0
-    #: Whether each card holds only its share. One dry run then serves any number of cards.
+    #: Whether each card holds only a shard. `nbytes` is the whole, so one dry run serves any number of cards.
     is_sharded: bool = False
     #: Whether it is an allowance for what may or may not be asked for, such as cuDNN's workspace.
     is_allowance: bool = False
@@ -39,7 +39,7 @@ class Allocation:
 
 
 class AllocationHistory:
-    """An allocation is known by its key, which is its index in `allocations`."""
+    """The allocations and releases on the card, in order. An allocation's key is its index in `allocations`."""
 
     def __init__(self) -> None:
         self.allocations: list[Allocation] = []
@@ -63,11 +63,11 @@ class AllocationHistory:
             self._events.extend(~key for key in keys if key is not None)
 
     def borrow(self, *sizes: int, **details: Any) -> None:
-        """Allocate all of these, and release them again."""
+        """Records temporary buffers: allocates all of `sizes`, and then releases them."""
         self.release(*[self.allocate(nbytes, **details) for nbytes in sizes if nbytes])
 
     def hand_over(self, old: int, new: int) -> bool:
-        """If `old` was released right after `new` was made, delete both events, so that `old` lives on."""
+        """Models an in-place operator. If `old` was freed just after `new` was made, undoes both, so `old` lives on."""
         latest = self._events[-_HANDED_OVER_WITHIN:]
         if new not in latest or ~old not in latest or ~new in latest:
             return False
@@ -101,7 +101,7 @@ class AllocationHistory:
 
 
 class Provenance(enum.IntEnum):
-    """Where a storage's values come from, the most reliable first. A result has the highest of its inputs'."""
+    """Where a storage's values come from, most reliable first. A result is as unreliable as its worst input."""
 
     #: Real, and the same in every step.
     CONSTANT = 0
@@ -114,7 +114,7 @@ class Provenance(enum.IntEnum):
 
 
 class ValueRead(NamedTuple):
-    """The step has turned a tensor into a Python value."""
+    """One place where the step turned a tensor into a Python value, as `item()` does."""
 
     line: str
     provenance: Provenance
@@ -126,7 +126,7 @@ class ValueRead(NamedTuple):
 
 @dataclass
 class DryRun:
-    """It is filled in as the dry run goes."""
+    """The record of one dry run, which is filled in as the run goes."""
 
     history: AllocationHistory = field(default_factory=AllocationHistory)
     devices: int = 1
@@ -149,11 +149,11 @@ class DryRun:
     #: The bytes on the card after each step of the first epoch, and after each batch of validation.
     held_after_steps: list[int] = field(default_factory=list)
     held_in_validation: list[int] = field(default_factory=list)
-    #: How many allocations the first epoch's steps made, once they are done.
+    #: The number of allocations up to the end of the first epoch's training steps. None until then.
     trained_at: int | None = None
 
     reads: list[ValueRead] = field(default_factory=list)
-    #: The lines that took a branch on a value that was never computed, apart from checks.
+    #: The lines that branched on a made-up value. Assertions and other harmless checks are left out.
     branches: list[str] = field(default_factory=list)
     custom_operators: set[str] = field(default_factory=set)
     has_run_backward: bool = False

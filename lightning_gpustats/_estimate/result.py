@@ -79,7 +79,7 @@ class MemoryEstimate:
     limits: list[str]
     """What this estimate leaves out or assumes, as sentences."""
     uncovered: list[str]
-    """Those of `limits` that name memory which is known of and not counted. With any, the answer is never "yes"."""
+    """The entries of `limits` that name memory which is known of but not counted. Any entry rules out "yes"."""
 
     def to_dict(self) -> dict[str, Any]:
         """Return every attribute as plain data, which is what `lightning-gpustats estimate --json` prints."""
@@ -126,7 +126,7 @@ def show_estimate(estimate: MemoryEstimate, screen: Screen) -> None:
 
 
 def _until_each_fits(alternatives: list[Alternative]) -> Iterator[Alternative]:
-    """Once a change fits on some number of cards, its rows for more cards tell nothing new."""
+    """Drops a change's rows after the first that fits, since those for more cards tell nothing new."""
     fitting: set[str] = set()
     for row in alternatives:
         if row.change not in fitting:

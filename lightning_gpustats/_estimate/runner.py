@@ -33,12 +33,12 @@ from lightning_gpustats._torch import private
 
 _PARTIAL_EPILOGUE = "Validation and the end of an epoch are not fully counted."
 _LIGHTNING_PACKAGES = ("lightning.pytorch.", "pytorch_lightning.")
-#: These callbacks keep nothing on the card. They write files, print, or act on losses that a dry run does not compute.
+#: Dry runs skip these callbacks. They keep nothing on the card, and only write files, print, or act on real losses.
 _IDLE = {
     *("Checkpoint", "EarlyStopping", "Timer", "ModelSummary", "LearningRateFinder"),
     *("BatchSizeFinder", "DeviceStatsMonitor", "LearningRateMonitor", "ThroughputMonitor"),
 }
-#: These callbacks change memory later in training than a dry run goes.
+#: These callbacks change the use of memory at a later point in training than a dry run reaches.
 _LATE = {
     "BaseFinetuning": "unfreezes weights in later epochs. Estimate the module with those unfrozen instead",
     "StochasticWeightAveraging": "puts a second model on the card in a later epoch",
@@ -49,7 +49,7 @@ _LATE = {
 
 
 def build_with_fake_tensors(function: Callable[[], Any], card: CardSpec) -> Any:
-    """Call a function so that the weights of the modules which it makes are fake, as is all it computes from them."""
+    """Calls `function` so that the modules it builds get fake weights. Whatever it computes from those is fake too."""
     mode = AllocateOnly(DryRun(), card, ShapeCache(), is_building=True)
     with (
         read_only(SharedState(function).open_files),
@@ -93,12 +93,12 @@ class DryRunner:
         self._state = SharedState(self._original, self._callbacks)
         self.first_dimensions = first_dimensions(batch)
         self.batch_size = self.first_dimensions[0] if self.first_dimensions else None
-        #: Set once the step has called torch.distributed, which needs other processes. It then sees a single card.
+        #: Set once the step has called torch.distributed, which needs other processes. The world size is then 1.
         self._calls_distributed = False
         self._has_callbacks, self._skips_callbacks = has_own_callbacks or bool(self._callbacks), False
-        #: What every dry run leaves out.
+        #: Sentences on the parts of training that every dry run leaves out. Each run's `left_out` starts with them.
         self._left_out: list[str] = []
-        #: Is told the purpose of each dry run just before it starts, for a progress display.
+        #: Called with the purpose of each dry run just before it starts, for a progress display.
         self.on_start: Callable[[str], None] = lambda purpose: None
         self._functions = UsersFunctions()
         self._functions.add_hooks_of(self._original)
@@ -106,7 +106,7 @@ class DryRunner:
             self._left_out.append("The batches of the module's val_dataloader were not seen. Pass one as val_batch.")
 
     def run_first(self, settings: Settings) -> DryRun:
-        """The first dry run also finds out what all later ones must leave out."""
+        """Makes the first dry run, and learns from it what later runs must leave out, such as failing callbacks."""
         with self._functions:
             try:
                 run = self.run(settings, "the given settings")
@@ -186,7 +186,7 @@ class DryRunner:
         return run
 
     def _check_shapes_are_fixed(self, run: DryRun, settings: Settings) -> None:
-        """If the step reads numbers from tensors, give it others, and see whether it asks for the same memory."""
+        """If the step reads numbers from tensors, reruns it with other numbers to see whether allocations change."""
         reads = run.reads
         if not any(read.is_number for read in reads):
             return
@@ -206,7 +206,7 @@ class DryRunner:
 
 
 def repeated_blocks(root: nn.Module, is_eligible: Callable[[nn.Module], bool] = lambda _: True) -> list[nn.Module]:
-    """The blocks that people shard and checkpoint: of the heaviest repeats, the most numerous."""
+    """Returns the blocks to shard or checkpoint: of the repeated classes with most parameters, the most numerous."""
     blocks = {
         name: module
         for name, module in root.named_modules()
@@ -224,7 +224,7 @@ def _as_list(callbacks: Any) -> list[Any]:
 
 
 def _taking_part(callbacks: Any, run: DryRun) -> list[Any]:
-    """The user's own subclass of an idle callback may do more, and takes part. Monitors and progress bars never do."""
+    """Drops monitors, progress bars and `_IDLE` callbacks, but keeps user subclasses of `_IDLE`, which may do more."""
     chosen = []
     for callback in _as_list(callbacks):
         kind = type(callback)
@@ -239,7 +239,7 @@ def _taking_part(callbacks: Any, run: DryRun) -> list[Any]:
 
 @contextlib.contextmanager
 def _explained(run: DryRun, *, is_building: bool = False) -> Iterator[None]:
-    """Turns an error into a `NoEstimate` that names the user's line, and raises a refusal that their code caught."""
+    """Turns an error into a `NoEstimate` that names the user's line. Raises `run.refusal` even if it was caught."""
     callers_line = running_line()  # A value that Lightning itself reads is recorded under this line.
     try:
         yield

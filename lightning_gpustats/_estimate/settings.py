@@ -27,14 +27,14 @@ _DDP_NAMES = {
 }
 #: A card that is known only by its size is taken to pick kernels as this one does.
 _ASSUMED_CARD = "H100"
-#: Words that do not tell one card's memory from another's.
+#: Words in a card's name that say nothing about its memory, and are ignored when names are matched.
 _IGNORED_WORD = re.compile(r"NVIDIA|TESLA|GEFORCE|RTX|GENERATION|BLACKWELL|SERVER|EDITION|HBM\d*E?|SXM\d*|PCIE|AC")
 _SIZE_WORD = re.compile(r"(\d+)G(?:I?B)?")
 #: A size in a name is a round figure: the "24 GB" of an L4 are 22.5 GiB.
 _SIZE_TOLERANCE = 0.08
 
 
-#: Given the whole module, it picks some of its submodules.
+#: Takes the root module, and returns some of its submodules.
 Selection = Callable[[nn.Module], list[nn.Module]]
 
 
@@ -76,7 +76,7 @@ def known_cards() -> list[CardSpec]:
 
 
 def _read_name(name: str) -> tuple[set[str], list[int]]:
-    """The words that name the model, and any sizes in GB."""
+    """Splits a card's name into the words that identify the model, and any sizes in GB."""
     words = re.findall(r"[A-Z0-9]+", re.sub(r"(?<=RTX)(?=\d)", " ", re.sub(r"(?<=\d) (?=GI?B\b)", "", name.upper())))
     sizes = [int(size[1]) for size in map(_SIZE_WORD.fullmatch, words) if size]
     return {word for word in words if not _IGNORED_WORD.fullmatch(word) and not _SIZE_WORD.fullmatch(word)}, sizes

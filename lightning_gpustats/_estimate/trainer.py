@@ -21,11 +21,11 @@ from lightning_gpustats._estimate.settings import Settings, lightning_of
 from lightning_gpustats._torch import private
 from lightning_gpustats._torch.lightning import replace_device
 
-#: The length that training claims, for schedulers that ask the Trainer how long it will be.
+#: The number of batches that the Trainer reports, for schedulers that ask how long training will be.
 _CLAIMED_BATCHES = 1000
 #: The first step makes the optimizer's state, the second runs beside it, and by the third the allocator has settled.
 _STEPS = 3
-#: Accumulation takes more batches, and every batch after the second of a step is like the second.
+#: With accumulation, a dry run takes two optimizer steps of two batches each. Further batches would repeat the second.
 _ACCUMULATED_STEPS, _MOST_ACCUMULATED = 2, 2
 #: The second batch shows whether validation keeps something of each batch.
 _VALIDATION_BATCHES = 2
@@ -57,9 +57,9 @@ def _batches(make_batch: Callable[[], Any], count: int) -> Iterator[Any]:
 
 
 class DryRunCallback(Callback):
-    """The Trainer's first callback, which is also its loader. It tells the labels and the strategy of each phase.
+    """The Trainer's first callback, and its training loader. It reports each phase to `_Labels` and to the strategy.
 
-    The first epoch is a few steps and validation. A second has one step, beside whatever those have left on the card.
+    The first epoch has a few steps and validation. The second has one step, on top of what the first left on the card.
     """
 
     def __init__(self, mode: AllocateOnly, settings: Settings, make_batch: Callable[[], Any]) -> None:
@@ -130,7 +130,7 @@ class DryRunCallback(Callback):
             self._mode.most_allocations = made + max(_LONGEST_EPILOGUE * made, _LEAST_TENSORS)
 
     def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:
-        self._parallelism.backward_ended()  # There is no backward, in which FSDP would let go of the weights.
+        self._parallelism.backward_ended()  # FSDP frees gathered weights in backward, which validation lacks.
         self._parallelism.optimizer_ended()
         self.run.held_in_validation.append(self._history.held)
 
@@ -143,7 +143,7 @@ class DryRunCallback(Callback):
 
 
 def _choose_foreach(optimizer: Any) -> None:
-    """On CUDA, torch's optimizers other than Adafactor update all parameters at once, through a model-sized copy."""
+    """Turns on `foreach`, which needs a model-sized temporary. It is the default on CUDA, except for Adafactor."""
     if type(optimizer).__name__ != "Adafactor":
         for group in optimizer.param_groups:
             if group.get("foreach", False) is None and not group.get("fused") and not group.get("differentiable"):
@@ -182,7 +182,7 @@ class _Labels:
                 module.register_forward_hook(self._leave, always_call=True)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Labels":
-        """A callback that copies the model copies its hooks too, and those must share this object."""
+        """Returns self: a callback that copies the model copies our hooks too, and the copies must report here."""
         return self
 
     def _enter(self, module: nn.Module, args: Any) -> None:
@@ -229,14 +229,14 @@ class _Labels:
 
 
 def make_trainer(module: Any, callback: DryRunCallback, world_size: int, validates: bool, folder: str) -> Any:
-    """The Trainer runs in one process, whatever the `world_size`."""
+    """Builds the dry run's Trainer. It reports the given `world_size`, but runs in one process."""
     lightning, precision = lightning_of(module), callback.settings.precision
 
     class Strategy(lightning.strategies.SingleDeviceStrategy):  # type: ignore[misc, name-defined]
         root_device = CARD
 
         def tensor_init_context(self, empty_init: bool | None = None) -> Any:
-            """What `configure_model` builds reaches the card with the rest of the model, which FSDP first shards."""
+            """Builds on the host. What `configure_model` makes is later moved, or sharded, with the whole model."""
             return self.precision_plugin.tensor_init_context()
 
         def model_to_device(self) -> None:
@@ -261,7 +261,7 @@ def make_trainer(module: Any, callback: DryRunCallback, world_size: int, validat
             """There are no values to save."""
 
         def teardown(self) -> None:
-            """The copy is thrown away."""
+            """Does nothing, since the copy of the module is thrown away."""
 
     class Logger(lightning.loggers.logger.DummyLogger):  # type: ignore[misc, name-defined]
         log_dir = save_dir = folder
@@ -271,7 +271,7 @@ def make_trainer(module: Any, callback: DryRunCallback, world_size: int, validat
         # Older releases of Lightning would make a scaler for CUDA, which warns where there is no card.
         scaler = torch.amp.GradScaler("cpu", enabled=False) if precision == "16-mixed" else None
         plugin = lightning.plugins.MixedPrecision(precision, "cpu", scaler)
-        plugin.scaler = None  # Loss scaling works in place, and takes a few bytes.
+        plugin.scaler = None  # Loss scaling can be left out: it works in place, and takes only a few bytes.
     strategy = Strategy(CARD, precision_plugin=plugin)
     strategy.world_size = world_size
     trainer = lightning.Trainer(
@@ -287,7 +287,7 @@ def make_trainer(module: Any, callback: DryRunCallback, world_size: int, validat
         max_steps=_CLAIMED_BATCHES,
         limit_val_batches=None if validates else 0,
         val_check_interval=callback.batches if validates else None,
-        num_sanity_val_steps=0,  # Later validation needs more memory, with the optimizer's state beside it.
+        num_sanity_val_steps=0,  # Validation after training steps needs more memory, as the optimizer's state exists.
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,

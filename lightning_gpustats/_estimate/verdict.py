@@ -22,10 +22,10 @@ _DRIVERS_SHARE = 0.023
 #: An allowance for NCCL's buffers, which lie outside the allocator.
 _NCCL_BUFFERS = 512 * MIB
 _MOST_NAMED = 3
-#: A list of losses grows too, but never enough to matter.
+#: Growth of fewer bytes a batch is ignored. A list of losses grows too, but never enough to matter.
 _LEAST_GROWTH = 2**16
 _ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
-#: This setting only closes the allocator's gaps.
+#: This allocator setting only reduces fragmentation, so it does not rule out a `yes`.
 _HARMLESS_SETTING = re.compile(r"\s*expandable_segments\s*:\s*\w+\s*")
 
 
@@ -35,12 +35,12 @@ class Verdict(NamedTuple):
     fits: Fits
     #: The bytes of each allocation at the peak, by its key.
     at_peak: dict[int, int]
-    #: The peak as a share of what the allocator can count on.
+    #: The peak, allowances included, as a share of the memory that the driver, the CUDA context and NCCL leave free.
     load: float
 
 
 def judge(history: AllocationHistory, settings: Settings) -> Verdict:
-    """`no` needs the tensors alone to overflow the card. `yes` needs room for all that may come on top of them."""
+    """Answers `no` if tensors and a minimal CUDA context overflow the card, and `yes` if every overhead fits too."""
     capacity = settings.card.memory_bytes
     outside = CUDA_CONTEXT_MIB * MIB + (_NCCL_BUFFERS if settings.devices > 1 else 0)
     room = max(1.0, capacity * (1 - _DRIVERS_SHARE) - outside)
@@ -66,7 +66,7 @@ def verdict_on(run: DryRun, settings: Settings) -> Verdict:
 
 
 def uncovered(run: DryRun) -> Iterator[str]:
-    """Sentences on the memory that is known of and not counted. Any of them rules out a `yes`."""
+    """Yields a sentence for each use of memory that the dry run noticed but could not count. Any rules out a `yes`."""
     if (growth := _last_rise(run.held_after_steps)) >= _LEAST_GROWTH:
         yield (
             f"Memory grows by {size(growth)} a step, because the step keeps tensors. Later steps will need "

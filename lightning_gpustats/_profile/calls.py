@@ -26,12 +26,12 @@ _MOST_CALLS_IN_ATTENTION = 200
 
 @dataclass(slots=True, eq=False)
 class HostCall:
-    """A range with what it inherits from those around it."""
+    """A range on the host, with the module, operator and pass that it inherits from the ranges that enclose it."""
 
     range: HostRange | None = None
     #: Empty outside any module.
     module: str = ""
-    #: The innermost operator or node, unless it is inside a matmul or fused attention: then the outermost of those.
+    #: The innermost operator or node. Inside a matmul or fused attention, it stays the outermost such operator.
     operator: HostRange | None = None
     kind: TimeKind = "other_kernels"
     #: The backward node that the call is part of.
@@ -55,7 +55,7 @@ class HostCall:
 
 @dataclass
 class ModuleChanges:
-    """When one thread went from one module's own code to another's. The name is empty outside any module."""
+    """The times at which one thread's innermost module changed, and the new module's name, or "" outside any."""
 
     times: list[float] = field(default_factory=lambda: [float("-inf")])
     modules: list[str] = field(default_factory=lambda: [""])
@@ -73,9 +73,9 @@ class ModuleChanges:
 class Calls:
     #: The innermost call around each driver call.
     around: list[tuple[DriverCall, HostCall]] = field(default_factory=list)
-    #: On a CPU: the start and end of each stretch that an operator spent outside the operators within it.
+    #: For a CPU trace: the start and end of each stretch of an operator's self time, which excludes nested operators.
     own_times: list[tuple[float, float, HostCall]] = field(default_factory=list)
-    #: For modules known from stacks alone: the name under which those of one class and place are grouped.
+    #: For modules that only `with_stack` names: the name that groups repeats, which is the path of their classes.
     blocks: dict[str, str] = field(default_factory=dict)
     #: By thread.
     module_changes: defaultdict[object, ModuleChanges] = field(default_factory=lambda: defaultdict(ModuleChanges))
@@ -87,7 +87,7 @@ class _Thread:
     #: When the innermost call began, or last took over from a call within it.
     since: float = 0.0
     latest_node: HostCall | None = None
-    #: The calls since a batched matmul, while they may still turn out to be attention.
+    #: The calls since the last batched matmul, kept while they may still turn out to be unfused attention.
     since_scores: list[HostCall] = field(default_factory=list)
     has_softmax: bool = False
 
@@ -100,7 +100,8 @@ class CallNesting:
         self._calls = Calls()
         self._threads: defaultdict[object, _Thread] = defaultdict(_Thread)
         self._node_ends = sorted(host.end for host in events.ranges if host.role == "node")
-        # Each thread numbers its own nodes, and on a GPU recomputation runs on a thread of its own.
+        # The forward call that made each node, by whether it ran inside backward and by its sequence number. Each
+        # thread numbers its own nodes, and on a GPU recomputation runs on a thread of its own.
         self._origins: dict[tuple[bool, object], HostCall] = {}
         self._paths: dict[str, str] = {}
 
@@ -177,7 +178,7 @@ class CallNesting:
             return mark.removeprefix(MODULE_MARK)[:_LONGEST_NAME]
         if mark not in self._paths:
             own = mark.removeprefix(STACK_MODULE_MARK).replace(".", "_")
-            # The path is kept short enough that a file with endless nesting costs no more than its size.
+            # Cap the path's depth, so that a file with endless nesting cannot cost more memory than its own size.
             outer = outer if outer.count(".") < 32 else outer.rpartition(".")[0]
             path = self._paths[mark] = f"{outer}.{own}" if outer else own
             kind = own.rpartition("_")[0] or own
@@ -210,7 +211,7 @@ class CallNesting:
 
 
 def _watch_for_attention(call: HostCall, host: HostRange, thread: _Thread) -> None:
-    """Unfused attention is a batched matmul, a softmax and another batched matmul, with no other matmul between."""
+    """Marks unfused attention: a batched matmul, a softmax and another batched matmul, with no other matmul between."""
     pending = thread.since_scores
     if host.name == "aten::_scaled_dot_product_attention_math":
         call.attention = "fallback"

@@ -1,4 +1,4 @@
-"""Reads the events of a trace file, plain or gzipped, and what their names say. Times are microseconds.
+"""Reads the events of a trace file, plain or gzipped, and classifies them by name. Times are in microseconds.
 
 The file is parsed one event at a time. `json.load` needs about six times its size in memory, and the streaming
 libraries refuse the invalid UTF-8 and the control characters that the profiler writes.
@@ -25,7 +25,7 @@ from lightning_gpustats._profile.formulas import TracedMatmul, matmul_of, shapes
 _LARGEST_TRACE = 8 * 2**30
 _LARGEST_VALUE = 32 * 2**20
 _CHUNK = 2**20
-# After this much has been unpacked, its ratio to the packed bytes tells the size of the whole.
+# Once this many bytes are unpacked, the compression ratio so far is used to predict the whole unpacked size.
 _SAMPLE = 16 * 2**20
 
 _GZIP_MAGIC = b"\x1f\x8b"
@@ -33,18 +33,18 @@ _skip_space = re.compile(r"\s*").match
 _decode = json.JSONDecoder(strict=False).raw_decode
 
 
-#: Is given the fraction of the file that has been read, from 0 to 1.
+#: Called with the fraction of the file that has been read, from 0 to 1.
 OnProgress = Callable[[float], None]
 
 
 class TraceError(ValueError):
-    """The file cannot be explained. The message follows the file's name, as in "is cut short"."""
+    """The file cannot be explained. The message is worded to follow the file's name, as in "is cut short"."""
 
 
 def read_events(
     path: str | os.PathLike[str], header: dict[str, Any], on_progress: OnProgress | None = None
 ) -> Iterator[Any]:
-    """Yield the entries of `traceEvents`. The file's other entries are in `header` once the last has been taken."""
+    """Yields the entries of `traceEvents`. The file's other keys go into `header`, which is complete at the end."""
     with open(path, "rb") as file:
         text = _Text(_chunks(file, on_progress))
         if text.take("["):  # The format's older form is the list alone.
@@ -119,7 +119,7 @@ class _Text:
         return True
 
     def _next_character(self) -> str:
-        """Move to the next character that is no space. Empty at the end of the file."""
+        """Skips whitespace, and returns the next character without consuming it, or "" at the end of the file."""
         while True:
             self._at = _skip_space(self._text, self._at).end()  # type: ignore[union-attr]
             if self._at < len(self._text) or not self._read_more():
@@ -214,7 +214,7 @@ def operator_kind(name: str) -> TimeKind:
 
 @functools.lru_cache(maxsize=4096)
 def kernel_kind(name: str) -> TimeKind:
-    """Kernel names can mislead, so except for communication, the kind of the launching operator comes first."""
+    """Guesses the kind from the name. Names mislead, so the launching operator's kind wins unless this finds NCCL."""
     if _COMMUNICATION_KERNEL.search(name):
         return "communication"
     if _COMPILED_SMALL_KERNEL.match(name) or "elementwise" in name:
@@ -256,7 +256,7 @@ _NODE_MARK = "autograd::engine::evaluate_function: "
 _USEFUL_ANNOTATIONS = (MODULE_MARK, STACK_MODULE_MARK, "Optimizer.step#", "nccl:")
 _LATEST = 1e19
 
-# The capitalised categories are those of 2021.
+# Traces from 2021 use the capitalised categories.
 _CATEGORIES = {
     **dict.fromkeys(("cpu_op", "Operator"), "operator"),
     **dict.fromkeys(("user_annotation", "python_function"), "annotation"),
@@ -275,7 +275,7 @@ class HostRange:
     thread: object
     name: str
     role: Literal["operator", "node", "annotation"]
-    #: The number of the autograd node that an operator makes, or that a node is.
+    #: Autograd's sequence number, which links a forward operator to the backward node that it made.
     sequence: object = None
     shapes: str = ""
     matmul: TracedMatmul | None = None
@@ -289,7 +289,7 @@ class DriverCall:
     name: str
     #: The id that the call shares with the kernels or copies that it launched.
     correlation: object
-    #: The operator that was running, by the profiler's own id.
+    #: The profiler's "External id" of the operator that made this call.
     operator_id: object
 
 

@@ -26,7 +26,7 @@ _TOLERATED_LOSS = 0.05
 
 @contextlib.contextmanager
 def _garbage_collector_paused() -> Iterator[None]:
-    """Each full collection visits every object in the process, which would add a third to reading a trace."""
+    """Pauses collection, as each full pass visits every object and would make reading a trace a third slower."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -44,13 +44,13 @@ def explain_trace(
     is_from_gpu: bool = False,
     on_progress: OnProgress | None = None,
 ) -> Profile:
-    """Raises `TraceError` if the file cannot be explained.
+    """Reads a trace and divides its time by kind, module and operator. Raises `TraceError` if it cannot.
 
     Args:
         path: The trace, plain or gzipped.
         blocks: The shared name of each module that is repeated.
         is_from_gpu: Whether the work is known to have run on a GPU, so that a trace with no kernels is an error.
-        on_progress: Is given the fraction of the file that has been read, after each MiB. Adding up follows the last.
+        on_progress: Called after each MiB with the fraction of the file read. The analysis runs after the last call.
     """
     events = load_events(path, on_progress)
     launches = [call for call in events.driver_calls if "Launch" in call.name and "Host" not in call.name]

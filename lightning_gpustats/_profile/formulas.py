@@ -12,14 +12,14 @@ Shape = Sequence[int]
 
 
 def matmul_flops(left: Shape, right: Shape) -> int:
-    """Every element of `left` meets one row of `right`, which may be a vector."""
+    """Each element of `left` is multiplied by one row of `right`, or by one element if `right` is a vector."""
     return 2 * math.prod(left) * (right[-1] if len(right) > 1 else 1)
 
 
 def convolution_flops(inputs: Shape, weight: Shape, outputs: Shape, *, transposed: bool) -> int:
-    """The FLOPs of forward, or of one gradient, whatever the groups.
+    """The FLOPs of the forward pass, or of one of its two gradients. This holds for any number of groups.
 
-    Each element of the output meets one filter, `weight[i]`. In a transposed convolution, each of the input does.
+    Each output element costs one filter, `weight[i]`. In a transposed convolution, each input element does.
     """
     return 2 * math.prod(inputs if transposed else outputs) * math.prod(weight[1:])
 
@@ -49,7 +49,7 @@ class TracedMatmul(NamedTuple):
 
 class _RecordedArguments(NamedTuple):
     shapes: Sequence[Shape]
-    #: Both are empty in older traces.
+    #: Older traces record neither strides nor scalars, so these two are empty there.
     strides: Sequence[Shape]
     scalars: Sequence[str]
 
@@ -57,7 +57,7 @@ class _RecordedArguments(NamedTuple):
         return json.loads(self.scalars[position].lower())
 
 
-#: The FLOPs, the position of the argument whose dtype counts, and the lengths of the rows in memory.
+#: The FLOPs, the position of the argument that gives the dtype, and the sizes that tensor cores need aligned.
 _Counted = tuple[float, int, list[int]]
 
 
@@ -71,7 +71,7 @@ def _matrices(left: int) -> Callable[[_RecordedArguments], _Counted]:
 
 
 def _channels(weight: Shape, groups: int) -> list[int]:
-    # An image's few channels cannot be helped, and grouped convolutions have kernels of their own.
+    # Up to 4 channels are an image's, and cannot be changed. Grouped convolutions use other kernels, so are exempt.
     return [size for size in weight[:2] if size > 4] if groups == 1 else []
 
 
@@ -116,7 +116,7 @@ _FORMULAS: dict[str, Callable[[_RecordedArguments], _Counted]] = {
 
 
 def matmul_of(operator: str, recorded: dict[str, Any]) -> TracedMatmul | None:
-    """None unless the operator has a formula and the event's `args` hold all that it needs."""
+    """The FLOPs, dtype and misaligned sizes of a call. None if it has no formula, or `recorded` lacks an input."""
     if (formula := _FORMULAS.get(operator)) is None:
         return None
     try:

@@ -38,7 +38,7 @@ class _ModuleSum:
     forward: float = 0.0
     backward: float = 0.0
     members: set[str] = field(default_factory=set)
-    #: These two leave out the module's children.
+    #: `parts` and `launches` exclude the module's children.
     parts: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     launches: int = 0
 
@@ -46,12 +46,12 @@ class _ModuleSum:
 def module_rows(
     pieces: Iterable[Piece], idle: Mapping[str, float], blocks: Mapping[str, str], *, is_on_gpu: bool
 ) -> list[ModuleTime]:
-    """`blocks` gives the shared name of modules that are repeated. The slowest module comes first."""
+    """One row for each module, slowest first. Repeated modules share a row, under the name that `blocks` gives."""
     own: defaultdict[str, _ModuleSum] = defaultdict(_ModuleSum)
     for place, time in idle.items():
         own[place].parts["idle"] = time
     for piece in pieces:
-        # The module that happens to fill a bucket of gradients is not the cause of its exchange.
+        # Communication gets its own row: the module that happens to fill a gradient bucket did not cause the exchange.
         module, call = own[COMMUNICATION if piece.kind == "communication" else piece.place], piece.call
         if call is not None and call.node is not None:
             module.backward += piece.own
@@ -153,7 +153,7 @@ def _operator_row(
 
 class _Case(NamedTuple):
     place: str
-    #: Such as a collective's name.
+    #: A detail that splits the place's row, such as a collective's name or a copy's direction.
     what: str
     time: float
     #: The part of that time that a fix could take away.
@@ -162,7 +162,7 @@ class _Case(NamedTuple):
 
 
 def find_causes(pieces: list[Piece], events: Events, calls: Calls, steps: Steps, blocks: Mapping[str, str]) -> Causes:
-    """`pieces` are in order of time, with their overlaps settled."""
+    """Finds the known causes of slowness. `pieces` must have been through `settle_overlaps`."""
     return Causes(
         pageable_copies=_cause_rows(_pageable_copies(pieces), blocks),
         communication=_cause_rows(_communication(pieces), blocks),
@@ -219,7 +219,7 @@ def _unfused_attention(pieces: list[Piece]) -> Iterator[_Case]:
 
 
 def _unfused_kernels(pieces: list[Piece]) -> Iterator[_Case]:
-    """A compiler would make one kernel of each unbroken run of small ones, and it would take as long as the longest."""
+    """Assumes that a compiler would fuse each unbroken run of small kernels into one, as slow as the run's longest."""
     run: list[Piece] = []
     for piece in pieces:
         if piece.kind in ("communication", "copies"):
@@ -241,7 +241,7 @@ def _could_fuse(piece: Piece) -> bool:
 
 
 def _phase(piece: Piece) -> tuple[bool, str]:
-    """A compiler fuses across modules, but not from one pass into the next."""
+    """Kernels fuse only if this key is equal: across modules, but not across forward, backward or the optimizer."""
     is_backward = piece.call is not None and piece.call.node is not None
     return is_backward, piece.place if piece.place.startswith("(") else ""
 
@@ -264,8 +264,8 @@ def _syncs(events: Events, calls: Calls, steps: Steps) -> Iterator[_Case]:
 def _waits(events: Events, calls: Calls) -> Iterator[tuple[DriverCall, HostCall, float]]:
     """Each wait's last driver call, what the host was running, and the wait's length.
 
-    Whatever its call is named, a copy to pageable memory blocks until it is done, and one from it may. Torch follows
-    either with a sync of the stream, unless it is `non_blocking`. The copy and that sync are one wait.
+    A copy to pageable memory blocks until it is done, even through an async call, and a copy from it may block too.
+    Torch follows either with a sync of the stream, unless it is `non_blocking`. The copy and that sync are one wait.
     """
     copies = {copy.correlation: copy.name for copy in events.device if copy.is_copy and "Pageable" in copy.name}
     copies.pop(None, None)

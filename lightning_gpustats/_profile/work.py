@@ -1,6 +1,6 @@
 """The pieces of work in a trace, which are kernels and copies on a GPU or operators on a CPU.
 
-Each moment goes to one piece, or to idling, so that the parts add up to the whole.
+Each moment is charged to exactly one piece, or to idle time, so that the parts add up to the whole.
 """
 
 import bisect
@@ -29,9 +29,9 @@ class Piece:
     #: A module's name, or a stand-in such as "(optimizer)".
     place: str = OUTSIDE_MODULES
     bytes: int = 0
-    #: The microseconds that go to this piece, once overlaps are settled.
+    #: The microseconds that are charged to this piece. Time that pieces share is charged to only one of them.
     own: float = 0.0
-    #: How long nothing ran before it.
+    #: How long nothing at all was running just before this piece started.
     idle_before: float = 0.0
 
 
@@ -47,14 +47,14 @@ class Steps:
 
     @property
     def count(self) -> int:
-        """A profiler that stops on a step's boundary leaves an empty last step, which is not counted."""
+        """How many steps had work. This leaves out the empty last step of a profiler that stops on a boundary."""
         return len(self._with_work)
 
     def number_at(self, time: float) -> int:
         return bisect.bisect_right(self._starts, time) - 1
 
     def is_between(self, time: float) -> bool:
-        """Never true in a trace with no steps."""
+        """Whether `time` lies outside every step. Always False in a trace with no steps."""
         number = self.number_at(time)
         return bool(self._ranges) and (number < 0 or time > self._ranges[number].end)
 
@@ -63,7 +63,7 @@ class Steps:
         return number in self._with_work and time <= self._ranges[number].end
 
     def place(self, call: HostCall, time: float, *, is_work: bool = True) -> str:
-        """The `Piece.place` of a call. If the call is work, its step is counted from now on."""
+        """Returns the `Piece.place` of a call. With `is_work`, it also marks the call's step as one that had work."""
         if self.is_between(time):
             return BETWEEN_STEPS
         if self._ranges and is_work:
@@ -107,7 +107,7 @@ def host_work(calls: Calls, steps: Steps) -> list[Piece]:
 
 
 def host_collectives(events: Events, start: float, end: float) -> list[Piece]:
-    """Gloo's collectives, as far as they lie in the span."""
+    """Gloo's collectives, clipped to the span from `start` to `end`."""
     return [
         Piece(max(start, host.start), min(end, host.end), "communication", host.name, HostCall(host, operator=host))
         for host in events.host_collectives
@@ -146,7 +146,7 @@ def _give_out(running: list[tuple[int, int, Piece]], now: float, until: float) -
 
 
 def idle_by_place(pieces: list[Piece], calls: Calls, steps: Steps) -> dict[str, float]:
-    """Puts each gap between pieces down to where the host was meanwhile. Call it after `settle_overlaps`."""
+    """Charges each idle gap to the modules that the host was running meanwhile. Call it after `settle_overlaps`."""
     idle: defaultdict[str, float] = defaultdict(float)
     for piece in pieces:
         if not piece.idle_before:
@@ -155,7 +155,7 @@ def idle_by_place(pieces: list[Piece], calls: Calls, steps: Steps) -> dict[str, 
         host = None if piece.call is None else piece.call.range
         if host is not None and host.start > since:
             asked = min(host.start, piece.start)
-            # Python between operators outside any module belongs to the optimizer if the next operator does.
+            # Time in Python outside any module is charged to the optimizer if the next operator is the optimizer's.
             outside = piece.place if piece.place.startswith("(") and piece.place != BETWEEN_STEPS else OUTSIDE_MODULES
             for module, time in _stretches(since, asked, calls.module_changes[host.thread], steps):
                 idle[module or outside] += time

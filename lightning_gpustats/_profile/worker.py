@@ -1,4 +1,4 @@
-"""The process that explains a trace of the time tracer's, where it cannot hold up the training thread."""
+"""Explains the time tracer's trace in a separate process, so that the work cannot hold up the training thread."""
 
 import gzip
 import re
@@ -19,14 +19,14 @@ _IDENTIFYING = re.compile(rb'("(?:host_name|traceName)"\s*:\s*)"[^"]*"')
 
 
 class Settings(msgspec.Struct):
-    #: The first two are as for `explain_trace`.
+    #: `blocks` and `is_from_gpu` are passed on to `explain_trace`.
     blocks: dict[str, str]
     is_from_gpu: bool
     keep_trace: bool
 
 
 def work(folder: str) -> None:
-    """Leaves either `PROFILE` or `PROBLEM`, and `PACKED_TRACE` if the trace is to be kept."""
+    """Explains the trace in `folder`. Writes `PROFILE` or `PROBLEM` there, and `PACKED_TRACE` if the trace is kept."""
     files = Path(folder)
     settings = msgspec.json.decode((files / SETTINGS).read_bytes(), type=Settings)
     try:

@@ -12,7 +12,7 @@ from lightning_gpustats._torch import patch, private
 
 
 def in_backward() -> bool:
-    """Also true on autograd's own threads."""
+    """Whether this thread is inside a backward pass. That includes autograd's own threads."""
     return bool(private.running_graph_task() != -1)
 
 
@@ -48,7 +48,7 @@ def after_this_backward(callback: Callable[[], None]) -> None:
 
 
 def backward_may_be_compiled() -> bool:
-    """Whether compiled autograd is on, or has been. It makes any hook on a node part of what it compiles."""
+    """Whether compiled autograd is on, or has been. It would compile any hook that we put on a node."""
     is_on = getattr(private.compiled_autograd, "compiled_autograd_enabled", False)
     return bool(is_on or private.compiler_counters.get("compiled_autograd", {}).get("captures"))
 
@@ -61,7 +61,7 @@ def roots_of(outputs: Iterable[Any]) -> list[Any]:
 
 
 def nodes_behind(roots: Iterable[Any]) -> Iterator[Any]:
-    """Each node of a graph, once. A root may be None."""
+    """Yields each node that can be reached from `roots`, once. A root may be None."""
     seen, waiting = set(), list(roots)
     while waiting:
         node = waiting.pop()
@@ -82,8 +82,8 @@ _RAW = "_raw_saved_"
 class SavedTensors:
     """Reads what nodes keep for backward, without running the hooks that checkpoint or offload it.
 
-    An older torch gives a saved tensor only by unpacking it, which runs those hooks. There, nothing is read once any
-    are in use.
+    An older torch gives a saved tensor only by unpacking it, which runs those hooks. On such a version, `is_blind` is
+    set as soon as any such hook is in use, and nothing is read from then on.
     """
 
     def __init__(self) -> None:

@@ -15,7 +15,7 @@ from lightning_gpustats._format.schema import Recompilation
 from lightning_gpustats._torch import private
 from lightning_gpustats._torch.module_calls import has_compiled_call
 
-#: A Triton template also contains `tl.dot(`, so the order matters: the first string that a file contains names it.
+#: The first of these strings that a generated file contains gives its kind. A Triton template contains `tl.dot(` too.
 _KERNEL_MARKS = {
     "triton_tem_": "Inductor's Triton templates",
     "micro_gemm": "Inductor's C++ templates",
@@ -68,7 +68,7 @@ class Recompilations:
         self._latest_guards: dict[CodeType, str] = {}
 
     def look(self) -> bool:
-        """Call after a batch that compiled. True if a guard had failed, which makes it a recompilation."""
+        """Call after a batch that compiled. Returns True if a guard has newly failed, which means a recompilation."""
         seen_before, self._failures_seen = self._failures_seen, {}
         found = False
         for code, failures in _guard_failures().items():
@@ -103,5 +103,5 @@ def is_compiled(module: torch.nn.Module) -> bool:
 
 def is_compiled_method(module: torch.nn.Module, name: str) -> bool:
     method = vars(module).get(name) or getattr(type(module), name, None)
-    # `torch.compiler.disable` sets the first of these too.
+    # `torch.compiler.disable` also sets `_torchdynamo_orig_callable`, so that attribute alone proves nothing.
     return hasattr(method, "_torchdynamo_orig_callable") and hasattr(method, "get_compiler_config")

@@ -1,10 +1,10 @@
 """Observes calls of chosen operators at the last dispatch key before their kernels.
 
 `BackendSelect` lies below autograd, autocast, `vmap` and tensor subclasses, so a kernel there gets real local tensors
-in their real dtypes. Ours passes the same arguments on. No other operator is touched, and no dispatch key is changed.
+in their real dtypes. Our kernel passes the arguments on. No other operator is touched, and no dispatch key is changed.
 
 Torch reads its dispatch table with no lock. Adding a kernel is safe beside other threads, but removing one frees what a
-call in flight still needs. So the kernels go only when no thread can be in torch, and pass calls on until then.
+call in flight still needs. So our kernels are removed only when no thread can be in torch, and pass calls on till then.
 """
 
 import functools
@@ -32,7 +32,7 @@ class Call:
     operator: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    #: The innermost Python frame that led to it. None on a thread of torch's own.
+    #: The innermost Python frame that led to the call. None on a thread that torch itself started.
     caller: FrameType | None
     #: The observed call whose kernel made this call, if any.
     outer: "Call | None"
@@ -41,7 +41,7 @@ class Call:
     explained_to: tuple[object, ...] = ()
 
 
-#: Runs on the calling thread once a call has returned. It must not raise, or keep the call.
+#: Runs on the calling thread once a call has returned. It must not raise, or keep a reference to the `Call`.
 Listener = Callable[[Call], None]
 
 
@@ -77,7 +77,7 @@ class _Tap:
         return self._running.call is not None
 
     def withdraw(self) -> bool:
-        """Take the kernels away unless anyone listens. False if other threads prevent that for now."""
+        """Removes the kernels unless they must stay. Returns False if other threads are in the way, so retry later."""
         with self._lock:
             if self._listeners or not self._libraries or self._has_unseen_thread:
                 return True
@@ -87,14 +87,14 @@ class _Tap:
             return True
 
     def forked(self) -> None:
-        """A child, such as a loader's worker, would otherwise record calls for as long as it lives."""
+        """Stops listening in a forked child, such as a loader's worker, which would otherwise record calls for good."""
         self._lock, self._listeners, self._has_unseen_thread = threading.Lock(), (), False
         if not self.is_in_call():
             self._open_calls.clear()
             self.withdraw()
 
     def _add_kernel(self, full_name: str) -> bool:
-        if private.has_kernel(full_name, _KEY):  # Either our own, or that of a factory such as `ones`.
+        if private.has_kernel(full_name, _KEY):  # We added it earlier, or torch has one, as for `ones`.
             return False
         name, _, overload = full_name.partition(".")
         try:
@@ -113,7 +113,7 @@ class _Tap:
     def _kernel(self, name: str, operator: Any, keys_below: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         running, open_calls = self._running, self._open_calls
         caller = sys._getframe(1).f_back  # Skip the frame of `uncompiled`.
-        # A kernel's own threads and autograd's threads work only while a Python thread waits for them.
+        # Ignore intra-op threads and autograd's threads: they work only while a Python thread waits for them.
         if caller is None and not open_calls and not autograd.in_backward():
             self._has_unseen_thread = True
         call = Call(name, operator, args, kwargs, caller, running.call)

@@ -40,7 +40,7 @@ def start_method_of(process: Any) -> str:
 
 
 def storages_being_saved() -> list[torch.UntypedStorage]:
-    """Those of the object that `torch.save` was given. Call it from a wrapper of `check_file_to_save`."""
+    """The storages in the object that `torch.save` was given. Call this from a wrapper of `check_file_to_save`."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     arguments = next(frame for frame in frames if frame.f_globals is vars(torch.serialization)).f_locals
     found: list[torch.UntypedStorage] = []

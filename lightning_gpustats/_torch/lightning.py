@@ -1,7 +1,7 @@
 """Every private name of Lightning that the package uses. Each was tested on Lightning 2.2.1 and 2.6.
 
-Classes and modules go by their names, which serves both `lightning.pytorch` and `pytorch_lightning`. If a release drops
-an attribute that is read here, monitoring stops with one warning.
+Classes and modules are matched by name, which works for both `lightning.pytorch` and `pytorch_lightning`. If a release
+drops an attribute that is read here, monitoring stops with one warning.
 """
 
 from typing import Any
@@ -59,7 +59,7 @@ def _data_fetcher(trainer: Any) -> Any:
 
 
 def attached_trainer(module: Any) -> Any:
-    """None where the public `trainer` would raise."""
+    """The module's Trainer, or None if it has none. The public `trainer` property would raise instead."""
     return getattr(module, "_trainer", None)
 
 

@@ -1,8 +1,8 @@
 """Observes calls of modules without putting a hook on any of them.
 
-Hooks take part in a model. Quantization copies them, TorchScript compiles them, compiled code is guarded against the
-global ones, and TransformerEncoderLayer leaves its fused kernel if it finds any. So we use the slot that
-`Module.compile` uses instead: `Module.__call__` goes through it, and none of those look at it.
+Hooks change how a model behaves. Quantization copies them, TorchScript compiles them, compiled code guards on global
+hooks, and TransformerEncoderLayer leaves its fused kernel if it finds any. So we use the attribute that
+`Module.compile` sets, here called the slot: `Module.__call__` goes through it, and none of those features looks at it.
 """
 
 import sys
@@ -36,7 +36,10 @@ def can_watch_calls() -> bool:
 
 
 def watch_calls(modules: Iterable[nn.Module], listener: CallListener) -> Callable[[], None]:
-    """Returns the function that stops it. It misses calls from compiled code, and those below `DEEPEST_CALL`."""
+    """Reports the modules' calls to `listener`, and returns a function that stops the reports.
+
+    Calls from compiled code, and calls nested deeper than `DEEPEST_CALL`, are missed.
+    """
     if not can_watch_calls():
         return lambda: None
     # The compiler must run this frame as it is, yet still compile what the frame calls.
@@ -120,7 +123,7 @@ class _WatchedCall:
         self.watches: tuple[_Watch, ...] = ()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        # A replica that copies the module's `__dict__`, as DataParallel makes, shares this slot but must run as itself.
+        # A DataParallel replica shares this slot through a copied `__dict__`, so take the module from the caller.
         caller = sys._getframe(1)
         module = caller.f_locals["self"] if caller.f_code is self._chooser else self._module
         entered, output = [], None
@@ -135,5 +138,5 @@ class _WatchedCall:
                 watch.left(module, args, kwargs, output)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Torch leaves the slot out of copies and pickles. If a class's `__getstate__` keeps it, it becomes None."""
+        """Copies and unpickles as None. Torch drops the slot itself, but a class's own `__getstate__` may keep it."""
         return dict.get, ({}, None)

@@ -40,7 +40,7 @@ def name_of(operator: Any) -> str | None:
 def custom_operators_dispatched() -> Iterator[None]:
     """Send each `torch.library.custom_op` through the dispatcher, as torch did before 2.14.
 
-    It now has a shortcut from Python straight to the same kernel, which no profiler or observer sees.
+    From 2.14, torch has a shortcut from Python straight to the same kernel, which no profiler or observer sees.
     """
     with contextlib.ExitStack() as restore:
         for definition in list(private.custom_operators.values()):

@@ -17,7 +17,7 @@ from lightning_gpustats._torch.operators import uncompiled
 
 #: Removes a patch or a callback. It is safe to call twice.
 Cancel = Callable[[], None]
-#: Is given the function that it replaces, and then the call's own arguments.
+#: Called with the function that it replaces, followed by the call's own arguments.
 Wrapper = Callable[..., Any]
 
 _lock = threading.RLock()
@@ -65,7 +65,7 @@ class _Patch:
             if self._wrappers:
                 return
             del _patches[id(self._owner), self._attribute]
-            # If other code has patched the function since, its patch stays, and ours behind it only passes calls on.
+            # If other code has patched over us, leave its patch. Our function stays underneath, and passes calls on.
             if vars(self._owner).get(self._attribute) is self._patched:
                 if self._own_value is None:
                     delattr(self._owner, self._attribute)
@@ -74,7 +74,7 @@ class _Patch:
 
 
 class _PatchedClass:
-    """Replaces a class, whose compiled constructor cannot be patched. `isinstance` and its attributes still work."""
+    """Stands in for a class whose compiled constructor cannot be patched. `isinstance` and attributes still work."""
 
     def __init__(self, original: type, construct: Callable[..., Any]) -> None:
         self.__wrapped__, self._construct = original, construct
@@ -89,7 +89,7 @@ class _PatchedClass:
         return getattr(self.__wrapped__, name)
 
 
-#: By the id of the owner, which need not be hashable, and the attribute.
+#: The active patches, by the owner's id and the attribute's name. The owner itself may not be hashable.
 _patches: dict[tuple[int, str], _Patch] = {}
 
 
@@ -109,7 +109,7 @@ def wrapped(name: str, wrapper: Wrapper) -> Iterator[None]:
 
 
 def wrap_attribute(owner: Any, attribute: str, wrapper: Wrapper) -> Cancel:
-    """`wrap` for `writers.py`, whose table finds its own functions. `owner` is a module, a class or an instance."""
+    """Like `wrap`, for any attribute of a module, class or instance. `writers.py` needs it for its own table."""
     _skip_frame(wrapper)
     with _lock:
         if (key := (id(owner), attribute)) not in _patches:
@@ -118,7 +118,7 @@ def wrap_attribute(owner: Any, attribute: str, wrapper: Wrapper) -> Cancel:
 
 
 def _skip_frame(function: Callable[..., Any]) -> None:
-    """The compiler must skip the function's frame, as it does torch's own, but not the user's code that it calls."""
+    """Makes the compiler skip this function's own frame, but still compile the user's code that it calls."""
     if private.skip_code is not None and hasattr(function, "__code__"):
         private.skip_code(function.__code__)
 
@@ -167,7 +167,7 @@ def before_fork(listener: Callable[[], None]) -> Cancel:
 
 @functools.cache
 def _register_at_fork() -> None:
-    """Python cannot take such a handler back, so the process gets one, which does nothing without listeners."""
+    """Registers one fork handler for all listeners, since Python cannot unregister a handler."""
 
     def announce() -> None:
         for listener in list(_fork_listeners.values()):

@@ -5,7 +5,7 @@ The monitors' names were tested on torch 2.5, 2.8, 2.10 and 2.14, and those of C
 
 Any release may drop a name. A monitor then loses the feature that the row names and gives one warning, and an estimate
 raises an error. A name is looked up on first use, as in `private.next_node_number`. The other files of `_torch/` use
-the private attributes of the objects that they are about.
+the private attributes of the objects that they deal with, such as autograd's nodes.
 """
 
 import contextlib
@@ -23,15 +23,15 @@ from lightning_gpustats._log import warn_once
 
 
 class MissingTorchName(Exception):
-    """A name with no substitute is missing. Whoever turns the feature off gives the warning."""
+    """Torch lacks a name that has no substitute. The code that catches this turns the feature off, and warns."""
 
 
 class _Name(NamedTuple):
     #: As `module:attribute.attribute`.
     path: str
-    #: What is lost without it.
+    #: The feature that is lost if the name is missing, as the warning words it.
     feature: str
-    #: Makes what is used in its place. Without one, looking the name up raises `MissingTorchName`.
+    #: Returns a stand-in for a missing name. If this is None, looking up a missing name raises `MissingTorchName`.
     substitute: Callable[[], Any] | None = None
 
 
@@ -177,15 +177,15 @@ PATCHED = {
 own_parameters: Callable[[torch.nn.Module], dict[str, torch.nn.Parameter | None]] = attrgetter("_parameters")
 own_buffers: Callable[[torch.nn.Module], dict[str, torch.Tensor | None]] = attrgetter("_buffers")
 own_children: Callable[[torch.nn.Module], dict[str, torch.nn.Module | None]] = attrgetter("_modules")
-# These have no public form. The sparse ones also take a tensor that has not been coalesced.
+# These have no public form. `_indices` and `_values` also work on a sparse tensor that has not been coalesced.
 base_of: Callable[[torch.Tensor], torch.Tensor | None] = attrgetter("_base")
 schema_of: Callable[[Any], Any] = attrgetter("_schema")
 has_symbolic_sizes: Callable[[torch.Tensor], bool] = attrgetter("_has_symbolic_sizes_strides")
 nested_sizes: Callable[[torch.Tensor], torch.Tensor] = methodcaller("_nested_tensor_size")
 sparse_indices: Callable[[torch.Tensor], torch.Tensor] = methodcaller("_indices")
 sparse_values: Callable[[torch.Tensor], torch.Tensor] = methodcaller("_values")
-#: The processes that `multiprocessing` has started. Its `active_children` also reaps those that have ended, which would
-#: race with a loader's own `join`.
+#: The processes that `multiprocessing` has started. The public `active_children` also reaps finished processes, which
+#: would race with a loader's own `join`.
 child_processes: Callable[[], list[Any]] = lambda: list(vars(multiprocessing.process)["_children"])  # noqa: E731
 #: The attribute in which the wrapper that `torch.compile` returns keeps the user's module.
 COMPILED_ORIGINAL = "_orig_mod"
@@ -201,7 +201,7 @@ LOADS_CHECKPOINT = ("restore_model", "restore_training_state")
 
 
 def locate(name: str) -> tuple[Any, str]:
-    """The module or class that holds a name, and the attribute there. It is empty where the name is the module."""
+    """Returns the module or class that holds a name, and the attribute, which is "" if the name is a module."""
     path, feature, _ = NAMES.get(name) or PATCHED[name]
     module, _, attributes = path.partition(":")
     *owners, attribute = attributes.split(".")

@@ -1,4 +1,4 @@
-"""Shares torch's one profiler with the user, and logs the CPU allocator's work on this thread through it."""
+"""Logs this thread's CPU allocations through torch's profiler, and gives way if the user needs that one profiler."""
 
 import contextlib
 import gc
@@ -13,7 +13,7 @@ from lightning_gpustats._torch import patch, private
 
 #: Held while we run the process's one profiler.
 _in_use = threading.Lock()
-#: The profiler objects that the last search found, and how many other references to their class there were then.
+#: The profiler objects that the last heap search found, and how many other references their class had at that time.
 _profilers: "weakref.WeakSet[Any]" = weakref.WeakSet()
 _other_references: int | None = None
 
@@ -25,7 +25,7 @@ class AllocatorEvent(NamedTuple):
 
 
 def profiler_is_free() -> bool:
-    """Whether no profiler is running or warming up on any thread. Starting ours would cancel it."""
+    """Whether no profiler is running or warming up on any thread. Starting a second one would cancel the first."""
     global _other_references
     if _in_use.locked() or private.is_profiling():
         return False
@@ -59,8 +59,8 @@ class AllocationLog:
         flags = (False, True, False, False, False)
         config = types.ProfilerConfig(types.ProfilerState.KINETO, *flags, types._ExperimentalConfig())
         prepare, enable = private.prepare_profiler, private.enable_profiler
-        # This scope never occurs, so no range is recorded. A recorded range that ended during a later profile, as a
-        # profiler's own step can, would write to freed memory.
+        # Record only a scope that never occurs, so that no range is recorded. A recorded range that ended during a
+        # later profile, as a profiler's own step can, would write to freed memory.
         scopes = {types.RecordScope.LITE_INTERPRETER}
         prepare(config, {types.ProfilerActivity.CPU})
         enable(config, {types.ProfilerActivity.CPU}, scopes)
@@ -70,13 +70,13 @@ class AllocationLog:
             self._result = disable()
 
     def _give_way(self, *_: object) -> None:
-        if threading.get_ident() == self._thread:  # No other thread can stop it, nor does a fork from one inherit it.
+        if threading.get_ident() == self._thread:  # Only this thread can stop the profiler, or pass it on to a fork.
             self.gave_way = True
             with contextlib.suppress(Exception):
                 self.stop()
 
     def stop(self) -> None:
-        """Safe to repeat."""
+        """Stops the profiler and removes our patches. It is safe to call twice."""
         self._cleanup.close()
 
     def read(self) -> list[AllocatorEvent]:

@@ -1,4 +1,4 @@
-"""Python's stacks: other threads' frames, which no other file may read, and the recursion limit."""
+"""Reads other threads' frames, which no other file may do, and raises the recursion limit while we watch."""
 
 import contextlib
 import gc
@@ -25,9 +25,9 @@ if hasattr(os, "register_at_fork"):  # A child that is forked in mid-read would 
 
 @contextlib.contextmanager
 def _no_collection() -> Iterator[None]:
-    """Python 3.11 makes frame objects on demand, which can start a garbage collection.
+    """Pauses garbage collection, which Python 3.11 can start when it makes frame objects on demand.
 
-    In `sys._current_frames()` that runs finalizers under the lock of the thread list, and deadlocks (CPython #106883).
+    In `sys._current_frames()` a collection runs finalizers under the thread list's lock, and hangs (CPython #106883).
     """
     with _reading:
         # Unlike `gc.disable()`, a threshold of zero does not clash with threads that switch the collector on and off.
@@ -46,7 +46,7 @@ def thread_stacks() -> dict[int, list[tuple[FrameType, int]]]:
 
 
 def call_while_others_wait(actions: Iterable[Callable[[], None]]) -> bool:
-    """Call each action only if every other Python thread stands in a wait, such as a lock, a read or a sleep.
+    """Calls the actions and returns True only if every other Python thread is blocked, as on a lock, read or sleep.
 
     The actions must be native functions that keep the GIL. Then no thread can leave its wait before they are over.
     The package's own threads run no operators, so they need not be waiting.
@@ -54,11 +54,11 @@ def call_while_others_wait(actions: Iterable[Callable[[], None]]) -> bool:
     if not getattr(sys, "_is_gil_enabled", lambda: True)():
         return False
     ours = [thread.ident for thread in threading.enumerate() if thread.name.startswith("gpustats-")]
-    # Threads are excluded by id. A frame that referred to itself would keep its callers' tensors until a collection.
+    # Exclude threads by id: a local that held our own frame would keep the callers' tensors alive until a collection.
     without_own: dict[int | None, FrameType | None] = dict.fromkeys([threading.get_ident(), *ours])
 
     def frames_of_others() -> Iterator[FrameType]:
-        """The frames are read lazily, as the iterator is first advanced, and by native code alone."""
+        """Returns an iterator that reads the frames only when first advanced, and runs no Python bytecode to do so."""
         by_thread = map(operator.or_, itertools.starmap(sys._current_frames, [()]), [without_own])
         return filter(None, itertools.chain.from_iterable(map(dict.values, by_thread)))
 
@@ -68,14 +68,14 @@ def call_while_others_wait(actions: Iterable[Callable[[], None]]) -> bool:
         places = list(map(repr, others))
         if not all(map(_is_waiting, others, places)):
             return False
-        # The threads may have run since. Python changes threads only between bytecodes, and these iterators run none,
-        # so the second look and the actions are one step.
+        # The threads may have moved since, so check again. Python switches threads only between bytecodes, and these
+        # iterators run none, so no thread can run between this check and the actions.
         moved = itertools.filterfalse(places.__contains__, map(repr, frames_of_others()))
         return not any(itertools.chain(moved, map(operator.methodcaller("__call__"), actions)))
 
 
 def _is_waiting(frame: FrameType, place: str) -> bool:
-    """Whether the innermost frame's line calls no native function but a wait."""
+    """Whether the frame is still at `place`, on a line whose only native calls are blocking ones such as `sleep`."""
     number = frame.f_lineno
     if f", line {number}," not in place:
         return False
@@ -85,7 +85,7 @@ def _is_waiting(frame: FrameType, place: str) -> bool:
     return "@" not in line and all(name in ("iter", "len") or _WAIT.search(name) for name in callees) and bool(callees)
 
 
-#: Enough for the observed module calls, at up to three frames each, and for a listener's work below the innermost.
+#: The extra recursion depth: up to three frames for each observed module call, plus a listener's own frames.
 _ROOM = 400
 _HIGHEST_LIMIT = 2**31 - 1
 
@@ -95,7 +95,7 @@ _users_limit = _raised_limit = 0
 
 
 def lend_stack_room() -> Callable[[], None]:
-    """Raise the recursion limit, so that our frames among the model's cost it no depth.
+    """Raises the recursion limit, so that the frames that we add do not reduce the depth that the model can reach.
 
     Returns the function that lowers it again, which is safe to repeat. A limit that the user sets meanwhile stays.
     """

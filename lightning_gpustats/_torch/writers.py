@@ -13,7 +13,7 @@ from typing import Any
 
 from lightning_gpustats._torch import patch
 
-#: Takes a writer's arguments, and gives the path or descriptor that it would write, or False. None marks a logger.
+#: Maps a writer's arguments to the path or descriptor that it would write, or False. A logger has None instead.
 FileOf = Callable[..., Any] | None
 WrapperFor = Callable[[FileOf], patch.Wrapper]
 
@@ -30,7 +30,7 @@ def _duckdb_file(database: Any = ":memory:", read_only: bool = False, *_: Any, *
     return not read_only and not str(database).startswith(":") and str(database) != "" and database
 
 
-#: The writers of each module. One that the installed version lacks is skipped.
+#: The functions that write files, by module. A function that the installed version lacks is skipped.
 _WRITERS: dict[str, dict[str, FileOf]] = {
     "os": {
         **dict.fromkeys(("write", "pwrite", "writev"), lambda descriptor, *_: descriptor > 2 and descriptor),
@@ -124,7 +124,7 @@ def _wrap_libraries(modules: set[str], wrapper_for: WrapperFor, stack: contextli
 
 
 def _replace_imports(replacements: list[tuple[str, Any, Any]]) -> None:
-    """Any module may hold a writer through `from library import writer`."""
+    """Swaps the writers in every module that took its own reference with `from library import writer`."""
     for module in list(sys.modules.values()):
         if issubclass(type(module), type(sys)):
             names = object.__getattribute__(module, "__dict__")  # Any other way would load a lazy module.
@@ -135,7 +135,7 @@ def _replace_imports(replacements: list[tuple[str, Any, Any]]) -> None:
 
 @contextlib.contextmanager
 def open_files_wrapped(objects: list[Any], wrapper_for: WrapperFor, authorize: Callable[..., int]) -> Iterator[None]:
-    """`objects` are open files, whose methods are wrapped, and SQLite connections, which get `authorize`."""
+    """Wraps the writing methods of the open files in `objects`, and sets `authorize` on its SQLite connections."""
     # A buffer may flush what other threads wrote, so the raw file under it is left alone.
     buffered = {id(_attempt(getattr, item, "raw")) for item in objects if issubclass(type(item), _BUFFERS)}
     database = getattr(sys.modules.get("sqlite3"), "Connection", ())
@@ -168,6 +168,6 @@ def _is_a_writable_file(file: Any) -> bool:
 
 
 def _attempt(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """The file may be closed, and the database may belong to another thread."""
+    """Calls `method`, or returns None if it raises: a file may be closed, or a database belong to another thread."""
     with contextlib.suppress(Exception):
         return method(*args, **kwargs)
