@@ -59,8 +59,8 @@ class Layout(NamedTuple):
         return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
     @classmethod
-    def of_copy(cls, tensor: Tensor, dtype: torch.dtype | None = None) -> "Layout":
-        return cls.of(torch.empty_like(tensor, device="meta", dtype=dtype))
+    def of_copy(cls, tensor: Tensor) -> "Layout":
+        return cls.of(torch.empty_like(tensor, device="meta"))
 
     @property
     def nbytes(self) -> int:

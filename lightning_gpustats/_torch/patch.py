@@ -6,8 +6,7 @@ import inspect
 import os
 import threading
 from collections.abc import Callable, Iterator
-from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 
@@ -198,9 +197,8 @@ class GraphWatch:
         return bool(self._captured)
 
     def start(self) -> None:
-        actions: tuple[GraphAction, ...] = ("capture_begin", "capture_end", "replay")
-        for action in actions if self._device.type == "cuda" else ():
-            self._cancels.append(before_call(action, partial(self._heard, action)))
+        for action in get_args(GraphAction) if self._device.type == "cuda" else ():
+            self._cancels.append(before_call(action, functools.partial(self._heard, action)))
 
     def stop(self) -> None:
         while self._cancels:
