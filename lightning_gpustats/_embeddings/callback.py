@@ -28,7 +28,7 @@ _KEYS = (
 
 
 def group_by_key(tables: Sequence[Table]) -> dict[str, list[Table]]:
-    """The largest tables under their own names, and the rest together."""
+    """Groups tables by the name in their metric keys: the largest get their own, and the rest share `_OTHERS`."""
     groups: dict[str, list[Table]] = {}
     for place, table in enumerate(sorted(tables, key=lambda table: -table.weight_bytes())):
         name = keys.name_for_key(table.name) if place < _MOST_NAMED_TABLES else _OTHERS
@@ -37,7 +37,7 @@ def group_by_key(tables: Sequence[Table]) -> dict[str, list[Table]]:
 
 
 class TableReadings:
-    """Figures that are tensors arrive from the device later. A group's figure is the sum of those that are known."""
+    """Sums each group's figures, skipping unknown ones. Figures that are tensors are copied without waiting."""
 
     def __init__(self, groups: Mapping[str, Sequence[Figures]], torch_tables: Collection[str]) -> None:
         self._read_from_gradients = {keys.EMBEDDING_ACTIVE_ROWS.format(name=name) for name in torch_tables}

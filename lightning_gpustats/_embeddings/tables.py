@@ -16,7 +16,7 @@ from lightning_gpustats._torch.compiler import is_compiled
 from lightning_gpustats._torch.module_calls import has_own_call, watch_calls
 from lightning_gpustats._torch.operators import own_operators
 
-# Summing flags widens each to eight bytes first, so a large table is summed in pieces.
+# Counting bool flags on a GPU first casts them to int64, so a large table is counted in pieces to save memory.
 _ROWS_SUMMED_AT_ONCE = 2**22
 
 
@@ -59,23 +59,26 @@ class Lookups:
             warn_of_failure(f"Counting the active rows of {self._name}", error)
 
     def _ids_were_looked_up(self, module: Any, ids: Tensor) -> None:
-        # A trace or a CUDA graph would keep our write after we have gone.
+        # A JIT trace or a CUDA graph would record our write to the flags, and replay it after we have detached.
         if torch.jit.is_tracing() or (bare(ids).is_cuda and torch.cuda.is_current_stream_capturing()):
             return
         if private.is_transformed(ids):
             return
         local = bare(dense_parts(ids)[0])
         rows = rows_of(module)
-        # Out of sight of dispatch modes: selective checkpointing expects the same operators when it recomputes.
+        # Hide these operators from dispatch modes: selective checkpointing expects the same ones when it recomputes.
         with own_operators():
             flat = (local.values() if local.is_nested else local.detach()).reshape(-1).long()
-            if getattr(module, "include_last_offset", False):  # Ids past the last offset are unread: any may be there.
+            if getattr(module, "include_last_offset", False):  # Ids past the last offset may be out of range.
                 flat = flat.clamp(0, rows - 1)
             self._flags(rows, flat.device).index_fill_(0, flat, True)
         self._was_called = True
 
     def gradient_is_ready(self, weight: Tensor | None, rows: int, *, has_padding_row: bool) -> None:
-        """Call before each optimizer step. `weight` is None if its gradient says nothing of lookups."""
+        """Call before each optimizer step. If no call was seen, flags the rows in which `weight` has a gradient.
+
+        `weight` is None if its gradient says nothing of lookups.
+        """
         was_called, self._was_called = self._was_called, False
         gradient = None if was_called or self._has_failed or weight is None else weight.grad
         if type(gradient) is not Tensor or gradient.ndim != 2 or len(gradient) != rows:  # Absent, or a shard.
@@ -106,7 +109,7 @@ class Lookups:
         return self._seen is not None
 
     def count(self) -> Tensor | None:
-        """The rows marked so far, on their device. None if no lookup could be seen, and -1 if some were hidden."""
+        """The number of flagged rows, on the device. None if no lookup was seen; -1 if a gradient touched every row."""
         if self._seen is None:
             return None
         count = _count(self._seen)
@@ -124,12 +127,12 @@ def _count(flags: Tensor) -> Tensor:
 
 
 def rows_of(module: Any) -> int:
-    """The weight's own height where it is whole, since a table can be grown by replacing its weight alone."""
+    """The table's rows. A 2-D weight is trusted over `num_embeddings`, since users may swap in a larger weight."""
     weight = private.own_parameters(module).get("weight")
     return int(weight.shape[0] if weight is not None and weight.ndim == 2 else module.num_embeddings)
 
 
-#: A tensor's value may still be on its way from the device. None is unknown.
+#: A tensor is a value that is still on its device, and None means unknown.
 Figure = float | Tensor | None
 
 _REPORTED_NAMES = ("capacity", "live_ids", "weight_bytes", "all_slots_bytes")
@@ -165,7 +168,7 @@ class TorchTable:
         parameters = list(self._module.parameters())
         if not parameters:  # FSDP has flattened them into a parameter that it does not divide by module.
             return Figures(rows, active_rows)
-        # A sharding optimizer keeps this rank's state in the one that it wraps.
+        # A sharding optimizer, such as ZeroRedundancyOptimizer, keeps this rank's state in an inner one, `optim`.
         states = (getattr(getattr(optimizer, "optim", optimizer), "state", {}) for optimizer in optimizers)
         slots = [state.get(parameter) for state in states for parameter in parameters]
         weight_bytes = _bytes(parameters)
@@ -181,7 +184,7 @@ class ReportingTable:
         self._module = module
 
     def weight_bytes(self) -> float:
-        """Used only to rank tables. This one ranks first, since it may start empty and outgrow any other."""
+        """Used only to rank tables. A reporting table ranks first, since it may start empty and outgrow any other."""
         return math.inf
 
     def figures(self, optimizers: Sequence[Any]) -> Figures:
@@ -229,7 +232,7 @@ def find_tables(model: nn.Module, *, step_is_compiled: bool) -> list[Table]:
             continue
         identity = id(private.own_parameters(module).get("weight", module))
         table = tables.setdefault(identity, TorchTable(name, module, is_tied=identity in tied))
-        # What a subclass passes to its own `forward` need not be row numbers.
+        # A subclass with its own `forward` may take something other than row numbers.
         takes_ids = getattr(module.forward, "__func__", None) in (nn.Embedding.forward, nn.EmbeddingBag.forward)
         if isinstance(table, TorchTable) and takes_ids and not compiled and not has_own_call(module):
             table.lookups.attach(module)

@@ -26,7 +26,7 @@ from lightning_gpustats._torch import private
 
 # Padding
 
-# Hugging Face's and BERT's masks mark the real tokens, and torch's mark the padding. Plainer names are used both ways.
+# Hugging Face's and BERT's masks mark real tokens, and torch's mark padding. A name such as "mask" could mean either.
 _MARKS_TOKENS = re.compile(r"(\w+_)?attention_mask|input_mask")
 _MARKS_PADDING = re.compile(r"(\w+_)?key_padding_mask")
 _READABLE = frozenset({torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.float32})
@@ -43,7 +43,7 @@ class PaddingCount:
         self._on_their_way: deque[tuple[HostCopy, bool]] = deque()
 
     def add(self, arrays: Iterable[tuple[KeyPath, Any]]) -> int:
-        """Takes in the masks among a batch's arrays. Returns their size in bytes."""
+        """Starts copying the padding masks among a batch's arrays to the host. Returns their size in bytes."""
         nbytes = 0
         for path, array in arrays:
             name = path[-1] if path else None
@@ -78,7 +78,7 @@ class PaddingCount:
 
 
 def _is_readable(array: Any) -> bool:
-    """A mask with more dimensions says who may attend to whom, which is not padding alone."""
+    """Only a 2-D mask is read. With more dimensions, a mask also says which token may attend to which."""
     return may_copy(array) and array.ndim == 2 and array.dtype in _READABLE
 
 
@@ -95,7 +95,7 @@ class BatchTotals:
     work: Work | None = field(default_factory=Work)
 
     def add(self, other: "BatchTotals", times: int = 1) -> None:
-        """Add the batches of `other`, so many times over."""
+        """Add the batches of `other`, each `times` times."""
         self.batches += other.batches * times
         self.samples = None if other.samples is None or self.samples is None else self.samples + other.samples * times
         self.tokens = None if other.tokens is None or self.tokens is None else self.tokens + other.tokens * times
@@ -107,7 +107,7 @@ class BatchTotals:
 
 @dataclass(slots=True)
 class RatePeriod:
-    """Everything since training metrics were last logged. Rates come from the timed batches alone."""
+    """The batches since training metrics were last logged. Rates use only `timed`, which holds the steady batches."""
 
     all: BatchTotals = field(default_factory=BatchTotals)
     timed: BatchTotals = field(default_factory=BatchTotals)
@@ -129,7 +129,7 @@ class RatePeriod:
         if not seconds:
             return {}
         rate = timed.batches / seconds
-        # The batches that were not timed are taken at the pace of the others.
+        # This rate covers training and evaluation. Untimed training batches are assumed to run at the timed ones' rate.
         both = (self.all.batches + self.eval_batches) / (self.all.batches / rate + self.eval_seconds)
         metrics = {keys.TRAIN_BATCH_RATE: rate, keys.BATCH_RATE: both}
         if timed.samples is not None:
@@ -139,7 +139,7 @@ class RatePeriod:
         return metrics
 
     def flops(self, work: Work, peak_tflops: float | None, *, knows_recomputation: bool) -> dict[str, float]:
-        """`work` is that of every batch."""
+        """The FLOP and MFU metrics. `work` is the total over all the period's batches, timed or not."""
         metrics = {keys.FLOPS_PER_BATCH: work.model / self.all.batches}
         if peak_tflops is not None:
             metrics[keys.PEAK_TFLOPS] = peak_tflops
@@ -155,14 +155,14 @@ class RatePeriod:
 
 # Reading each batch
 
-# After a batch's padding has been counted, other batches' is skipped for this long, and for longer after large masks.
+# After we count a batch's padding, we count no more for at least this long, and for longer after large masks.
 # That keeps the cost to about a thousandth of the run, however short its steps.
 _SHORTEST_PAUSE_S = 0.02
 _BYTES_A_SECOND = 5e6
-#: This bounds our memory where every batch is different, and a window is long or never closes.
+#: Streaks are added up early beyond this many, which bounds memory if batches all differ and a window is long.
 _MOST_STREAKS = 1024
-#: With up to this many accumulated batches, leaving one out of the rates would visibly shift the optimizer's share of
-#: the time. So the rest of its group is left out too.
+#: If an accumulation group's first batch is not steady, the rest of the group is left out of the rates too, or the
+#: optimizer's share of the time would shift. In groups of more than this many batches, the shift is too small to see.
 _SMALL_GROUP = 16
 
 
@@ -170,7 +170,7 @@ class _BatchContents(NamedTuple):
     shapes: Shapes
     samples: float | None
     tokens: float | None
-    #: Only where the user gives them.
+    #: None unless the user gives the FLOPs.
     flops: float | None
 
 
@@ -294,7 +294,7 @@ class TrainingBatches:
                 self._add_up()
 
     def _without_inferred_sizes(self, contents: _BatchContents) -> _BatchContents:
-        """For a step that fetched several batches, of which we see only the last."""
+        """Drops the samples and tokens that we inferred. For a step that fetched several batches: we saw only one."""
         if self._batch_size_fn is None:
             inform_once(
                 "throughput:fetches",
@@ -319,7 +319,7 @@ class TrainingBatches:
         self._streaks.clear()
 
     def close_window(self) -> RatePeriod:
-        """The window's batches. The seconds of the steady ones are yet to come, and so may some masks be."""
+        """Returns the window's totals. Their `seconds` are not set yet, and some masks may still be being copied."""
         self._add_up()
         period, self._period = self._period, RatePeriod()
         self._padding_due_at = 0.0  # The padding of a window's first batch is always counted.
@@ -327,7 +327,7 @@ class TrainingBatches:
 
 
 def _given_figure(name: str, function: Callable[[Any], Any], argument: object) -> float | None:
-    """The answer of a function of the user's. A fault in it costs only the metrics that need it, and one warning."""
+    """Calls a user's function. If it raises or gives no valid count, this warns once and returns None."""
     try:
         answer = function(argument)
     except Exception as error:

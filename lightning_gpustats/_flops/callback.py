@@ -20,7 +20,7 @@ _REMEDY = "Pass MFUMonitor(flops_per_batch=...) for exact figures."
 
 
 class EvaluationProbe(Probe):
-    """Outside training there is only a rate of batches."""
+    """Outside training, only batches a second are logged."""
 
     def window_timed(self, window: Window) -> Metrics | None:
         seconds = _seconds_per_batch(window)
@@ -140,7 +140,7 @@ class FitProbe(EvaluationProbe):
         return is_enough
 
     def _describe(self) -> None:
-        """Writing run.json takes a while, so its section changes after a new count and not after every window."""
+        """Updates the FLOPs section of run.json. Writing is slow, so it is skipped unless `state` below has changed."""
         counting, work, error = self._counting, self._latest_work, round(self._largest_error, 3)
         state = (counting.counted_steps, counting.absent_because, bool(work.by_dtype), error, self._windows_left_out)
         if state == self._described:
@@ -162,7 +162,7 @@ class FitProbe(EvaluationProbe):
 
     def close(self) -> None:
         self._counting.counter.close()
-        if metrics := self._take_metrics():  # What `every_n_steps` had held back.
+        if metrics := self._take_metrics():  # Log the windows that `every_n_steps` had held back.
             self._backlog.add_late(self._last_step, metrics)
 
 

@@ -59,7 +59,7 @@ class Work:
 
 
 class Obstacle(Enum):
-    """Why a batch was not counted, in words that follow "because"."""
+    """Why a batch was not counted. Each value completes the warning "FLOPs are not counted, because ..."."""
 
     COMPILATION = "each step that was tried compiled code or defined operators"
     UNSEEN_REPLAY = "the step replays a CUDA graph whose capture was not seen"
@@ -70,12 +70,12 @@ class Count:
     work: Work = field(default_factory=Work)
     #: Operators and functions that may be heavy and were left out.
     uncounted: set[str] = field(default_factory=set)
-    #: Why formulas had no answer, by operator.
+    #: For each operator whose formula failed, what went wrong.
     faulty_formulas: dict[str, str] = field(default_factory=dict)
 
 
 class FlopCounter:
-    """One for a run. Each counted batch goes `start`, `stop` and then `count`, and the run ends with `close`."""
+    """A run has one counter. Call `start`, `stop` and `count` for each counted batch, and `close` as the run ends."""
 
     def __init__(self, device: torch.device, *, halves_causal: bool = False) -> None:
         self._device = device
@@ -101,7 +101,7 @@ class FlopCounter:
         watching.callback(TAP.withdraw)
         watching.callback(lend_stack_room())
         watching.callback(self._recorder.origins.close)
-        # Tracing and tuning run a great many operators that are not the step's.
+        # The compiler's tracing and autotuning run many operators that are not the step's, which would spoil the count.
         watching.callback(patch.before_compiling(self._compiler_starts))
         watching.callback(patch.before_call("user_runs_backward", self._backward_starts))
         if "triton.runtime.jit" in sys.modules:  # Otherwise nothing uses Triton, and importing it is slow.
@@ -130,14 +130,14 @@ class FlopCounter:
             self.obstacle = Obstacle.COMPILATION
 
     def _add_new_operators(self) -> bool:
-        """Observe the wanted operators that this count has not looked at yet. True if there are any."""
+        """Starts observing the relevant operators defined since this count last looked. True if there are any."""
         known, self._known_operators = self._known_operators, set(private.operator_names())
         new = self._known_operators - known
         return TAP.add_operators([name for name in new if self._recorder.wants(name.partition(".")[0])])
 
     @never_raises
     def _look_for_new_operators(self) -> None:
-        """A library that was imported during the step has run its operators unobserved."""
+        """Discards the count if the step defined operators, as by importing a library, since those ran unobserved."""
         if self._add_new_operators():
             self.obstacle = Obstacle.COMPILATION
 
@@ -152,14 +152,14 @@ class FlopCounter:
 
     @never_raises
     def _triton_launches(self, kernel: Any, *_: object) -> None:
-        """Names a kernel that multiplies matrices, unless an operator launched it, which is counted or named itself."""
+        """Lists a Triton matmul kernel as uncounted, unless it ran inside an operator, which is accounted for."""
         origins = self._recorder.origins
         if origins.source() is None and not origins.is_updating and not TAP.is_in_call() and _multiplies(kernel.fn):
             self._unseen.add(kernel.fn.__name__)
 
     @never_raises
     def _graph_acts(self, action: GraphAction, graph: torch.cuda.CUDAGraph) -> None:
-        """Matmuls that are captured in a CUDA graph run only when it is replayed."""
+        """Sets aside the matmuls that a CUDA graph captures, and counts them at each replay, which is when they run."""
         if self._recorder.origins.source() is not None:
             return
         if action == "capture_begin":
@@ -180,7 +180,7 @@ class FlopCounter:
         self._watching.close()
 
     def tidy(self) -> None:
-        """Call between counts. If a busy thread kept our kernels from going, this tries again."""
+        """Call between counts. Tries again to remove our dispatcher kernels, in case a busy thread prevented it."""
         TAP.withdraw()
 
     def close(self) -> None:
@@ -191,7 +191,7 @@ class FlopCounter:
         TAP.withdraw()
 
     def count(self) -> Count | None:
-        """None if there was an obstacle."""
+        """Applies the formulas to the recorded matmuls. Returns None if an `obstacle` prevented the count."""
         if self._failure is not None:
             raise self._failure
         if self.obstacle is not None:
@@ -238,16 +238,16 @@ class FlopCounter:
 
 # Recomputation inside compiled backward graphs, where nothing marks it
 
-#: A matmul's arithmetic and FLOPs.
+#: A matmul's dtype, such as "tf32", and its FLOPs.
 _Size = tuple[str, float]
 
 
 class _CompiledRecomputation:
-    """Compares the matmuls of compiled backward graphs with those of the forward pass.
+    """Finds recomputation in compiled backward graphs, by comparing their matmuls with those of the forward pass.
 
-    A matmul has one gradient of its own size for each factor, so any more of that size are recomputation. So is a
-    forward attention or convolution kernel. Once either shows that the graph recomputes, a matmul laid out exactly as
-    a forward linear layer is too: that finds the layers with fewer gradients, such as frozen ones.
+    A forward matmul has one gradient matmul of equal FLOPs for each operand, so any further ones are recomputation. So
+    is a forward attention or convolution kernel. Once either shows that the graph recomputes, a matmul with the shapes
+    and strides of a forward linear layer counts too, which catches layers with fewer gradients, such as frozen ones.
     """
 
     def __init__(self) -> None:
@@ -286,7 +286,7 @@ def _is_fused(name: str) -> bool:
 
 
 def _telltale_layout(name: str, operands: list[TensorSpec]) -> Hashable:
-    """A description of a forward matmul that its gradients cannot have. None if it has none."""
+    """A key that matches this forward matmul and its recomputation, but never its gradients. None if there is none."""
     if len(operands) < 2:
         return None
     if _is_fused(name):
@@ -311,7 +311,7 @@ def _multiplies(kernel: FunctionType) -> bool:
 
 
 def _direct_kernels(roots: Sequence[Any]) -> set[str]:
-    """Each `autograd.Function` in a graph whose code leads out of torch, as to Triton or a C++ extension."""
+    """Names each `autograd.Function` in the graph that calls code outside torch, such as Triton or a C++ extension."""
     return {function.__name__ for function in autograd.functions_in(roots) if _leaves_torch(function)}
 
 
@@ -322,11 +322,11 @@ def _leaves_torch(function: Any) -> bool:
 
 
 def _code_behind(functions: list[Any]) -> Iterator[tuple[set[str], list[Any]]]:
-    """The names that each function uses, with the globals that they stand for. It follows the functions among those."""
+    """Yields the names that each function uses and the globals they refer to, then does so for the functions found."""
     seen = set()
     while functions:
         function = functions.pop()
-        if _package_of(type(function)) == "triton":  # A kernel, or a tuner around one.
+        if _package_of(type(function)) == "triton":  # A Triton kernel, or an autotuner that wraps one.
             functions.append(attributes_of(function).get("fn"))
         if type(function) is not FunctionType or function in seen:
             continue
@@ -360,5 +360,5 @@ def _is_foreign_kernel(value: Any) -> bool:
 
 
 def _may_hold_kernels(module: str) -> bool:
-    """NumPy reaches a tensor only through a handover."""
+    """NumPy is left out: it can reach a tensor only through one of `_HANDOVERS`, which are looked for anyway."""
     return is_users_module(module) and module.partition(".")[0] != "numpy"

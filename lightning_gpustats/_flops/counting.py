@@ -33,7 +33,7 @@ class TrainableWatch:
         self._has_changed = False
 
     def sample_has_changed(self) -> bool:
-        """Once true, it stays true."""
+        """Checks the next few parameters' `requires_grad`. True if this check or an earlier one found a change."""
         sample, flags = next(self._turns)
         if list(map(_requires_grad, sample)) != flags:
             self._has_changed = True
@@ -43,22 +43,22 @@ class TrainableWatch:
         return any(self.sample_has_changed() for _ in self._samples)
 
 
-# The budget: a burst of counts, then one more for each so many steps. The gaps are primes or made from them, so that
-# counts do not lock on to work that is done every 2, 5 or 10 steps.
+# The budget allows `_BURST` counts at once, and earns one more every `_STEPS_PER_COUNT` steps. The gaps between counts
+# are primes or made from primes, so that counts do not keep landing on work that is done every 2, 5 or 10 steps.
 _BURST = 14
 _STEPS_PER_COUNT = 67
 _SHORTEST_GAP = 3
 _GAP_GROWTH = 13
 _LONGEST_GAP = 20_011
-#: How many counts may be spent on steps in which a kind of step that has not been counted is expected to return.
+#: How many times we try to predict, and so count, the next step with an unfamiliar number of backward passes.
 _MOST_ATTEMPTS = 8
 
 
 class Planner:
-    """Steps are told apart by their batch's shapes and by their backward passes.
+    """Decides which steps to count, and estimates the rest from their batch's shapes and number of backward passes.
 
-    The passes are known only afterwards. They differ where a step is skipped, or where a second network is trained on
-    every few steps. A kind of step that has not been counted is expected to return after the same gap as last time.
+    That number is known only after the step. It varies if a step is skipped, or a second network trains every few
+    steps. To count a step with an unfamiliar number, we assume that it recurs after the same gap as last time.
     """
 
     def __init__(self) -> None:
@@ -142,12 +142,12 @@ class Planner:
 
     @property
     def surprise(self) -> float:
-        """The largest relative error that a count has found in estimates that had been relied on."""
+        """The largest relative error by which a count has contradicted estimates that earlier counts had confirmed."""
         return max((predictor.surprise for predictor in self._by_passes.values()), default=0.0)
 
 
 _REMEDY = "Pass MFUMonitor(flops_per_batch=...) to log FLOPs and MFU."
-#: Compilation is mentioned once it has stopped this many counts, if none has succeeded.
+#: We warn of compilation only after it has prevented this many counts, and only if no count has succeeded.
 _PATIENCE = 3
 
 
@@ -155,7 +155,7 @@ class StepCounting:
     def __init__(
         self, loop: Loop, schedule: Schedule, *, halves_causal: bool, before_change: Callable[[], None]
     ) -> None:
-        """`before_change` is called when what is trained has changed, while the old counts still hold."""
+        """`before_change` is called when parameters have been frozen or unfrozen, before the old counts are dropped."""
         self._loop = loop
         self._schedule = schedule
         self._before_change = before_change
@@ -174,7 +174,7 @@ class StepCounting:
         if self._trainable.sample_has_changed():
             self._model_changed()
         is_allowed = not self.is_off and self._schedule.allows(step, "count FLOPs")
-        # Under accumulation, a group's first batch holds no optimizer step, so the rates can best do without it.
+        # Under accumulation, recheck on a group's first batch: it has no optimizer step, so the rates miss it least.
         if is_allowed and self.planner.wants_count(step.number, shapes, may_recheck=step.starts_group):
             self._start_count(step)
         else:
@@ -188,7 +188,7 @@ class StepCounting:
     def _start_count(self, step: Step) -> None:
         if self._trainable.has_changed():
             self._model_changed()
-        else:  # Takes in any parameters added since.
+        else:  # A new watch also covers any parameters that were added since the last was made.
             self._trainable = TrainableWatch(self._loop.module)
         self._start_counter(step)
 
@@ -200,7 +200,7 @@ class StepCounting:
 
     @never_raises
     def finish_count(self, shapes: Shapes, passes: int) -> Work | None:
-        """The counted step's own work. None if it could not be seen."""
+        """Ends the count and returns the step's FLOPs, or None if the step could not be counted."""
         self.stop()
         if (count := self.counter.count()) is None:
             self._count_was_prevented()
@@ -212,7 +212,7 @@ class StepCounting:
         return count.work
 
     def _count_was_prevented(self) -> None:
-        """The planner asks again at the next step, within its budget."""
+        """After compilation the planner retries at the next step, within its budget. After a replay it backs off."""
         obstacle = self.counter.obstacle
         assert obstacle is not None
         self._obstacles += 1
@@ -238,7 +238,7 @@ class StepCounting:
             warn_once("flops:none", f"A training step ran no matmul, convolution or attention. {_REMEDY}")
 
     def give_up(self, error: Exception) -> None:
-        """Throughput does not depend on the counts, so it goes on."""
+        """Turns counting off. Throughput does not depend on the counts, so it is still logged."""
         warn_of_failure("FLOP counting", error)
         self.is_off, self.is_counting, self.planner = True, False, Planner()
         self.counter.close()

@@ -98,7 +98,7 @@ def _grouped_fallback_backward(call: Arguments, result: Any) -> OperatorFlops:
 @_formula("_grouped_mm", "_scaled_grouped_mm", "_scaled_grouped_mm_v2")
 def _grouped_matmul(call: Arguments, result: Any) -> OperatorFlops:
     left, right = call["self"], call["mat2"]
-    # Against a plain matrix, each of a stack's matrices meets only its own group of columns.
+    # With a 3-D left and a 2-D right, each left matrix multiplies only its own columns: one full matmul in all.
     return _matmul(left[0] if left.ndim > right.ndim else left, right)
 
 
@@ -251,7 +251,7 @@ def _fused_encoder_layer(call: Arguments, result: Any) -> OperatorFlops:
     return OperatorFlops(2 * math.prod(tokens.shape[:-1]) * weights + attention, tokens.dtype)
 
 
-# Recurrent layers: at each step of each sequence, every weight matrix meets one vector.
+# Recurrent layers: at each time step of each sequence, every weight matrix multiplies one vector.
 
 
 def _rnn_flops(inputs: Tensor, weights: Sequence[Tensor]) -> int:
@@ -293,7 +293,7 @@ _remembered_name_of = functools.cache(name_of)
 
 
 class FormulaError(Exception):
-    """A formula has no answer for a call, through no fault in the package."""
+    """A formula from the user or another library raised an error or returned an invalid number."""
 
 
 def register_flop_formula(operator: Any, formula: Callable[..., float]) -> None:
@@ -349,7 +349,7 @@ def _torchs_formulas() -> dict[str, Callable[..., float]]:
 
 
 def _from_outside_formula(formula: Callable[[], float], operands: object) -> OperatorFlops:
-    """Such a formula names no dtype, so that of the first floating-point operand is taken."""
+    """Calls a user's or library's formula. It gives no dtype, so we take the first floating-point operand's."""
     try:
         flops = float(formula())
     except Exception as error:

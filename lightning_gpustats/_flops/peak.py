@@ -24,7 +24,7 @@ _USUAL_DTYPES = {"cuda": ("fp32", "tf32", "fp16", "bf16", "fp8"), "cpu": ("fp32"
 
 
 def expected_arithmetic(loop: Loop) -> str:
-    """What the Trainer's precision and the weights suggest, for when no matmul has been seen."""
+    """Guesses the matmuls' dtype from the Trainer's precision or the weights, for when no matmul has been seen."""
     dtype = _DTYPES_BY_PRECISION.get(loop.precision.partition("-")[0])
     if dtype is None:
         weights = (weight for weight in loop.module.parameters() if weight.is_floating_point())
@@ -82,9 +82,10 @@ _DTYPES = {
     "fp8": torch.float8_e4m3fn,
 }
 _SIZES = (128, 256, 512, 1024, 2048, 4096)
-#: No larger size is tried once a matmul's own work takes this long, which keeps slow dtypes on a CPU brief.
+#: We try no larger size once one matmul computes for this long, so that measuring a slow CPU dtype ends quickly.
 _LONG_ENOUGH_S = 0.01
-#: Each size is eight times the work of the last. A time that grows less than this is a wait, as for a busy core.
+#: Each size is 8 times the work of the last. If the time grows less than this, it is mostly waiting, as for a busy
+#: core, so we go on to the next size unless the time has reached `_TOO_LONG_S`.
 _LEAST_GROWTH = 4
 _TOO_LONG_S = 0.25
 _TRIALS = 3
@@ -114,7 +115,7 @@ def _rates(device: torch.device, dtype: torch.dtype) -> Iterator[float]:
             _seconds_each(multiply, 1, device)  # Loads the kernel.
             repeats = min(int(_LONG_ENOUGH_S / _seconds_each(multiply, 1, device)) + 1, _MOST_REPEATS)
             trials = _TRIALS
-            if device.type == "cpu":  # Single matmuls are timed, so that some run with no other process between.
+            if device.type == "cpu":  # Time matmuls singly, so that other processes leave some uninterrupted.
                 trials, repeats = trials * repeats, 1
             seconds = min(_seconds_each(multiply, repeats, device) for _ in range(trials))
             yield 2 * size**3 / seconds / 1e12
@@ -124,7 +125,7 @@ def _rates(device: torch.device, dtype: torch.dtype) -> Iterator[float]:
 
 
 def _matmul(size: int, dtype: torch.dtype, device: torch.device) -> Callable[[], object]:
-    # Random values, since constant ones draw less power and so run faster. Our own generator keeps the run's RNG.
+    # Constant inputs draw less power and so run too fast. A private generator leaves the run's RNG state unchanged.
     generator = torch.Generator(device).manual_seed(0)
     matrix = torch.randn(size, size, generator=generator, device=device, dtype=torch.float32).to(dtype)
     if dtype == torch.float8_e4m3fn:

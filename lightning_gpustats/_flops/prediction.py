@@ -24,14 +24,14 @@ _ESTIMATES_KEPT = 4096
 _TESTS_KEPT = 6
 #: A count within this fraction of its estimate confirms the estimates.
 _AGREEMENT = 0.003
-#: A count further than this from confirmed estimates means that the step has changed.
+#: A count that differs from a confirmed estimate by more than this fraction means that the step's work has changed.
 _SURPRISE = 0.02
-#: After this many surprises, the work is taken to vary by itself, and counts are averaged instead.
+#: After this many such changes, we assume that the work varies at random, and average the counts instead of restarting.
 _MOST_FRESH_STARTS = 3
 
 
 class FlopPredictor:
-    """For steps of one kind, whose work depends on the batch's shapes and perhaps on chance."""
+    """Estimates FLOPs from the batch's shapes, for steps that all have the same number of backward passes."""
 
     def __init__(self, shapes: Shapes, work: Work) -> None:
         self._fresh_starts = 0
@@ -43,7 +43,7 @@ class FlopPredictor:
         # A first step often does more than the rest, such as drawing samples, so later counts displace it.
         self._first: tuple[Shapes, Work] | None = (shapes, work)
         self._counts: deque[tuple[Shapes, Work]] = deque(maxlen=_COUNTS_KEPT)
-        # How far the latest counts were from their estimates, for shapes that had been counted before and for new ones.
+        # The latest estimates' relative errors: for shapes that had been counted before, and for new shapes.
         self._repeat_errors: deque[float] = deque(maxlen=_TESTS_KEPT)
         self._fit_errors: deque[float] = deque(maxlen=_TESTS_KEPT)
         self._last_agreed = False
@@ -51,7 +51,7 @@ class FlopPredictor:
 
     @property
     def has_enough_counts(self) -> bool:
-        """Whether more counts would do little even if the estimates are not exact."""
+        """Whether so many counts are kept that more would help little, even if the estimates are still inexact."""
         return len(self._counts) == _COUNTS_KEPT
 
     @property
@@ -98,7 +98,7 @@ class FlopPredictor:
         return (self._fit_is_confirmed or self.has_enough_counts) and self._fit.covers(shapes)
 
     def estimate(self, shapes: Shapes) -> Work:
-        """The estimate's `doubt` follows from how far such estimates were from the latest counts."""
+        """The work of a step with these shapes. Its `doubt` comes from the errors that the latest counts found."""
         work = self._estimates.get(shapes)
         if work is None:
             if len(self._estimates) >= _ESTIMATES_KEPT:
@@ -113,7 +113,7 @@ class FlopPredictor:
         errors = list(self._fit_errors)
         if (work := self._fit.estimate(shapes)) is None or len(errors) < 2:
             return work or self._fit.in_proportion(shapes), UNTESTED
-        # The errors from before the fit found its terms say nothing of it now.
+        # Once the fit is confirmed, older errors date from before it found the right terms, so they are ignored.
         return work, _average(errors[-2:] if self._fit_is_confirmed else errors)
 
 
@@ -130,26 +130,26 @@ def _mean(works: list[Work]) -> Work:
 
 # Fitting a polynomial to the counts
 
-#: The positions of the sizes that a term multiplies, each as often as its power.
+#: One term of the polynomial, as indices into `_sizes`. An index is repeated for a power: (4, 5, 5) might be B·T².
 _Term = tuple[int, ...]
 
-#: Attention over the pixels of a batch of cubes is of this degree.
+#: Attention over a batch of 3-D volumes costs B·(D·H·W)², which has this degree.
 _HIGHEST_DEGREE = 7
 _MOST_CANDIDATES = 500
 _MOST_TERMS = 12
-#: Partial fits kept at each length. The terms are so alike that the best single one is often not in the best pair.
+#: How many partial fits the beam search keeps. Terms are so alike that the best pair often lacks the best one.
 _BEAM_WIDTH = 6
 _EXACT = 1e-6
-#: A freer fit must cut the error to this fraction, or it is fitting noise.
+#: A fit with more terms, or from a later family, must cut the error to this fraction, or it is only fitting noise.
 _MUCH_BETTER = 0.8
-#: How far beyond the counted sizes the fit is relied on without another count.
+#: The fit is trusted without another count for sizes up to this factor above or below the counted ones.
 _REACH = 1.5
 #: How many of the values from `_sizes` are totals over the whole batch. They come first.
 _TOTALS = 4
 
 
 def _sizes(shapes: Shapes, *, only_totals: bool) -> list[float]:
-    """Totals over a batch's arrays, which serve for lists of images or sentences, and then every single size."""
+    """The fit's variables: four totals over the batch, which suit lists of images or texts, then each array's shape."""
     elements = [math.prod(shape) for shape in shapes]
     widest = [max(sizes) for sizes in itertools.zip_longest(*shapes, fillvalue=1)]
     totals: list[float] = [sum(elements), len(shapes), sum(count**2 for count in elements), math.prod(widest)]
@@ -158,13 +158,13 @@ def _sizes(shapes: Shapes, *, only_totals: bool) -> list[float]:
 
 class _ShapeFit:
     def __init__(self, counts: Mapping[Shapes, Work], earlier: "_ShapeFit | None" = None) -> None:
-        """The terms of an `earlier` fit are tried first: counts have tested those, while others may fit by chance."""
+        """The terms of an `earlier` fit are tried first, since counts have tested them. New ones may fit by chance."""
         self._counts = dict(counts)
         self.ranks = {tuple(map(len, shapes)) for shapes in counts}
         self._only_totals = len(self.ranks) > 1
         sizes = [_sizes(shapes, only_totals=self._only_totals) for shapes in counts]
         columns = list(zip(*sizes, strict=True))
-        # The totals follow from the single sizes, so where those are known, they alone say what is near.
+        # The totals follow from the arrays' own sizes, so we need their ranges only if those sizes cannot be used.
         watched = range(2) if self._only_totals else range(_TOTALS, len(columns))
         self._ranges = {axis: (min(columns[axis]), max(columns[axis])) for axis in watched}
         self._dtypes = sorted({dtype for work in counts.values() for dtype in work.by_dtype})
@@ -178,7 +178,7 @@ class _ShapeFit:
 
     def _fit(self, sizes: NDArray[np.float64], families: list[list[_Term]]) -> None:
         counts = list(self._counts.values())
-        # Each row is divided by its count, so that errors are relative.
+        # Each row is divided by its step's counted FLOPs, so that errors are relative.
         totals = np.array([[work.model] for work in counts])
         best: list[_Term] = []
         least_error = math.inf
@@ -195,7 +195,7 @@ class _ShapeFit:
             self.terms = list(zip(best, weights.tolist(), strict=True))
 
     def _sizes_if_alike(self, shapes: Shapes) -> list[float] | None:
-        """None if these shapes differ in a way in which the counted ones never did."""
+        """The `_sizes` of these shapes, or None if they differ in a rank or size that never varied in the counts."""
         if not self._only_totals and tuple(map(len, shapes)) not in self.ranks:
             return None
         sizes = _sizes(shapes, only_totals=self._only_totals)
@@ -221,7 +221,7 @@ class _ShapeFit:
         return Work(by_dtype, max(parts[0], 0.0)) if by_dtype else None
 
     def in_proportion(self, shapes: Shapes) -> Work:
-        """With nothing better, scale the count of the batch that is nearest in size."""
+        """The fallback: takes the counted batch with the nearest number of elements, and scales its FLOPs to match."""
         elements = _elements(shapes)
         ratios = ((elements / _elements(counted), work) for counted, work in self._counts.items())
         ratio, work = min(ratios, key=lambda pair: abs(math.log(pair[0])))
@@ -233,7 +233,7 @@ def _elements(shapes: Shapes) -> float:
 
 
 def _families(columns: Sequence[tuple[float, ...]]) -> list[list[_Term]]:
-    """Sets of terms to choose from, the likeliest first. A column holds one of `_sizes` for each count."""
+    """Sets of candidate terms, the likeliest first. Each column holds one of the `_sizes`, across all the counts."""
     single, totals = _varying(columns, range(_TOTALS, len(columns))), _varying(columns, range(_TOTALS))
     up_to_squares = [term for term in _monomials(single, 5) if all(term.count(axis) <= 2 for axis in term)]
     families = [
@@ -251,7 +251,7 @@ def _families(columns: Sequence[tuple[float, ...]]) -> list[list[_Term]]:
 
 
 def _varying(columns: Sequence[tuple[float, ...]], among: range) -> list[int]:
-    """Positions of the sizes that vary. Of those that move together, like a text and its labels, the first."""
+    """Positions of the sizes that vary. If several move together, as a text and its labels do, only the first."""
     positions: dict[tuple[float, ...], int] = {}
     for position in among:
         column = columns[position]
@@ -261,7 +261,7 @@ def _varying(columns: Sequence[tuple[float, ...]], among: range) -> list[int]:
 
 
 def _monomials(axes: list[int], highest_degree: int) -> list[_Term]:
-    """Every product of these sizes up to a degree, which is lowered until they are few enough to search."""
+    """Every product of these sizes up to `highest_degree`, or up to a lower degree if there would be too many."""
     degrees = [d for d in range(highest_degree + 1) if math.comb(len(axes) + d, d) <= _MOST_CANDIDATES]
     return [term for degree in degrees for term in itertools.combinations_with_replacement(axes, degree)]
 
@@ -269,14 +269,14 @@ def _monomials(axes: list[int], highest_degree: int) -> list[_Term]:
 def _evaluate(
     family: list[_Term], sizes: NDArray[np.float64], totals: NDArray[np.float64]
 ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """Each term's value divided by each count, with every column scaled to unit norm, and the scales."""
+    """The design matrix (a row for each count, divided by its FLOPs) with unit-norm columns, and the norms removed."""
     terms = np.stack([sizes[:, term].prod(axis=1) for term in family], axis=1) / totals
     scales = np.maximum(np.linalg.norm(terms, axis=0), np.finfo(np.float64).tiny)
     return terms / scales, scales
 
 
 def _choose_terms(terms: NDArray[np.float64]) -> tuple[tuple[int, ...], float]:
-    """The few columns whose weighted sum is nearest to one in every row, and its error on rows left out of the fit."""
+    """Finds a few columns whose weighted sum is near 1 in every row. Returns them and the leave-one-out error."""
     beam: list[tuple[int, ...]] = [()]
     best: tuple[int, ...] = (0,)
     least_error = math.inf
@@ -289,7 +289,7 @@ def _choose_terms(terms: NDArray[np.float64]) -> tuple[tuple[int, ...], float]:
             break
         beam = sorted(extended, key=extended.__getitem__)[:_BEAM_WIDTH]
         error = _leave_one_out_error(terms[:, beam[0]])
-        # Among so many columns, some come near any rows by chance. So a long fit must be exact to be believed.
+        # With so many candidates, some fit by chance. So a fit with more terms than half the rows must be exact.
         if error < _MUCH_BETTER * least_error and (error < _EXACT or 2 * length <= len(terms)):
             best, least_error = beam[0], error
         if least_error < _EXACT:
@@ -298,7 +298,7 @@ def _choose_terms(terms: NDArray[np.float64]) -> tuple[tuple[int, ...], float]:
 
 
 def _best_additions(terms: NDArray[np.float64], chosen: tuple[int, ...]) -> list[tuple[int, float]]:
-    """The columns that would most reduce the squared error, each with what would be left."""
+    """The columns that would most reduce the squared error if added to `chosen`, each with the error that remains."""
     basis = np.linalg.qr(terms[:, chosen])[0] if chosen else np.zeros((len(terms), 0))
     residual = 1 - basis @ basis.sum(axis=0)
     new_parts = terms - basis @ (basis.T @ terms)

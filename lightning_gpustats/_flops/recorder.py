@@ -32,9 +32,9 @@ _COMPRESSED = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.spars
 class TensorSpec(NamedTuple):
     device: torch.device
     dtype: torch.dtype
-    #: Of a nested tensor, only the number of its parts.
+    #: For a nested tensor, this holds only the number of its parts.
     shape: tuple[int, ...]
-    #: None for a layout that has none.
+    #: None for a layout without strides, such as a sparse one.
     strides: tuple[int, ...] | None = None
     #: How many values a sparse tensor stores.
     stored: int | None = None
@@ -54,7 +54,7 @@ def _without_data(values: Iterable[Any]) -> tuple[Hashable, ...]:
 
 
 def _spec_of(tensor: Any) -> TensorSpec:
-    """None of these sizes is kept on the device, so reading them waits for nothing."""
+    """Reads only metadata that is kept on the host, so it never waits for the device."""
     device, dtype, layout = tensor.device, tensor.dtype, tensor.layout
     if private.has_symbolic_sizes(tensor):  # The compiler is tracing it, and its sizes cannot be compared or hashed.
         return TensorSpec(torch.device("meta"), dtype, ())
@@ -77,7 +77,7 @@ def specs_in(value: Any) -> list[TensorSpec]:
 
 
 def unnested(value: Any) -> Iterator[Any]:
-    """A call on nested tensors as one call for each part, with a batch of one. Any other call as it is."""
+    """Splits a call on nested tensors into one call for each part, with a batch of one. Yields other calls whole."""
     nested = next((spec.parts for spec in specs_in(value) if spec.parts), None)
     if nested is None:
         yield value
@@ -110,7 +110,7 @@ def rebuilt(value: Any) -> Any:
 
 # Why a matmul ran
 
-#: Nodes that run a whole graph, in which nothing marks what is recomputed.
+#: Autograd nodes that run a whole compiled graph, inside which recomputation is not marked.
 _GRAPH_NODES = ("CompiledFunctionBackward", "FlexAttentionAutogradOpBackward")
 #: Torch puts this around every optimizer's `step`.
 _OPTIMIZER_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
@@ -136,20 +136,20 @@ class Origins:
         self._hooks: list[RemovableHandle] = []
         self._creates_graph = False
         self.has_seen_backward = False
-        #: Whether an optimizer is known to be doing its own work. In compiled code nothing else shows that.
+        #: Whether the loop has said that an optimizer is updating. In compiled code, the stack does not show it.
         self.is_updating = False
 
     def source(self) -> Hashable:
-        """None where the running code is the step's. Otherwise the other thread, or the other backward pass."""
+        """None if the running code belongs to the step. Otherwise a key for the thread or backward pass it is in."""
         thread, backward_pass = threading.get_ident(), private.running_graph_task()
         if thread == self._thread or backward_pass in self._passes:
             return None
         return ("thread", thread) if backward_pass == -1 else ("pass", backward_pass)
 
     def backward_starts(self, roots: Sequence[Any], *, creates_graph: bool) -> None:
-        """On a GPU, one autograd thread runs every thread's backward. Hooks on `roots` tell the step's passes apart."""
+        """Hooks `roots` to learn which backward passes are the step's: on a GPU, all threads' passes share a thread."""
         self.has_seen_backward, self._creates_graph = True, creates_graph
-        # Compiled autograd would compile the hook. It needs none, since it stays on the calling thread.
+        # Compiled autograd would compile the hook. It stays on the calling thread, so no hook is needed.
         if not autograd.backward_may_be_compiled():
             self._hooks += [root.register_prehook(self._pass_runs) for root in roots]
 
@@ -166,7 +166,7 @@ class Origins:
         return self._outside_backward(call) if node is None else self._in_backward(call.caller, node.name())
 
     def _outside_backward(self, call: Call) -> Origin:
-        """An optimizer's step may run forward itself, as in Lightning, and LBFGS does so many times."""
+        """Tells forward from optimizer by the stack. `Optimizer.step` may run forward too, as in Lightning or LBFGS."""
         frame, is_in_closure = call.caller, False
         while frame is not None:
             code = frame.f_code
@@ -177,7 +177,7 @@ class Origins:
                 return Origin.GRADIENT_IN_GRAPH
             is_in_closure = is_in_closure or name == private.CALLS_MODULE or name in _STEP_FUNCTIONS
             if is_in_closure and not self.has_seen_backward and not self.is_updating:
-                return Origin.FORWARD  # No frame further up could change that, and there may be a hundred.
+                return Origin.FORWARD  # Outer frames cannot change the answer, and there may be a hundred.
             frame = frame.f_back
         return Origin.OPTIMIZER if self.is_updating and not _makes_node(call) else Origin.FORWARD
 
@@ -188,7 +188,7 @@ class Origins:
             if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
                 return Origin.RECOMPUTATION
             frame = None if name in _STEP_FUNCTIONS else frame.f_back
-        # Other libraries' checkpoints enable grad to recompute. In backward it is otherwise on only for `create_graph`.
+        # Other libraries' checkpointing enables grad to recompute. In backward, only `create_graph` does so too.
         if "checkpoint" in node_name.lower() or (torch.is_grad_enabled() and not self._creates_graph):
             return Origin.RECOMPUTATION
         return Origin.GRADIENT_IN_GRAPH if node_name in _GRAPH_NODES else Origin.GRADIENT
@@ -204,7 +204,7 @@ _SOUNDS_HEAVY = re.compile(
     r"(^|_)(b?mm|addmm|gemm|matmul|linear|conv(olution|\dd)?|attention|attn|rnn|cdist)(_|$)|lstm_mps"
 )
 _ONLY_PREPARES = re.compile(r"reorder|flatten_weight|prepack|_search$|^_use_|_choice$")
-#: In these namespaces, an operator is heavy only if its name sounds so.
+#: In these namespaces, an operator is taken to be heavy only if its name matches `_SOUNDS_HEAVY`.
 _FAMILIAR = frozenset(
     {"aten", "prim", "prims", "profiler", "inductor", "torchvision", "fsdp", "_dtensor", "symm_mem", "streams"}
     | {"c10d", "c10d_functional", "_c10d_functional", "_c10d_functional_autograd"}
@@ -213,7 +213,7 @@ _FAMILIAR = frozenset(
 
 @functools.cache
 def _may_be_heavy(name: str) -> bool:
-    """Whether `_is_heavy` need ever be asked about this operator."""
+    """Whether an operator might do a matmul's work, judging by its name alone. `_is_heavy` also checks operands."""
     namespace, _, short_name = name.partition("::")
     if _ONLY_PREPARES.search(short_name):
         return False
@@ -221,7 +221,7 @@ def _may_be_heavy(name: str) -> bool:
 
 
 def _is_heavy(name: str, operands: list[TensorSpec]) -> bool:
-    """An operator is taken to be heavy if its name sounds so, or if it takes two matrices, as any matmul does."""
+    """Whether a call probably does a matmul's work: its name suggests so, or it takes at least two matrices."""
     matrices = sum(len(operand.shape) >= 2 for operand in operands)
     return _may_be_heavy(name) and (matrices >= 2 or bool(_SOUNDS_HEAVY.search(name.partition("::")[2])))
 
@@ -230,7 +230,7 @@ def _is_heavy(name: str, operands: list[TensorSpec]) -> bool:
 
 #: These have a kernel of their own only on some devices and layouts, and otherwise call another matmul.
 _MAY_DELEGATE = frozenset({"aten::linear", "aten::matmul"})
-#: Attention's math back end runs as two plain matmuls. If it is causal, it first makes its mask with this.
+#: SDPA's math back end runs as two plain matmuls. For causal attention, it first makes a mask with this operator.
 _CAUSAL_MASK = "aten::tril"
 
 
@@ -255,8 +255,8 @@ Matmul = tuple[RecordedCall, Origin, bool]
 class _Source:
     """The matmuls of one thread or backward pass.
 
-    A tie is a node's number with the size of an operand, and links a matmul to its gradients. The number alone would
-    not do, since each thread numbers its own nodes.
+    A "tie" is an autograd node's number and an operand's element count, which a matmul shares with its gradients. The
+    number alone would be ambiguous, since each thread numbers its own nodes.
     """
 
     matmuls: Counter[Matmul] = field(default_factory=Counter)
@@ -265,7 +265,7 @@ class _Source:
 
 
 class MatmulRecorder:
-    """Only matmuls on devices of `device`'s type count, since they alone use its peak."""
+    """Records only matmuls on devices of `device`'s type, since MFU is measured against that device's peak."""
 
     def __init__(self, device: torch.device, *, halves_causal: bool) -> None:
         self.origins = Origins()
@@ -281,13 +281,13 @@ class MatmulRecorder:
         return name in self._counted or _may_be_heavy(name) or (self._halves_causal and name == _CAUSAL_MASK)
 
     def _is_covered(self, call: Call | None) -> bool:
-        """Whether a formula stands for all that runs inside the call."""
+        """Whether this call, or one that encloses it, has a formula that already includes all its nested calls."""
         while call is not None and (call.name not in self._counted or call.name in _MAY_DELEGATE):
             call = call.outer
         return call is not None
 
     def operator_ran(self, call: Call) -> None:
-        """An operator with no formula is not recorded if the calls inside it were, since those explain its work."""
+        """Records a call, unless an enclosing call's formula covers it or the calls nested in it were recorded."""
         if call.name == _CAUSAL_MASK:
             self._causal_calls = 2 * [_place_of(call)]
         elif (outer := call.outer) is None or not self._is_covered(outer):
@@ -297,7 +297,7 @@ class MatmulRecorder:
                 outer.explained_to += (self,)
 
     def _record(self, call: Call) -> bool:
-        """False for a call that is light, or on another kind of device."""
+        """Returns False, and records nothing, for a call that is not heavy or runs on another type of device."""
         key = call.operator, _without_data(call.args), _without_data(call.kwargs.items()) if call.kwargs else ()
         if (recorded := self._calls.get(key)) is None:
             recorded = self._calls[key] = self._first_record(call, *key[1:])
@@ -344,10 +344,10 @@ class MatmulRecorder:
         self._sources[None].matmuls.update(matmuls)
 
     def of_the_step(self) -> Counter[Matmul]:
-        """The step's own matmuls, and those elsewhere that are tied to them.
+        """The matmuls of the step's own thread and backward passes, and of any others that share a tie with them.
 
-        Another thread counts if the step's backward ran through its graph, and so does a backward pass of the step's
-        graph whose start was not seen. That leaves out a loader's threads, another run's, and a kernel's own.
+        Another thread counts if the step's backward ran through its graph. So does a backward pass over the step's
+        graph whose start we missed. That leaves out a data loader's threads, another run's, and a kernel's workers.
         """
         own = self._sources[None]
         matmuls, made_elsewhere = own.matmuls.copy(), own.backward_ties - own.forward_ties

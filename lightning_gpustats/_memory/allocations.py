@@ -17,7 +17,7 @@ from lightning_gpustats._torch import private
 from lightning_gpustats._torch.operators import uncompiled
 from lightning_gpustats._torch.profiler import AllocationLog
 
-#: A kind is an index into this. A block that is of several kinds counts as the one with the lowest index.
+#: A block's `kind` is an index into this tuple. A block that is of several kinds gets the lowest index.
 KINDS: tuple[MemoryKind, ...] = get_args(MemoryKind)
 PARAMETERS, BUFFERS, GRADIENTS, OPTIMIZER, ACTIVATIONS, TEMPORARY, KEPT = range(len(KINDS))
 UNTAGGED = len(KINDS)
@@ -54,7 +54,7 @@ class Reading:
 
 
 class MemoryLog:
-    #: Whether the log knows all that the device's allocator holds, and so what is kept between steps.
+    #: Whether the log knows the allocator's total, which is needed to tell how much memory is kept between steps.
     has_totals = False
 
     def __init__(self, *limits: str) -> None:
@@ -68,13 +68,13 @@ class MemoryLog:
         """Safe to repeat."""
 
     def track(self, storages: Iterable[torch.UntypedStorage], kind: int = UNTAGGED) -> None:
-        """These storages are alive at the next reading. They are of `kind` for their whole lives."""
+        """Note that these storages are alive at the next reading. `kind` applies to their whole lifetime."""
 
     def track_part(self, storage: torch.UntypedStorage, nbytes: int) -> None:
-        """The storage is older than the batch, which uses only `nbytes` of it."""
+        """Track a storage that may predate the batch, such as a whole data set, but count only `nbytes` of it."""
 
     def take_reading(self, *, unchanged: bool = False) -> None:
-        """`unchanged` promises that none of the user's code has run since the previous reading."""
+        """Mark this moment. Pass `unchanged` if none of the user's code has run since the previous reading."""
 
     def readings(self) -> list[Reading]:
         """Every reading so far. Only the log of a CUDA device can be read before `stop`."""
@@ -124,7 +124,7 @@ class StorageLog(MemoryLog):
             self._perhaps_older.append(self._add(storage, nbytes))
 
     def track_flowing(self, device: torch.device, gradients: Iterable[torch.Tensor | None]) -> None:
-        """Follows tensors, since autograd stops adding to a gradient in place once Python has seen its storage."""
+        """Tracks gradients by tensor, not storage: autograd stops accumulating in place once Python has the storage."""
         for gradient in gradients:
             owner = gradient if gradient is None or private.base_of(gradient) is None else private.base_of(gradient)
             if type(owner) is not torch.Tensor or owner.device != device or owner.is_nested:
@@ -185,14 +185,14 @@ class _TrackedStorage:
     older_block: Block | None = None
 
 
-#: A reading, as the storages that were tracked for it, or else the free of one tracked storage.
+#: What a marker stands for: a reading (the list of storages tracked since the last), or the free of one storage.
 _Marker = list[_TrackedStorage] | _TrackedStorage
 
 
 class ProfilerLog(MemoryLog):
     """Follows the CPU's allocator through torch's profiler. It is exact for all that the step's own thread allocates.
 
-    The profile has no room for entries of ours. So each marker allocates one byte, and is found by that byte's address.
+    We cannot add entries to the profile, so we mark a moment by allocating one byte, and find it later by its address.
     """
 
     def __init__(self) -> None:
@@ -201,7 +201,7 @@ class ProfilerLog(MemoryLog):
         self._markers: dict[int, _Marker] = {}
         self._marker_bytes: list[torch.UntypedStorage] = []
         self._since_reading: list[_TrackedStorage] = []
-        #: By a storage's id, which is as stable as in `StorageLog`.
+        #: By a storage's id, which is stable because torch keeps the Python object for as long as the storage lives.
         self._references: dict[int, weakref.ref[torch.UntypedStorage]] = {}
 
     def start(self) -> None:

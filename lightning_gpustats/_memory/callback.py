@@ -32,13 +32,13 @@ from lightning_gpustats._memory.recorder import GraphRecorder, ModelTensors, Rec
 from lightning_gpustats._memory.stats import MemStats
 from lightning_gpustats._memory.trace import describe_batch, heaviest, merge, trace_batch
 
-#: A step's first batch has no gradients yet, and its second is like all that follow. The last is recorded too.
+#: Under accumulation we record this many first batches and the last: batch 1 has no gradients, batch 2 is typical.
 _LEADING_BATCHES = 2
 #: Most runs that do not fit fail in the first step, or in the second, which is the first with optimizer state.
 _WATCHED_STEPS = 2
 #: How many times in a row a trace is put off because its step compiled.
 _MOST_RETRIES = 3
-#: If this many recorded batches in a row compile, our hooks on modules are taken to be the cause, and are left off.
+#: If this many recorded batches in a row compile, we assume that watching modules causes it, and stop watching them.
 _MOST_RECOMPILATIONS = 3
 LARGEST_FILE = 16 * MIB
 
@@ -174,7 +174,7 @@ def _check_takes_name_and_module(name: str, function: Callable[..., object] | No
 
 
 class _RecordingPlan:
-    """A step is recorded to be *traced* for the loggers and files, or only *watched* for the out-of-memory report."""
+    """Chooses the batches to record, either to *trace* them for loggers and files or to *watch* them for an OOM."""
 
     def __init__(self, loop: Loop, tracer: MemoryTracerCallback, *, traces: bool, watches: bool) -> None:
         self._loop, self._warmup, self._every_n_steps = loop, tracer.warmup, tracer.every_n_steps or math.inf
@@ -186,7 +186,7 @@ class _RecordingPlan:
         self.is_tracing = False
 
     def records(self, step: Step) -> bool:
-        """Call as a training batch starts."""
+        """Whether to record this batch. Call as each training batch starts."""
         if step.starts_group:
             self._batches_in_step = 0
             self.is_tracing = step.group >= self._due_step and step.number >= self._warmup
@@ -198,7 +198,7 @@ class _RecordingPlan:
         return self._batches_in_step <= _LEADING_BATCHES or self._loop.may_step_optimizer
 
     def publishes(self, step: Step, *, compiled: bool) -> bool:
-        """Call as a recorded step ends. If the step compiled, its trace is dropped in favour of the next step's."""
+        """Whether to publish the recorded step that is ending. If it compiled, we trace the next step instead."""
         if not self.is_tracing:
             return False
         if compiled and self._retries < _MOST_RETRIES and not self._loop.is_last_batch:
@@ -223,7 +223,7 @@ class MemoryProbe(Probe):
         self._loop, self._writer, self._schedule = loop, writer, session.schedule
         self._plan = _RecordingPlan(loop, tracer, traces=traces, watches=reports_oom)
         self._recorder: Recorder | None = None
-        #: The batches of this step that have been recorded so far.
+        #: The merged trace of the batches that have been recorded so far in this optimizer step.
         self._trace: MemoryTrace | None = None
         self._step_started = 0.0
         self._step_compiled = self._step_replayed_graphs = self._log_broke = False
@@ -250,7 +250,7 @@ class MemoryProbe(Probe):
             self._oom.batch_started(step)
         if step.stage != "train":
             return
-        # Advice on the batch size must allow for the largest sample, which a traced step need not have.
+        # Advice on the batch size must allow for the largest sample, which may not be in any traced step.
         if self._follows_shapes and step.batch is not None and (shapes := step.arrays().shapes) != self._latest_shapes:
             self._latest_shapes = shapes
             if elements := sample_elements(shapes):
@@ -330,7 +330,7 @@ class MemoryProbe(Probe):
         self._stop_recording()
         try:
             trace = trace_batch(recorder, self._step_started)
-        except BrokenLogError:  # The trace is still due, and the next step's is made with a simpler log.
+        except BrokenLogError:  # The trace is still due, so the next step is recorded with a simpler log.
             self._log_broke = True
             return
         trace.step = self._loop.logger_step

@@ -55,7 +55,7 @@ def _add_totals(readings: list[Reading], counters: list[_Counters]) -> None:
 
 
 class CounterLog(StorageLog):
-    """For when there is no history to use. Totals come from the allocator's counters, and kinds from the storages."""
+    """The fallback if the allocator's history is unusable. Totals come from its counters, and kinds from storages."""
 
     has_totals = True
 
@@ -116,7 +116,7 @@ class HistoryLog(MemoryLog):
                 private.record_memory_history(enabled=None)
 
     def _add_test_entry(self) -> None:
-        """Allocate one byte, whose entry shows whose settings the history now has, unless that would raise a peak."""
+        """Allocates a byte, unless that would raise a peak, so that `stop` can see if entries now have stack traces."""
         stats = allocator_stats(self._device)
         allocated, active, reserved = stats["allocated_bytes"]["all"], stats["active_bytes"], stats["reserved_bytes"]
         has_spare_block = active["small_pool"]["current"] < reserved["small_pool"]["current"]
@@ -128,7 +128,7 @@ class HistoryLog(MemoryLog):
         return list(private.memory_snapshot()["device_traces"][self._device.index])
 
     def track(self, storages: Iterable[torch.UntypedStorage], kind: int = UNTAGGED) -> None:
-        """The history has every block already, so only the kind is news."""
+        """Notes only the storages' kind, since the history has every block already."""
         if kind != UNTAGGED:
             addresses = [storage.data_ptr() for storage in storages]
             self._tags.setdefault(len(self._counters), []).append((kind, addresses))
@@ -164,14 +164,14 @@ class HistoryLog(MemoryLog):
         return readings
 
     def _find_workspaces(self, live: Iterable[Block], readings: list[Reading]) -> list[Block]:
-        """cuBLAS keeps tens of MiB from the first forward on each stream, which would pass for activations."""
+        """Finds cuBLAS's workspaces: tens of MiB allocated in a stream's first forward, which look like activations."""
         untagged = [block for block in live if block.kind == UNTAGGED]
         cublas, cublas_lt = _workspace_sizes(self._device)
         if not self._owns_history:  # The batch has ended. Other libraries keep buffers from a run's first batch too.
             return [block for block in untagged if self._is_first_batch or block.nbytes in (cublas, cublas_lt)]
         # In mid-batch activations are alive too, and some may have a workspace's size.
         found = [block for block in untagged if self._is_first_batch and block.nbytes == cublas][:1]
-        # Where cuBLASLt has its own workspace, the same call allocates it straight afterwards.
+        # If cuBLASLt has a separate workspace, it is allocated straight after that of cuBLAS.
         pairs = (pair for reading in readings[1:] for pair in pairwise(reading.changes))
         following = [after for before, after in pairs if before in found]
         return found + [block for block in following if block.kind == UNTAGGED and block.nbytes == cublas_lt]
@@ -216,7 +216,7 @@ class _CudaHeap:
         self._gap_ends = sorted([*self._gap_ends, *self._large_blocks])
 
     def replay(self, history: _Entries, *, may_autotune: bool) -> Iterator[Block]:
-        """Yields each block as it is allocated and as it is freed, updating `live`. A hole raises KeyError."""
+        """Yields each block as it is allocated and as it is freed, updating `live`. An unknown free raises KeyError."""
         for position, entry in enumerate(history):
             action = entry["action"]
             if action == "alloc":
@@ -256,7 +256,7 @@ class _CudaHeap:
 
 
 def _is_autotuners_workspace(entries: _Entries) -> bool:
-    """cuDNN's autotuner takes as much as happens to fit, frees it before anything else, and empties the cache."""
+    """Spots cuDNN's autotuner, which allocates whatever happens to fit, frees it at once, and empties the cache."""
     if len(entries) < 4:
         return False
     allocation, release, _, following = entries

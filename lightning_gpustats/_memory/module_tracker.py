@@ -24,7 +24,7 @@ from lightning_gpustats._torch.threads import lend_stack_room
 
 FORWARD, RECOMPUTE, BACKWARD, OPTIMIZER = "forward", "recompute", "backward", "optimizer"
 BEFORE, AFTER = "before", "after"
-#: The edge of an event that only takes a reading of memory. Traces leave such events out.
+#: The `edge` of an event that exists only to take a reading of memory. Traces leave such events out.
 UNLISTED = "unlisted"
 MOST_EVENTS = 200_000
 
@@ -37,7 +37,7 @@ class ModuleEvent(NamedTuple):
     module: int
     phase: str
     edge: str
-    #: What runs from this event until the next.
+    #: The module and the phase that run from this event until the next.
     next_module: int
     next_phase: str
 
@@ -67,7 +67,7 @@ class CallStack:
         self.phase: str | None = None
         #: The forward call in which the running backward was started, as for a gradient penalty.
         self._suspended = self._root
-        #: For each thread, the node numbers at which the running call changed, and the call that ran from each.
+        #: For each thread, two parallel lists: the next node number at each change of call, and the call that then ran.
         self._makers: dict[int, tuple[list[int], list[ModuleCall]]] = defaultdict(lambda: ([], []))
         self._switch_to(self._root)
 
@@ -113,7 +113,7 @@ class CallStack:
         return calls[index] if index >= 0 else None
 
     def makers_on(self, thread: int) -> tuple[list[int], list[int]]:
-        """Node numbers, counted from the batch's first, and the module that made the nodes from each number on."""
+        """Two parallel lists: node numbers, counted from the batch's first, and the module that ran from each on."""
         numbers, calls = self._makers[thread]
         return [number - numbers[0] for number in numbers], [call.module for call in calls]
 
@@ -170,11 +170,11 @@ class ModuleTracker:
         self._may_hook_nodes = False
         self._loop_started_backward = False
         self._awaits_end_of_backward = False
-        #: How many events there were when the running hook began. None outside hooks.
+        #: How many events there were when the hook of ours that is now running began. None outside our hooks.
         self._events_before_hook: int | None = None
 
     def event_happened(self, event: ModuleEvent, *, is_same_moment: bool) -> None:
-        """`is_same_moment` says that none of the user's code has run since the previous event."""
+        """Called for each event. `is_same_moment` means that none of the user's code has run since the last one."""
 
     def module_returned(self, module: int, outputs: list[torch.Tensor]) -> None:
         """Called just before the event that ends a module's forward."""
@@ -195,7 +195,7 @@ class ModuleTracker:
 
     def start(self, *, tells_modules_apart: bool) -> None:
         self.is_off = False
-        # If the compiler starts, the hooks come off in mid-call, and the frames on the stack still need their room.
+        # Raise the recursion limit until `stop`: the compiler may end `watch_calls` while our frames are on the stack.
         self._give_room_back = lend_stack_room()
         self.tells_modules_apart = tells_modules_apart and can_watch_calls()
         self.stack.begin_phase(FORWARD)
@@ -258,7 +258,7 @@ class ModuleTracker:
         self._in_hook(self.stack.leave_all)
 
     def _in_hook(self, action: Callable[..., None], *arguments: Any) -> None:
-        """Run our own action, and then the user's hooks for the events that it added. Their errors are not caught."""
+        """Runs `action`, then the user's operator hooks for the events that it added. The user's errors propagate."""
         first_new = self._events_before_hook = len(self.events)
         try:
             self._run(action, *arguments)
@@ -307,10 +307,10 @@ class ModuleTracker:
         self.stack.leave()
 
     def _hook_nodes(self, tensors: list[torch.Tensor]) -> None:
-        """Hook the autograd nodes at a module's edge. Modules' own backward hooks would break in-place operations."""
+        """Hooks the autograd nodes that made these tensors. A module backward hook would break in-place operations."""
         for tensor in tensors if self._may_hook_nodes else ():
             for node in autograd.nodes_of(tensor):
-                # Each thread numbers its own nodes, and a recomputation may pass on one that another thread made.
+                # Each thread numbers its own nodes, so a higher number is another thread's, met in a recomputation.
                 if (number := autograd.number_of(node)) < private.next_node_number():
                     key = (number, threading.get_ident())
                     if key not in self._node_hooks and (call := self.stack.maker_of(*key)) is not None:
@@ -335,6 +335,6 @@ class ModuleTracker:
 
 
 def node_hook(action: Callable[..., None], *gradients: object) -> None:
-    """If compiled autograd starts after a node was hooked, it traces this function, and must find nothing to do."""
+    """Calls `action`, except when compiled autograd, started after the node was hooked, traces this function."""
     if not torch.compiler.is_compiling():
         action(*gradients)

@@ -78,11 +78,11 @@ def _allocator_refused(index: int, requested: int, limit: int, free: int) -> Non
 
 
 class _RecordedBatch(NamedTuple):
-    """The latest recorded batch, which stands in for what a later batch does not show."""
+    """The latest recorded batch. Its figures fill the gaps if memory runs out in a batch that is not recorded."""
 
     trace: MemoryTrace
     forward_nodes: int
-    #: As from `CallStack.makers_on`.
+    #: These two lists are the result of `CallStack.makers_on`.
     node_numbers: list[int]
     node_makers: list[int]
 
@@ -90,19 +90,19 @@ class _RecordedBatch(NamedTuple):
 class _PendingReport(NamedTuple):
     report: OomReport
     snapshot: dict[str, Any] | None
-    #: How far the run had come. Any other value later shows that it went on.
+    #: The value of `_progress()` at the failure. If that changes, the run has gone on and the report is stale.
     progress: object
-    #: How many requests the allocator had met by then.
+    #: How many allocations had succeeded by the time of the failure.
     allocations: int
 
 
 class OomWatch:
-    """Measures as the allocator refuses a request, since the step's memory is freed as the exception rises.
+    """Measures memory just as the allocator refuses a request, since unwinding the stack frees the step's tensors.
 
     The user may catch that exception, so the report is held back, and dropped if the run goes on.
     """
 
-    #: After an error of ours in the allocator's observer, a report from the exception is still worth trying.
+    #: Always False: even if our allocator observer has failed, `run_failed` can still report from the exception.
     is_off = False
 
     def __init__(self, loop: Loop, folder: RunFolder | None, model_tensors: Callable[[], ModelTensors]) -> None:
@@ -144,7 +144,7 @@ class OomWatch:
 
     @never_raises
     def run_failed(self, exception: BaseException | None) -> None:
-        # With no exception to go by, a report that is still pending is all the evidence.
+        # If the exception is unknown, a report that is still pending is our only sign that memory ran out.
         if exception is None or any(map(self._is_out_of_memory, _causes(exception))):
             self._write_report()
         self._pending = None
@@ -193,7 +193,7 @@ class OomWatch:
     def _measure(self, report: OomReport, frames: Iterator[FrameType], *, is_late: bool) -> None:
         """Complete a report that has only the request, the limit and the free memory, and make it the pending one.
 
-        `frames` is the stack, innermost first. `is_late` says that the exception has risen, freeing some memory.
+        `frames` is the stack, innermost first. `is_late` means that the stack has unwound, which freed some memory.
         """
         loop, snapshot = self._loop, None
         step = self._step if self._step is not None and self._step.phase is not None else None
@@ -218,7 +218,7 @@ class OomWatch:
     def _describe_unrecorded_batch(
         self, report: OomReport, step: Step | None, frames: Iterator[FrameType], *, is_late: bool
     ) -> None:
-        """Nothing was attached to this batch, so use the stack, the model as it is, and the latest recorded batch."""
+        """Fills in the report from the stack, the model's present tensors and the latest recorded batch."""
         model = self._model_tensors()
         report.limits.append("This batch was not recorded, so `activations` includes its working memory.")
         module, calls_backward = _read_stack(model, frames)
@@ -254,7 +254,7 @@ class OomWatch:
         """The name of the module that made the running autograd node, in a batch that is not being recorded."""
         if (node := private.running_node()) is None:
             return None
-        # With as many nodes as the recorded batch, the graph is taken to be the same one.
+        # If this batch made as many autograd nodes as the recorded one, we assume that its graph is the same.
         if step is not None and (recorded := self._recorded) and recorded.forward_nodes == step.forward_nodes:
             number = number_of(node) - step.first_node
             if 0 <= number < step.forward_nodes:
@@ -293,7 +293,7 @@ def _allocations(stats: dict[str, Any]) -> int:
 
 
 def _causes(exception: BaseException | None) -> Iterator[BaseException]:
-    """An exception and those that led to it. Ctrl-C has no cause, whatever was being handled at the time."""
+    """Yields an exception and its causes. Stops at a Ctrl-C, which is unrelated to the error being handled."""
     seen = set()
     while exception is not None and id(exception) not in seen and not isinstance(exception, KeyboardInterrupt):
         seen.add(id(exception))
@@ -302,7 +302,7 @@ def _causes(exception: BaseException | None) -> Iterator[BaseException]:
 
 
 def _describe_setup(report: OomReport, model: ModelTensors, frames: Iterable[FrameType], root: torch.nn.Module) -> None:
-    """The run failed before any stage began, so the model may be on the card only in part."""
+    """Fills in the report for a failure before any stage began, when only part of the model may be on the card."""
     functions = [frame.f_code.co_name for frame in frames]
     report.phase = next((_SETUP_PHASES[name] for name in functions if name in _SETUP_PHASES), "setup")
     report.kinds = _model_kinds(model)
@@ -314,7 +314,7 @@ def _describe_setup(report: OomReport, model: ModelTensors, frames: Iterable[Fra
 
 
 def _describe_recorded_batch(report: OomReport, recorder: Recorder | None, frames: Iterable[FrameType]) -> bool:
-    """Every figure is measured. Returns False, having changed nothing, unless the batch is being recorded in full."""
+    """Fills in the report from the recorder. Returns False, leaving it unchanged, if there is no complete recording."""
     if recorder is None or recorder.is_off:
         return False
     recorder.take_reading_now()
@@ -336,13 +336,13 @@ def _describe_recorded_batch(report: OomReport, recorder: Recorder | None, frame
 
 
 def _read_stack(model: ModelTensors, frames: Iterable[FrameType]) -> tuple[int | None, bool]:
-    """The innermost module whose forward is running, or else whether a backward was called from inside one."""
+    """Returns (the innermost module in forward, False), (None, True) if a backward call is nearer, or (None, False)."""
     index_of = {id(member): index for index, traced in enumerate(model.modules) for _, member in traced.members}
     module_call = getattr(private.call_module, "__code__", None)
     for frame in frames:
         if frame.f_code is private.run_backward.__code__:
             return None, True
-        # Only torch's own frames are opened: reading a frame's locals keeps them alive for as long as it lasts.
+        # Read the locals only of torch's own frames, since `f_locals` keeps them alive for as long as the frame lasts.
         if frame.f_code is module_call and (index := index_of.get(id(frame.f_locals.get("self")))):
             return index, False
     return None, False
@@ -372,7 +372,7 @@ def _list_modules(report: OomReport, modules: list[ModuleMemory]) -> None:
     report.modules = list(map(copy, heaviest(modules, _LISTED_MODULES)))
     for row in report.modules:
         row.uses = None
-    # The root stands for the step's own code, so it is in no block.
+    # The root's row holds what the step's own code allocated, so it belongs to no repeated block.
     kept = with_children_included((row.name, row.activation_bytes) for row in modules[1:])
     for name, count, nbytes in group_repeats(kept, {row.name: row.class_name for row in modules}):
         if name.endswith("*") and nbytes:

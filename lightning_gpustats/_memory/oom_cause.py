@@ -16,15 +16,15 @@ from lightning_gpustats._report.fit import CUDA_CONTEXT_MIB, has_bfloat16, uses_
 
 #: A cause other than size must account for at least this share of the card.
 _NOTABLE_SHARE = 0.1
-#: A step that needs this much of the card before it has ended may well run out again once the gaps are closed.
+#: If a step already needs this share of the available memory, curing fragmentation may not be enough to make it fit.
 _TIGHT_SHARE = 0.8
 #: Batches that are padded to their longest sample usually differ by less than this factor.
 _OUTLIER_TIMES = 3
 #: A change that frees less than this share of what the step needed is not worth proposing.
 _WORTHWHILE_SHARE = 0.1
-#: A baseline keeps at most this many samples, and takes one at least this many steps after the last.
+#: A `Baseline` keeps at most `_MOST_SAMPLES` samples, and takes one at least every `_LONGEST_GAP` steps.
 _MOST_SAMPLES, _LONGEST_GAP = 64, 128
-#: For torch's optimizers, how many tensors of a parameter's size they always keep for it.
+#: For each of torch's optimizers, how many parameter-sized tensors of state it always keeps for each parameter.
 _STATE_COPIES = {"SGD": 0, "Adagrad": 1, "ASGD": 1, "RMSprop": 1} | dict.fromkeys(
     ("Adadelta", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "Rprop"), 2
 )
@@ -134,7 +134,7 @@ class Baseline:
     def __init__(self) -> None:
         self._due_step = self._entered_at = 0
         self._samples: list[tuple[int, int]] = []
-        #: Whether the last sample is kept only until the next, because it was not due.
+        #: Whether the last sample was taken before one was due, and so will be replaced by the next.
         self._replaces_last = False
 
     def enter(self, step: int) -> None:
@@ -169,14 +169,14 @@ class Baseline:
 
 
 class Baselines:
-    """A baseline for each stage. What validation has kept still counts when training or a later validation runs out."""
+    """A `Baseline` for each stage, so that memory leaked by validation is still blamed if a later stage runs out."""
 
     def __init__(self) -> None:
         self._by_stage = {"train": Baseline()}
         self._stage: str | None = None
 
     def step_started(self, stage: str, step: int, allocated: int) -> None:
-        """Each stage counts its steps from one."""
+        """Adds a sample to the stage's baseline. Each stage counts its steps from one."""
         if stage == "train" and step == 1:
             return  # The first step creates the optimizer's state, which is not growth.
         if stage != self._stage:
@@ -190,7 +190,7 @@ class Baselines:
         self._by_stage[stage].add(step, allocated)
 
     def growth_of(self, *, at_least: float) -> tuple[str, int, int] | None:
-        """The first stage that gained so many bytes, with its `growth`. That of training includes any validation's."""
+        """The first (stage, bytes, steps) whose bytes reach `at_least`. Training's growth includes validation's."""
         growths = ((stage, *baseline.growth()) for stage, baseline in self._by_stage.items())
         return next((growth for growth in growths if growth[1] >= at_least), None)
 
@@ -199,7 +199,7 @@ class Baselines:
 
 
 def foresee(device: torch.device, optimizers: Iterable[torch.optim.Optimizer]) -> tuple[int, int]:
-    """The bytes of gradients and of optimizer state that a first step will make. Only torch's own state is known."""
+    """Predicts the bytes of gradients and of optimizer state. State is known only for torch's own optimizers."""
     gradients: dict[int, int] = {}
     state = 0
     for optimizer in optimizers:
@@ -228,7 +228,7 @@ def _worthwhile(remedies: Iterable[_Remedy], needed: int) -> list[str]:
 
 
 class _Savings:
-    """Savings of activations count only those held or requested as memory ran out. The whole step would save more."""
+    """Estimates each remedy's saving, from the activations held or requested so far. A whole step would save more."""
 
     def __init__(self, report: OomReport, loop: Loop) -> None:
         self._report, self._loop, self.wording = report, loop, wording_for(loop.kind)
@@ -238,7 +238,7 @@ class _Savings:
         self._is_making_state = (
             report.phase == "optimizer" and report.step == 0 and kinds["optimizer"] < 2 * kinds["gradients"]
         )
-        # After the first step, what is allocated shows the same. A sharded model's parameters may be gathered just now.
+        # Only the first step needs a prediction. A sharded model gets none: its parameters may be gathered just now.
         is_foreseeable = report.stage == "train" and report.step == 0 and not self._is_sharded
         self.foreseen_gradients, foreseen_state = foresee(loop.device, loop.optimizers if is_foreseeable else ())
         self._state = foreseen_state or kinds["optimizer"] + (self._requested if self._is_making_state else 0)
@@ -272,7 +272,7 @@ class _Savings:
         yield _Remedy("Use an optimizer with less state. 8-bit Adam saves about {}.", 0.75 * self._state)
 
     def _of_weights(self, weights: int) -> Iterator[_Remedy]:
-        """For a model that could not even be moved to the card."""
+        """Remedies for a model that could not even be moved to the card."""
         if not self._is_sharded:
             yield self._of_sharding(weights, "; build it in configure_model(), and wrap each block")
         if not self._loop.precision.endswith("16-true"):
@@ -325,7 +325,7 @@ class _Savings:
         return _Remedy(text, nbytes * (1 - 1 / cards))
 
     def _of_checkpointing(self) -> _Remedy:
-        """One checkpointed part is recomputed at a time, so that part's activations are not saved."""
+        """Backward recomputes one checkpointed part at a time, so the saving leaves out one part's activations."""
         activations = self._report.kinds["activations"]
         if block := self._report.repeated_block:
             saving = activations * block.activation_share * (1 - 1 / block.count)

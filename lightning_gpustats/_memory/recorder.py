@@ -39,7 +39,7 @@ from lightning_gpustats._torch.profiler import profiler_is_free
 
 #: After this many backward passes in one batch, each looks only at the gradients of the modules that it ran through.
 _THOROUGH_PASSES = 16
-#: Takes the thread's place in the key of a hook that runs after a node, to keep it apart from the hook before it.
+#: `_node_hooks` is keyed by (node number, thread). Post-hooks use this as the thread, to differ from pre-hooks.
 _AFTER_NODE = -1
 
 _LOWER_BOUND = "the peak leaves out the working memory of operators and of the optimizer."
@@ -122,7 +122,7 @@ def _gradient_of(parameter: torch.Tensor) -> torch.Tensor | None:
 
 
 class Recorder(ModuleTracker):
-    """Enough for a log that follows the allocator, which needs to be told only the kinds of the model's tensors."""
+    """Records with a log that follows the allocator. Such a log needs only the kinds of the model's tensors from us."""
 
     def __init__(self, model: ModelTensors, log: MemoryLog, operator_hooks: Sequence[OperatorHooks]) -> None:
         super().__init__(model.modules, operator_hooks)
@@ -150,14 +150,14 @@ class Recorder(ModuleTracker):
         self.add_event(self.events[-1]._replace(edge=UNLISTED))
 
     def finish(self) -> None:
-        """Add the events that end the batch, or raise any error that a hook has kept."""
+        """Add the events that end the batch. If one of our hooks failed during the batch, raise its error instead."""
         if self.failure is not None:
             raise self.failure
         self.end_backward()
         self.stack.leave_all()
         self._track_model()
         self.trained |= self.model.with_gradients()
-        if self.stack.phase is None:  # No phase is left to end with an event, so the last reading needs its own.
+        if self.stack.phase is None:  # `begin_phase` below will add no event, so take the last reading here.
             self.add_event(ModuleEvent(ROOT, FORWARD, UNLISTED, ROOT, FORWARD))
         self.stack.begin_phase(None)
         self.is_off = True
@@ -211,7 +211,7 @@ class GraphRecorder(Recorder):
 
     def __init__(self, model: ModelTensors, log: StorageLog, operator_hooks: Sequence[OperatorHooks]) -> None:
         super().__init__(model, log, operator_hooks)
-        #: Each node's number and thread. The nodes themselves would keep what they have saved alive.
+        #: Nodes are kept as (number, thread), since a reference to a node would keep its saved tensors alive.
         self._visited: set[tuple[int, int]] = set()
         self._unpatch_backward: patch.Cancel = lambda: None
         self._saved = autograd.SavedTensors()
@@ -251,7 +251,7 @@ class GraphRecorder(Recorder):
 
     def _walk_from_losses(self, losses: object) -> None:
         self._walk_graph(tensors_in(losses))
-        # The loop has reported this backward's start already, but what the loss has saved belongs to forward.
+        # The loop has already reported the start of backward, but the tensors that the loss saved belong to forward.
         if [event[:3] for event in self.events[-2:]] == [(ROOT, FORWARD, AFTER), (ROOT, BACKWARD, BEFORE)]:
             self.log.postpone_readings(2)
 

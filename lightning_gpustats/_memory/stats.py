@@ -10,7 +10,7 @@ from lightning_gpustats._format import codec
 from lightning_gpustats._format.schema import MemoryTrace
 from lightning_gpustats._torch import private
 
-#: Damage in any other section of a trace does not change the stats.
+#: The fields of a trace that the stats are made from. Damage in any other field is ignored.
 _NEEDED = {"step", "device_type", "peak_bytes", "parameter_aliases", "modules", "events"}
 
 

@@ -52,7 +52,7 @@ _TOO_DEEP = f"Calls nested more than {DEEPEST_CALL} deep count as their caller's
 def trace_batch(recorder: Recorder, started: float, *, cut_short: bool = False) -> MemoryTrace:
     """The trace of one batch, with times counted from `started` on `time.perf_counter`.
 
-    `cut_short` says that the batch has not ended, so that whatever forward holds now is taken to be for backward.
+    `cut_short` means that the batch has not ended. Whatever its forward holds now is then counted as activations.
     """
     events, readings = recorder.events, recorder.log.readings()
     modules, aliases = describe_modules(recorder.model)
@@ -90,7 +90,7 @@ def trace_batch(recorder: Recorder, started: float, *, cut_short: bool = False) 
 
 
 def describe_modules(model: ModelTensors) -> tuple[list[ModuleMemory], dict[str, str]]:
-    """A row for each module, and the first name for each other name of a tied parameter, which counts only once."""
+    """A row for each module, and a map from a tied parameter's other names to its first, under which it is counted."""
     rows = []
     first_names: dict[int, str] = {}
     aliases: dict[str, str] = {}
@@ -111,7 +111,7 @@ def _find_activations(
     """The blocks that were allocated in forward and are alive as a backward begins. Sets `activation_bytes` too."""
     activations: set[Block] = set()
     seen: set[Block] = set()
-    #: The live blocks of forward, each with its module, and their total by module.
+    #: The live blocks that forward allocated, each with its module, and their total bytes by module.
     candidates: dict[Block, int] = {}
     totals: Counter[int] = Counter()
     #: A batch may have a thousand backward passes, so each looks only at the blocks that are new since the last.
@@ -147,7 +147,7 @@ class _Curve:
     """Allocated memory over one batch, from replaying its allocations and frees."""
 
     def __init__(self, readings: Sequence[Reading], activations: set[Block], batch_bytes: int) -> None:
-        #: The batch is allocated before its step begins, but is not kept from an earlier step.
+        #: The input batch is allocated before its step begins, but must not count as kept from an earlier step.
         self._batch_bytes = batch_bytes
         #: These three have an entry for each event. A peak is the most allocated since the previous event.
         self.allocated: list[int] = []
@@ -200,7 +200,7 @@ class _Curve:
         model_data = parameters + gradients + optimizer
         # The rest includes the allocator's padding, and tensors that were not tracked.
         rest = max(0, total - model_data - buffers - activations)
-        # The part of the rest that has been allocated ever since the batch began is kept from earlier steps.
+        # Whatever part of `rest` has stayed allocated since the batch began counts as kept from earlier steps.
         held[KEPT] = max(0, rest - self._batch_bytes) if self.peak < 0 else min(kept, rest)
         held[TEMPORARY] = rest - held[KEPT]
         for kind, nbytes in enumerate(held):
@@ -213,7 +213,7 @@ class _Curve:
 
 
 def _event_columns(recorder: Recorder, curve: _Curve, started: float) -> MemoryEvents:
-    """An unlisted event has no row, so its peak goes to the next row, or else to the last."""
+    """The events as columns. An unlisted event has no row, so its peak goes to the next row, or else to the last."""
     events, peaks = recorder.events, curve.peaks[:]
     listed = []
     for index, event in enumerate(events):
@@ -278,7 +278,7 @@ def _shape(tensor: torch.Tensor) -> list[int]:
 
 
 def merge(earlier: MemoryTrace, later: MemoryTrace) -> MemoryTrace:
-    """One trace of two batches of the same step. It describes the batch with the higher peak."""
+    """Merges the traces of two batches of one step. Fields that describe one batch come from the higher-peaking one."""
     if [row.name for row in earlier.modules] != [row.name for row in later.modules]:
         return later
     merged = copy(max(earlier, later, key=lambda trace: trace.peak_bytes))

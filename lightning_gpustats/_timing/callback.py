@@ -41,14 +41,14 @@ class TimeProbe(Probe):
         self._analysis: Analysis | None = None
         self._first_logger_step = self._last_logged_step = self._attempts = 0
         self._has_failed = False
-        #: Why there is no profile. Once there is one, this stays empty whatever goes wrong with later traces.
+        #: Why there is no profile yet. The first profile empties it, and `self._problem and ...` then keeps it empty.
         self._problem = f"the run ended within the warm-up of {warmup} steps"
         self._ordinary_steps, self._ordinary_waits = Mean(), Mean()
         self._due_group: float = math.inf
         self._plan(warmup + 1)
 
     def _plan(self, first_group: int) -> None:
-        # The step after the trace is reserved too: the trace ends as it starts, perhaps after another probe's turn.
+        # Reserve one step more: the trace ends as that step starts, and another probe's hook may run before ours.
         self._due_group = first_group
         self._schedule.reserve("trace time", range(first_group, first_group + self._steps + 1))
 
@@ -88,7 +88,7 @@ class TimeProbe(Probe):
             self._try_again(step.group, "the traced batches did not run to their end")
 
     def _start_recording(self, step: Step) -> None:
-        if self._analysis is not None:  # One at a time, so that they cannot pile up.
+        if self._analysis is not None:  # Analyses run one at a time, so that they cannot pile up.
             self._plan(step.group + self._steps + 2)
         elif not profiler_is_free():
             self._give_up(step.group, _GAVE_WAY)
@@ -208,7 +208,7 @@ _SYNCS = keys.declare("TimeTracerCallback", "step_time/syncs")
 def _as_metrics(profile: Profile) -> Metrics:
     batches = profile.steps or 1
     metrics = {keys.STEP_TIME.format(kind=kind): ms / batches for kind, ms in profile.kinds_ms.items()}
-    if not profile.is_complete:  # What is missing from the trace would pass for idling.
+    if not profile.is_complete:  # Work that is missing from the trace would look like idle time.
         del metrics[keys.STEP_TIME.format(kind="idle")]
     if profile.is_on_gpu:
         metrics[_SYNCS] = sum(place.count for place in profile.causes.syncs) / batches
@@ -247,7 +247,7 @@ class TimeTracerCallback(Monitor):
     ) -> None:
         self.warmup = arguments.whole_number("warmup", warmup, minimum=0)
         self.steps = arguments.whole_number("steps", steps, minimum=1)
-        if every_n_steps is not None:  # Some steps must be left alone, or there would be no ordinary one to time.
+        if every_n_steps is not None:  # Some steps must stay untraced, to give an ordinary step's time.
             every_n_steps = arguments.whole_number("every_n_steps", every_n_steps, minimum=self.steps + 2)
         self.every_n_steps = every_n_steps
         self.all_ranks = arguments.flag("all_ranks", all_ranks)

@@ -27,7 +27,7 @@ from lightning_gpustats._torch.operators import custom_operators_dispatched, unc
 
 
 class _ModuleRanges:
-    """Puts a named range around each module's forward. The trace links backward to it, by autograd's numbers."""
+    """Puts a profiler range around each module's forward. Autograd's sequence numbers link backward to the range."""
 
     def __init__(self, modules: Sequence[TracedModule]) -> None:
         self._names = {id(traced.called): MODULE_MARK + _as_json_text(traced.name) for traced in modules[1:]}
@@ -60,19 +60,19 @@ class _ModuleRanges:
 
 
 def blocks_of(modules: Sequence[TracedModule]) -> dict[str, str]:
-    """The shared name of each repeated module. Two layers of one class are no repeats if their sizes differ."""
+    """Maps each repeated module to a shared name, such as `layers.*`. Repeats have the same class and weight shapes."""
     kinds = {_as_json_text(traced.name): _class_and_sizes(traced.module) for traced in modules[1:]}
     return {name: shared for name, shared in shared_names(kinds, kinds).items() if shared != name}
 
 
 def _class_and_sizes(module: nn.Module) -> str:
-    """A lazy module that has never been called has no sizes yet."""
+    """Skips the parameters of a lazy module that has never been called, since they have no shapes yet."""
     shapes = [parameter.shape for parameter in module.parameters(recurse=False) if not nn.parameter.is_lazy(parameter)]
     return f"{type(module).__name__}{shapes}"
 
 
 def _as_json_text(name: str) -> str:
-    """The profiler does not escape the names that it writes, so some characters would break its JSON."""
+    """Replaces with "_" the characters that would break the trace's JSON, since the profiler does not escape names."""
     return "".join(char if char.isprintable() and char not in '"\\' else "_" for char in name)
 
 
@@ -131,7 +131,7 @@ class Recording:
         try:
             self._wait_for_device()
         finally:
-            # Torch would wait again. On a failed device that leaves the profiler on, and the process crashes at exit.
+            # Stop torch from synchronizing again: on a failed device, the profiler would stay on and crash at exit.
             self._profiler.profiler.use_device = None  # type: ignore[union-attr]
             self._profiler.stop()
 
@@ -147,7 +147,7 @@ class Recording:
 
 
 # The worker runs with -I and -S, so the user's environment variables and start-up files cannot reach it. That also
-# leaves it without site-packages, so it is told where this package and msgspec are, behind the standard library.
+# hides site-packages, so the paths of this package and msgspec are appended to its `sys.path`.
 _WORKER = f"import sys; sys.path += sys.argv[2:]; from {worker.__name__} import work; work(sys.argv[1])"
 _IMPORT_PATHS = (str(Path(__file__).parents[2]), str(Path(msgspec.__file__).parents[1]))
 
@@ -155,8 +155,7 @@ _IMPORT_PATHS = (str(Path(__file__).parents[2]), str(Path(msgspec.__file__).pare
 class Analysis:
     """Has a worker process explain a trace, and stores the profile.
 
-    A thread of this process would not do: each operator that the training thread runs would then wait up to 5 ms for
-    the interpreter's lock.
+    A thread of this process would not do: each operator on the training thread would wait up to 5 ms for the GIL.
     """
 
     def __init__(
