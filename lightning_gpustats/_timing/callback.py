@@ -114,7 +114,6 @@ class TimeProbe(Probe):
             self._give_up(group, problem)
 
     def _give_up(self, group: int, problem: str) -> None:
-        self._drop_recording()
         self._warn_of(problem)
         self._plan_next(group)
 

@@ -50,7 +50,7 @@ class _ModuleRanges:
         if running and running[-1][0] == id(module):
             self._exit(running.pop()[1])
 
-    def stop(self, *_: object) -> None:
+    def stop(self) -> None:
         """Safe to repeat."""
         while self._cancels:
             self._cancels.pop()()
