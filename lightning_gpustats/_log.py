@@ -26,7 +26,7 @@ class _ConsoleHandler(logging.Handler):
 
 
 def _progress_bars_lifted() -> contextlib.AbstractContextManager[object]:
-    """Otherwise a message would begin at the end of Lightning's bar."""
+    """Clears tqdm's bars while a message is written. Otherwise it would begin at the end of Lightning's bar."""
     bar = getattr(sys.modules.get("tqdm.std"), "tqdm", None)
     if bar is None or not getattr(bar, "_instances", None):
         return contextlib.nullcontext()
@@ -97,7 +97,7 @@ def _file_handlers() -> list[_RankFileHandler]:
 
 @dataclass(frozen=True)
 class LogSettings:
-    """The user's choices, carried into spawned workers, which start with a fresh `logging`."""
+    """The user's log level and folder, carried into spawned workers, which start with a fresh `logging`."""
 
     process: int
     level: int

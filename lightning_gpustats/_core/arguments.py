@@ -30,7 +30,7 @@ def positive_number(name: str, value: Any) -> float:
 
 
 def optional_time_limit(name: str, value: Any) -> float | None:
-    """Infinity is allowed, and means no limit."""
+    """Returns None or a positive number. Infinity is allowed, and means no limit."""
     if value is None:
         return None
     return math.inf if isinstance(value, numbers.Real) and value == math.inf else positive_number(name, value)

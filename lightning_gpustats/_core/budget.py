@@ -1,4 +1,4 @@
-"""The sums that the stopwatch fills: the times of one window's batches, and the time budget of the whole run.
+"""The totals that the `Stopwatch` adds to: the times of one window's batches, and the time budget of the whole run.
 
 The budget puts each second of a run in one bucket, and carries on across resumes.
 """
@@ -40,7 +40,7 @@ class StepTimes:
 
     step: Mean = field(default_factory=Mean)
     phase_totals: defaultdict[Phase, float] = field(default_factory=lambda: defaultdict(float))
-    #: Hooks and fetching that ran inside these steps, and are no part of any phase.
+    #: Time spent in hooks and fetching inside these steps. It belongs to no phase.
     interruptions: float = 0.0
 
     def phase_mean(self, phase: Phase) -> float | None:
@@ -49,25 +49,25 @@ class StepTimes:
 
 @dataclass(slots=True)
 class WindowTimes:
-    """Batches slowed by warm-up, compilation, counting or tracing are kept apart from the steady ones."""
+    """A window's times. Batches slowed by warm-up, compilation, counting or tracing are kept apart from steady ones."""
 
     steady: StepTimes = field(default_factory=StepTimes)
     disturbed: StepTimes = field(default_factory=StepTimes)
-    #: Waits after a steady batch, and waits after anything else. Validation, a checkpoint or a slow batch lets the
-    #: device's queue run dry, which exposes loading that is otherwise hidden.
+    #: The wait before each batch. It is clean right after a steady batch or as an epoch starts, and else doubtful:
+    #: validation, a checkpoint or a slow batch empties the device's queue, which exposes loading that it usually hides.
     clean_wait: Mean = field(default_factory=Mean)
     doubtful_wait: Mean = field(default_factory=Mean)
-    #: Batches that the host has finished and the device has not, as far as we have looked.
+    #: How many batches the host has finished whose events have not yet been read from the device.
     unread: int = 0
 
     @property
     def most_telling(self) -> StepTimes:
-        """The steady batches, or the others where there are none."""
+        """The times of the steady batches, or of the disturbed ones if the window has no steady batch."""
         return self.steady if self.steady.step.count else self.disturbed
 
     @property
     def wait_ms(self) -> float | None:
-        """The mean time outside the step for each batch, from the best evidence in the window."""
+        """A batch's mean wait plus its mean interruptions. Doubtful waits are used only if there is no clean one."""
         steps, before = self.most_telling, self.clean_wait if self.clean_wait.count else self.doubtful_wait
         return before.total / before.count + steps.interruptions / steps.step.count if before.count else None
 
@@ -89,12 +89,12 @@ class TimeBudget:
         self._started_on_clock = time.perf_counter()
         self._ms: dict[Bucket, float] = dict.fromkeys(BUCKETS, 0.0)
         self._hook_ms: defaultdict[str, float] = defaultdict(float)
-        #: Steps by their bucket and by what slowed them. The time beyond a usual step belongs to that cause.
+        #: Step times by bucket and by cause of delay. A slowed step's time beyond the usual is charged to its cause.
         self._steps: defaultdict[tuple[Bucket, Delay | None], Mean] = defaultdict(Mean)
         self._shortest_step_ms: dict[Bucket, float] = {}
         self._earlier_s = 0.0
         self._batches = 0
-        #: How many optimizer steps the run has finished. After a resume, those up to here are done twice.
+        #: How many optimizer steps the run has finished. After a resume, any step below this number is a repeat.
         self.steps_done = 0
 
     def continue_from(self, earlier: schema.TimeBudget | None) -> None:
@@ -111,7 +111,7 @@ class TimeBudget:
         self._hook_ms.update({hook.name: 1e3 * hook.seconds for hook in earlier.hooks})
 
     def add(self, pieces: Iterable[tuple[Activity, float]], moved: Mapping[Bucket, Bucket]) -> None:
-        """Add pieces of the timeline, in milliseconds. Those of a bucket in `moved` go to another."""
+        """Add pieces of the timeline, in milliseconds. `moved` redirects the time of some buckets to other buckets."""
         totals = self._ms
         for activity, ms in pieces:
             if activity.bucket in moved:
@@ -142,7 +142,7 @@ class TimeBudget:
         return {bucket: ms / 1e3 for bucket, ms in totals.items()}
 
     def _delays(self) -> Iterator[tuple[Bucket, Delay, float]]:
-        """The extra time of slowed steps. It is worked out on demand, since at first no usual step is known."""
+        """The extra time of slowed steps. It is computed on demand, since the usual step time is not known at first."""
         for (bucket, delay), steps in self._steps.copy().items():
             if delay is not None:
                 usual = self._steps.get((bucket, None))

@@ -27,11 +27,11 @@ from lightning_gpustats._torch import lightning
 from lightning_gpustats._torch.operators import uncompiled
 
 _PACKAGES = ("pytorch_lightning", "lightning.pytorch")
-# Importing either package points these shared settings at itself. They are put back, or a user who had silenced the
-# logger of their own import path would get its messages again, under the other path's name.
+# Importing either package points these settings of `rank_zero` at that package. We restore them after our imports, or a
+# user who had silenced the logger of their own import path would get its messages again, under the other path's name.
 _SHARED_SETTINGS = ("log", "rank_zero_deprecation_category")
-#: The run's mark is a top-level entry of a checkpoint, not a callback's state, because Lightning warns when it loads
-#: the state of a callback that is missing.
+#: The checkpoint key of the mark that leads a resume back to its run (see `RunHome`). It is a top-level entry, not a
+#: callback's state, because Lightning warns when it loads the state of a callback that is missing.
 _MARK_KEY = "gpustats_run"
 
 #: One of `Monitor`'s own `on_*` methods.
@@ -67,13 +67,13 @@ else:
 class Monitor(Callback):
     """A subclass stores its settings and makes a `Probe`. No hook raises, and a checkpoint gets no callback state.
 
-    Users subclass the monitors too, so plain names that they might also choose begin with two underscores.
+    Users subclass the monitors too, so attributes whose names could clash with a subclass's begin with two underscores.
     """
 
     #: Set from `setup` until the run ends.
     __attachment: "Attachment | None" = None
     _log_settings: log.LogSettings | None = None
-    #: Set only on a fallback: see `as_fallback`.
+    #: Set only on a fallback, a monitor that `GPUSTATS=1` added. It is the class that the monitor is pickled as.
     _saved_as: type | None = None
 
     def _make_probe(self, session: Session) -> Probe | None:
@@ -81,7 +81,7 @@ class Monitor(Callback):
         raise NotImplementedError
 
     def _make_probe_for_early_failure(self, session: Session) -> Probe | None:
-        """Called instead if the run fails before any stage starts, when the model may be neither built nor placed."""
+        """Replaces `_make_probe` if the run fails before any stage starts. The model may not be built or placed yet."""
         return None
 
     def _probe_for(self, session: Session) -> Probe | None:
@@ -92,17 +92,17 @@ class Monitor(Callback):
         return {**settings, "_log_settings": log.LogSettings.current()}
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """A fallback is pickled as an empty callback of Lightning's, unless it is on its way to a spawned worker.
+        """A monitor that `GPUSTATS=1` added is pickled as a bare Lightning `Callback`, except for a spawned worker.
 
-        Lightning adds fallbacks to the script's own list of callbacks, which the script may save with its model. That
-        file must load where this package is not installed.
+        Lightning adds such monitors to the script's own list of callbacks, which the script may save with its model.
+        That file must load where this package is not installed.
         """
         if self._saved_as is not None and get_spawning_popen() is None:
             return self._saved_as, ()
         return super().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Monitor":
-        """This bypasses `__reduce_ex__`, so that the copy of a fallback is still a monitor."""
+        """This bypasses `__reduce_ex__`, so that the copy of a monitor that `GPUSTATS=1` added is still a monitor."""
         memo[id(self)] = twin = object.__new__(type(self))
         getattr(twin, "__setstate__", vars(twin).update)(copy.deepcopy(self.__getstate__(), memo))
         return twin
@@ -271,7 +271,7 @@ class Monitor(Callback):
 
 
 def as_fallback(monitor: Monitor, saved_as: type) -> Monitor:
-    """Mark a monitor that `GPUSTATS=1` adds. It runs only where the script has no monitor of its class.
+    """Mark a monitor that `GPUSTATS=1` adds as a fallback, which runs only if the script has no monitor of its class.
 
     `saved_as` is the `Callback` class of the Lightning package that the script uses.
     """
@@ -293,7 +293,7 @@ def _name_of(monitor: Monitor) -> str:
     return next((kind for kind in type(monitor).__mro__ if Monitor in kind.__bases__), Monitor).__name__
 
 
-#: The batches of each evaluation stage over a Trainer's life, which are those stages' logger steps.
+#: How many batches of each evaluation stage a Trainer has run in its life. The counts are those stages' logger steps.
 _evaluated_batches: "weakref.WeakKeyDictionary[Any, Counter[str]]" = weakref.WeakKeyDictionary()
 
 
@@ -353,9 +353,9 @@ class Attachment:
         self.session.batch_started(None if self._evaluation_fetches else batch)
 
     def tearing_down(self) -> None:
-        """Later callbacks, the module and the loggers have yet to tear down, and the job may fail in any of them.
+        """End the stages now, and the run after the rest of Lightning's teardown, in which the job may still fail.
 
-        So the run ends only after those, unless the user's own code has called `teardown` to stop us in mid-run.
+        If the user's own code has called `teardown` to stop monitoring in mid-run, the run ends at once.
         """
         self.session.end_stages()
         if lightning.running_hook(self._trainer) == "teardown" and self._trainer.profiler is self._spans:

@@ -17,7 +17,7 @@ from lightning_gpustats._torch.operators import own_operators
 
 
 def describe_device(device: torch.device) -> Device:
-    """This creates no CUDA context."""
+    """The device's entry in run.json. This creates no CUDA context."""
     if device.type != "cuda":
         name = f"{platform.machine()} CPU" if device.type == "cpu" else device.type
         return Device(type=device.type, index=device.index, name=name)
@@ -59,7 +59,7 @@ def _tf32_switches() -> dict[str, bool]:
     if not hasattr(torch.backends, "fp32_precision"):
         matmul, others = bool(torch.backends.cuda.matmul.allow_tf32), bool(cudnn.allow_tf32)
         return {"matmul": matmul, "convolution": others, "rnn": others}
-    # The older flags raise once the newer ones have been set, while the newer ones reflect both.
+    # The older `allow_tf32` flags raise once `fp32_precision` has been set, whereas `fp32_precision` reflects both.
     owners = {"matmul": torch.backends.cuda.matmul, "convolution": cudnn.conv, "rnn": cudnn.rnn}  # type: ignore[attr-defined]
     return {kind: owner.fp32_precision == "tf32" for kind, owner in owners.items()}
 
@@ -81,19 +81,19 @@ class AllocatorReading(NamedTuple):
         return cls(allocated["current"], reserved["current"], allocated["peak"], released)
 
     def may_have_autotuned_since(self, earlier: "AllocatorReading") -> bool:
-        """cuDNN tunes each new shape, in any step, and torch then empties the allocator's cache."""
+        """Whether cuDNN's autotuner may have run. It can run in any step, and torch then empties the CUDA cache."""
         return bool(torch.backends.cudnn.benchmark) and self.released != (earlier.released or 0)
 
 
 def allocator_stats(device: torch.device) -> dict[str, Any]:
-    """The nested counters. `memory_allocated()` and the like flatten and sort them all, at five times the cost."""
-    if device.type == "cuda":  # The same figures, without the checks around them.
+    """The allocator's nested counters. Calls like `memory_allocated()` flatten and sort them, at 5 times the cost."""
+    if device.type == "cuda":  # This skips the checks that torch's public function makes.
         return private.cuda_memory_stats(device.index)  # type: ignore[no-any-return]
     return dict(getattr(torch, device.type).memory_stats_as_nested_dict(device.index))
 
 
 def keeps_stats(device: torch.device) -> bool:
-    """A pluggable allocator keeps none, and raises when it is asked for them."""
+    """Whether the device's allocator keeps counters. A pluggable one keeps none, and raises when asked for them."""
     if device.type == "cuda":
         return torch.cuda.get_allocator_backend() != "pluggable"
     return hasattr(getattr(torch, device.type, None), "memory_stats_as_nested_dict")
@@ -108,11 +108,11 @@ def earlier_peak_mib(device: torch.device) -> float | None:
 
 
 def capacity_bytes(device: torch.device) -> int | None:
-    """The most that the allocator could hold just now: what it has and what is free, within the process's share."""
+    """The most that the allocator could hold now: reserved plus free memory, up to the process's memory fraction."""
     if device.type != "cuda" or not keeps_stats(device) or private.is_capturing():
         return None
     free, total = torch.cuda.mem_get_info(device)
-    # Torch 2.5 lets the share be set, but not read.
+    # Torch 2.5 lets the fraction be set, but not read.
     share = getattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1.0)(device)
     return int(min(free + allocator_stats(device)["reserved_bytes"]["all"]["current"], share * total))
 
@@ -147,7 +147,7 @@ class HostCopy:
         return True
 
     def read(self) -> NDArray[Any]:
-        """Waits if the values have not arrived."""
+        """The tensor's values. This waits for the copy if it has not finished."""
         if self._event is not None and not self.has_arrived():
             self._event.synchronize()
             _in_flight.discard(self)
@@ -169,7 +169,7 @@ def _untracked_pinned_array(like: torch.Tensor) -> NDArray[Any]:
 
 
 class Readback:
-    """Counts from any devices, with one `HostCopy` for each device. NaN and the infinities become -1."""
+    """Reads scalar counts from any devices, with one `HostCopy` for each device. NaN and the infinities become -1."""
 
     def __init__(self, scalars: Sequence[torch.Tensor]) -> None:
         self._devices = [scalar.device for scalar in scalars]

@@ -25,7 +25,7 @@ _EXIT_PRIORITY = 50
 
 
 class Ending:
-    """Holds the exception that ends a session, also where the loop never reports it."""
+    """Holds the exception that ends a session, even where the loop never reports it."""
 
     def __init__(self, loop: Loop, on_exit: Callable[[BaseException | None], None]) -> None:
         """`on_exit` is called, with the exception if it is known, when the process exits before `cancel`."""
@@ -44,7 +44,7 @@ class Ending:
             return
         failure = position.added_to(stacks.describe_exception(exception))
         failure.rank, failure.function, failure.time = self._loop.rank, self._loop.function, time.time()
-        if device_error is not None:  # The exception may not name that error, as those of cuBLAS do not.
+        if device_error is not None:  # The exception may not name the device's error. Those from cuBLAS do not.
             failure.device_error = str(device_error).partition("\n")[0]
         self.status, self._failure = "failed", failure
 
@@ -54,7 +54,7 @@ class Ending:
 
     def write(self, folder: RunFolder | None) -> None:
         name = runfiles.FAILURE.format(rank=self._loop.rank)
-        # A file that is still there is of a call that nothing has made good, such as the `fit` before this `test`.
+        # An existing file is kept. It records an earlier failure that still stands, such as a `fit` before this `test`.
         if self._failure is not None and folder is not None and not folder.size(name):
             folder.write_json(name, self._failure)
 
@@ -63,7 +63,7 @@ class Ending:
 
 
 def _exception_at_exit() -> BaseException | None:
-    """None in the workers of newer Pythons, which have cleared the exception by now."""
+    """The exception that is ending the process. None in the workers of newer Pythons, which have cleared it by now."""
     exception = sys.exc_info()[1]
     if type(exception) is SystemExit and exception.__context__ is not None:
         return exception.__context__  # torch's launcher catches a worker's exception, and then exits.
@@ -75,14 +75,14 @@ def point_to_report(loop: Loop, folder: RunFolder | None) -> None:
     if loop.rank != 0 or loop.function != "fit" or not log.logger.isEnabledFor(logging.INFO):
         return
     if folder is not None and folder.is_local:  # The report reads local folders only.
-        # A folder that holds other jobs' runs as well would stand for the newest of them.
+        # Given a folder that also holds other jobs' runs, the report opens the newest, so name this run's exact path.
         is_alone = len(folder.inner_folders()) == len(folder.names(runfiles.SET_ASIDE_FOLDER))
         if lines := closing_lines(folder.log_dir if is_alone else folder.location()):
             log.say(logging.INFO, lines)
 
 
 def note_failed_launch(loop: Loop) -> None:
-    """For the parent of spawned workers that failed. It leaves a failed claim, unless the newest run shows that."""
+    """Record, from their parent, that spawned workers failed. Nothing is written if the newest run is unfinished."""
     if (folder := base_folder(loop)) is None or not folder.is_local:
         return
     # The parent's logger names the version after the one that the workers took, and that folder may not exist.

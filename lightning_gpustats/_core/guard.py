@@ -10,7 +10,7 @@ class Guarded(Protocol):
 
     @property
     def is_off(self) -> bool:
-        """While this is true, the `never_raises` methods do nothing. A plain attribute serves."""
+        """While this is true, the `never_raises` methods do nothing. A plain attribute will do."""
 
     def give_up(self, error: Exception, /) -> None:
         """Turn the part off, and warn or keep the error for later. This must not raise.

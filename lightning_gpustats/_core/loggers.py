@@ -19,11 +19,11 @@ def describe_loggers(loop: Loop) -> list[LoggerIdentity]:
 
 
 def _identity_of(logger: Any) -> LoggerIdentity:
-    """In W&B and MLflow, `logger.name` is not the run's name. Class names serve both of Lightning's import paths."""
+    """In W&B and MLflow, `logger.name` is not the run's name. Classes are matched by name, for both import paths."""
     classes = {ancestor.__name__ for ancestor in type(logger).__mro__}
     name = run_id = None
     with contextlib.suppress(Exception):  # A broken logger gets its warning at the first row.
-        getattr(logger, "experiment", None)  # This starts the run, which has no id before.
+        getattr(logger, "experiment", None)  # Reading this starts the logger's run, which has no id until then.
         run_id = getattr(logger, "version", None)
         if "WandbLogger" in classes:
             name = logger.experiment.name
@@ -63,7 +63,7 @@ def log_metrics(loop: Loop, metrics: Metrics, step: int) -> None:
 
 
 def finalize_loggers(loop: Loop, status: str) -> None:
-    """Have the loggers write the rows that they hold. A Trainer does this itself, but other loops do not."""
+    """Have the loggers write out their buffered rows. A Trainer does this itself, but other loops do not."""
     for destination in loop.loggers if loop.rank == 0 else ():
         try:
             if hasattr(destination, "finalize"):

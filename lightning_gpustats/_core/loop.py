@@ -10,7 +10,7 @@ from lightning_gpustats._format.schema import Function, LoopKind
 
 
 class Loop(Protocol):
-    """The session reads these when it needs them. Numbers must be Python's own, since they are written as JSON."""
+    """The session reads each member on demand. Numbers must be built-in types, since they are written as JSON."""
 
     kind: LoopKind
     function: Function
@@ -29,7 +29,7 @@ class Loop(Protocol):
 
     @property
     def train_loaders(self) -> Sequence[Any]:
-        """Empty where the loop cannot see them."""
+        """Empty if the loop cannot see its data loaders."""
 
     @property
     def loggers(self) -> Sequence[Any]:
@@ -41,7 +41,7 @@ class Loop(Protocol):
 
     @property
     def root_dir(self) -> str | None:
-        """Where runs with no `log_dir` get their folders. None if the loop wants no files at all."""
+        """The folder under which a run with no `log_dir` gets a folder of its own. None if the loop wants no files."""
 
     @property
     def is_resuming(self) -> bool:
@@ -49,7 +49,7 @@ class Loop(Protocol):
 
     @property
     def optimizer_steps(self) -> int:
-        """The count that a checkpoint saved now would restore."""
+        """The number of optimizer steps that a checkpoint saved now would restore."""
 
     @property
     def checkpoint_path(self) -> str | None:
@@ -88,17 +88,17 @@ class Loop(Protocol):
 
     @property
     def batches_fetched(self) -> int:
-        """The count for this epoch. It is read only around a step that takes `dataloader_iter`."""
+        """The batches fetched so far in this epoch. It is read only around a step that takes `dataloader_iter`."""
 
     def fetched_batch(self) -> Any:
-        """The running batch, where it was not yet known as it started. Otherwise None."""
+        """The running batch, if the step fetched it itself through `dataloader_iter`. Otherwise None."""
 
     def bucket_between_batches(self, is_logging_step: bool) -> Bucket:
         """Where the time after a training batch goes, unless a section claims it."""
 
     @property
     def strategy(self) -> str | None:
-        """The class of Lightning's strategy, or in a plain loop of the wrapper that runs the model on many devices."""
+        """The class name of Lightning's strategy or, in a plain loop, of the model's data-parallel wrapper."""
 
     @property
     def num_nodes(self) -> int | None: ...

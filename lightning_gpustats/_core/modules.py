@@ -26,7 +26,7 @@ def users_name(qualified_name: str) -> str:
 
 @dataclass(slots=True, eq=False)
 class TracedModule:
-    """A module, with whichever of its descendants are compiled with it, wrapped by it or filtered out."""
+    """One entry of a trace: a module, plus any descendants that are compiled with it, wrapped by it or filtered out."""
 
     name: str
     #: The outermost wrapper, which is what the user's code calls.
@@ -46,7 +46,7 @@ class TracedModule:
 
 
 def find_modules(root: nn.Module, keep: ModuleFilter | None) -> list[TracedModule]:
-    """Parents come before their children. The root, named after its class, stands for the step's own code."""
+    """The modules to trace, parents first. The root is named after its class, and stands for the step's own code."""
     compiled = is_compiled(root) or is_compiled_method(root, "training_step")
     found = [TracedModule(type(root).__name__, root, root, NO_MODULE, compiled)]
     # The children of a sealed module run inside its compiled code, so they are not told apart. The root is not sealed
@@ -90,6 +90,6 @@ def _unwrapped(module: nn.Module) -> nn.Module:
 
 
 def model_checksum(model: nn.Module) -> str:
-    """Tells models of one class apart by their parameters' names and shapes. It reads no value."""
+    """A checksum of the parameters' names and shapes, which tells models of one class apart. It reads no value."""
     shapes = [(name, () if is_lazy(tensor) else tuple(tensor.shape)) for name, tensor in model.named_parameters()]
     return f"{zlib.crc32(ascii(shapes).encode()):08x}"

@@ -47,8 +47,8 @@ def has_tf32(device: torch.device) -> bool:
 # The table of rated peaks
 
 _DTYPES = ("fp64", "fp32", "tf32", "fp16", "bf16", "fp8", "int8")
-# Words that leave the rate alone: the maker, the brand, the memory, and the socket of a card's default form. VF is a
-# card in a virtual machine, whose compute units show whether it is whole.
+# Words of a card's name that do not affect its rate: the maker, the brand, the memory, and the socket of its default
+# form. VF marks a card in a virtual machine, where the number of compute units shows whether it is the whole card.
 _IGNORED_WORD = re.compile(r"NVIDIA|TESLA|GEFORCE|AMD|INSTINCT|GENERATION|\d+GB?|HBM\d*E?|3E|SXM\d*|OAM|AC|VF")
 _MIG_PROFILE = re.compile(r"\s+MIG\s+(?:(\d+)c\.)?(\d+)g\.\S*$", re.IGNORECASE)
 _MIG_SLICES = 7
@@ -63,7 +63,7 @@ class Rating(NamedTuple):
 
 
 def _model_words(name: str) -> frozenset[str]:
-    """Whole words are compared, since matching part of a word would take an L40 for an L4 and a GB200 for a B200."""
+    """The words that identify a card. Matching substrings would take an L40 for an L4, and a GB200 for a B200."""
     return frozenset(word for word in re.findall(r"[A-Z0-9]+", name.upper()) if not _IGNORED_WORD.fullmatch(word))
 
 
@@ -82,14 +82,14 @@ def _row_for(name: str, multiprocessors: int) -> dict[str, str] | None:
 
 
 def rating_by_name(name: str, multiprocessors: int) -> Rating | None:
-    """`multiprocessors` matters only for a MIG slice and for AMD's cards."""
+    """The card's rating, or None if unknown. `multiprocessors` matters only for a MIG slice and for AMD's cards."""
     profile = _MIG_PROFILE.search(name)
     row = _row_for(name[: profile.start()] if profile else name, multiprocessors)
     if row is None:
         return None
     share, reference, whole = 1.0, f"{row['name']}: {row['source']}", row["multiprocessors"]
     if profile:
-        # MIG leaves some multiprocessors unused, so a slice's sevenths overstate it a little.
+        # MIG leaves some multiprocessors unused, so counting a slice in sevenths of the card overstates it a little.
         share = min(multiprocessors / int(whole) if whole else int(profile[1] or profile[2]) / _MIG_SLICES, 1.0)
         reference += f"; times {share:.3f} for the MIG slice"
     elif row["name"].startswith("AMD") and whole and multiprocessors < int(whole):

@@ -1,7 +1,7 @@
-"""A probe does one callback's work during one `fit`, `validate`, `test` or `predict`.
+"""`Probe`, the base of the objects that each do one callback's work in one `fit`, `validate`, `test` or `predict`.
 
-This file has the methods that a probe may override, the records that those get, and the set that calls them. It also
-has the schedule through which probes agree on the batches that they count or trace.
+A probe's methods receive a `Step` for each batch and a `Window` for each logged row. `ProbeSet` calls those methods on
+all probes. `Schedule` lets probes agree on which batches they count FLOPs in or trace.
 """
 
 import math
@@ -30,7 +30,7 @@ class Step:
     stage: Stage
     #: None after `batch_ended` has returned. If the step takes `dataloader_iter`, it is also None before that call.
     batch: Any
-    #: Batches of this stage before this one, in this run.
+    #: How many batches of this stage came before this one in this run.
     number: int
     #: Which of this run's optimizer steps a training batch belongs to, counting from one.
     group: int
@@ -48,7 +48,7 @@ class Step:
     phase: Literal["forward", "backward", "after backward", "optimizer"] | None = "forward"
     #: Backward passes so far.
     passes: int = 0
-    #: The autograd nodes that the batch had made when its latest backward pass began.
+    #: How many autograd nodes the batch had made when its latest backward pass began.
     forward_nodes: int = 0
     _arrays: BatchArrays | None = None
 
@@ -64,16 +64,16 @@ class Step:
 
 @dataclass(slots=True)
 class Window:
-    """The batches of one stage since its last logging step. Sanity checks have none."""
+    """The batches of one stage since its last logging step, which become one row. Sanity checks make no row."""
 
     stage: Stage
-    #: The step at which the loggers get it.
+    #: The step at which the row is logged.
     step: int = 0
-    #: Outside training, the step for keys that have no stage's prefix: it counts the batches of all such stages.
+    #: Outside training, the step for keys that have no stage prefix. It counts the batches of all evaluation stages.
     shared_step: int = 0
     batches: int = 0
     steady_batches: int = 0
-    #: Seconds since the epoch, as the host closed it.
+    #: The Unix time at which the host closed the window.
     time: float = 0.0
     #: Complete only once `Probe.window_timed` is called.
     times: WindowTimes = field(default_factory=WindowTimes)
@@ -128,7 +128,7 @@ class Probe:
         return metrics
 
     def run_failed(self, exception: BaseException | None) -> None:
-        """The run ends early, perhaps inside a batch. None if the process is exiting and the exception is gone."""
+        """The run ends early, perhaps inside a batch. `exception` is None if it was lost as the process exited."""
 
     def run_ending(self) -> None:
         """Before the last windows are timed, whether or not the run failed."""
@@ -201,7 +201,7 @@ class ProbeSet:
 
 
 def _add_metrics(probe: Probe, method: Callable[[Window], Metrics | None], window: Window) -> None:
-    """A value that is not a finite number is left out."""
+    """Add the metrics that `method` returns to the window, except for values that are not finite."""
     if metrics := method(window):
         if not math.isfinite(sum(metrics.values())):
             metrics = {key: value for key, value in metrics.items() if math.isfinite(value)}
@@ -212,10 +212,10 @@ Purpose = Literal["count FLOPs", "trace memory", "trace time"]
 
 
 class Schedule:
-    """Each probe knows when it would like a batch, and asks here whether it may have it.
+    """Decides which batches may be counted or traced. A probe picks the batch that it wants, and asks `allows`.
 
     Counting FLOPs and tracing memory can share a batch, since neither measures time. A probe that does measure time
-    reserves whole optimizer steps ahead, and the others put their work off until those have passed.
+    reserves whole optimizer steps ahead, and the other probes put their work off until those steps have passed.
     """
 
     def __init__(self) -> None:
@@ -226,14 +226,14 @@ class Schedule:
         self._has_just_compiled = False
 
     def reserve(self, purpose: Purpose, groups: range) -> None:
-        """Keep optimizer steps that have not begun, numbered as `Step.group`, for one purpose alone."""
+        """Reserve future optimizer steps, numbered as `Step.group`, for one purpose alone."""
         self._reserved, self._reserved_for = groups, purpose
 
     def allows(self, step: Step, purpose: Purpose) -> bool:
         return step.group not in self._reserved or purpose == self._reserved_for
 
     def claim(self, step: Step) -> None:
-        """Call from `batch_started` of a probe that will slow this batch down, once `allows` has agreed."""
+        """Mark the batch as slowed by monitoring. Call from a probe's `batch_started`, once `allows` has agreed."""
         step.steady = False
         if step.slowed_by != "startup":
             step.slowed_by = "monitoring"
@@ -269,7 +269,7 @@ class LoggingInterval:
             )
 
     def is_due(self, logger_step: int) -> bool:
-        """Call once for each training window."""
+        """Whether the callback should log at this step. Call once for each training window."""
         if self._every is None:
             return True
         before, self._multiples = self._multiples, (logger_step + 1) // self._every

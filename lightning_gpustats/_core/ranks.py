@@ -1,4 +1,4 @@
-"""The key-value store of torch.distributed: a way between ranks that, unlike a collective, waits for nobody."""
+"""Passes values between ranks through the store of torch.distributed, which, unlike a collective, waits for no rank."""
 
 import contextlib
 import os
@@ -15,7 +15,7 @@ _POLL_S = 0.01
 
 
 def shared_store() -> Any | None:
-    """Our corner of the default process group's store, or None where there is no group."""
+    """The default process group's store, under this package's key prefix. None if there is no process group."""
     if not (dist.is_available() and dist.is_initialized()):
         return None
     store = private.default_store()
@@ -23,7 +23,10 @@ def shared_store() -> Any | None:
 
 
 def _restarts() -> str:
-    """Torchrun keeps its store when it restarts the ranks. Each node has its own count, so several may not agree."""
+    """Torchrun's restart count, which keeps each attempt's keys apart, since the store outlives a restart.
+
+    It is empty in a multi-node job, because each node has its own count and the counts may differ.
+    """
     return os.environ.get("TORCHELASTIC_RESTART_COUNT", "") if os.environ.get("GROUP_WORLD_SIZE") == "1" else ""
 
 
@@ -38,7 +41,7 @@ def announced_log_dir() -> str | None:
 
 
 def follow_rank_zero(rank: int) -> None:
-    """Wait a while for rank zero to make this call as often as we have. Unlike a barrier, it cannot hang a job."""
+    """Wait until rank zero has made this call as often as this rank. Unlike a barrier, it gives up after a while."""
     if (store := shared_store()) is None:
         return
     calls, give_up_at = store.add(f"calls/{rank}", 1), time.monotonic() + _PATIENCE_S

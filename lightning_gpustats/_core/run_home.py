@@ -29,7 +29,7 @@ from lightning_gpustats._format.schema import (
 )
 from lightning_gpustats._report.read.description import Liveness
 
-# No thread renews a claim, and setup may take hours. To respect a dead job's claim only costs a folder.
+# A claim is never renewed, and setup may take hours. If a dead job's claim is respected, we only use another folder.
 _CLAIM_LASTS_S = 24 * 3600
 _LONGEST_NAME = 50
 _ENDING_FILE = re.compile(r"heartbeat\.json|(failure|stall)-rank\d+\.json")
@@ -43,7 +43,7 @@ def base_folder(loop: Loop) -> RunFolder | None:
 
 
 class _Stored(NamedTuple):
-    """A run as its folder holds it."""
+    """A folder, and the run.json that was read from it."""
 
     folder: RunFolder
     #: `RunFile()` if the folder has no run.json that can be read.
@@ -54,13 +54,13 @@ class _Stored(NamedTuple):
         damaged: list[str] = []
         run = folder.read_json(runfiles.RUN, RunFile, damaged) or RunFile()
         migrate(run)
-        # A sum that has lost a part is no base to add to.
+        # A budget that has lost a field no longer adds up, so a resume must not build on it.
         run.time_budget = None if "time_budget" in damaged else run.time_budget
         return cls(folder, run)
 
     @property
     def job(self) -> Liveness | None:
-        """What the heartbeat says of the run's job. None if the run has written its end."""
+        """What the heartbeat says of the run's job. None if the run has recorded its end, or has no heartbeat."""
         beat = self.folder.read_json(runfiles.HEARTBEAT, Heartbeat) if self.run.status == "running" else None
         return None if beat is None else Liveness(beat, time.time(), self.folder.inode)
 
@@ -73,7 +73,7 @@ class _Stored(NamedTuple):
         return self.run.calls.get("fit") == "finished" and self.run.stopped_at not in (None, step)
 
     def went_on_from(self, step: int) -> bool:
-        """Whether a live job has the run, or a later job has finished it, so that to resume at `step` is to fork."""
+        """Whether resuming at `step` forks the run: a live job has it, or a later job has already finished it."""
         if (job := self.job) is not None and job.is_alive:
             return True
         return self.finished_elsewhere(step) and step <= (self.run.began_at or 0)
@@ -117,7 +117,7 @@ class RunHome:
         self._earlier_files = wanted.names()
 
     def _find_marked(self, wanted: RunFolder | None) -> _Stored | None:
-        """The marked folder may have been moved or copied, or the run set aside in it. The nearest copy counts."""
+        """Find the run that the checkpoint's mark names, which may have been moved, copied or set aside since."""
         for place in self._places(wanted):
             for folder in [place, *map(place.inner, place.names(runfiles.SET_ASIDE_FOLDER))]:
                 if (stored := _Stored.read(folder)).run.run == self._marked_run:
@@ -125,7 +125,10 @@ class RunHome:
         return None
 
     def _places(self, wanted: RunFolder | None) -> Iterator[RunFolder]:
-        """A checkpoint may be a stranger's, so the path in its mark never chooses the file system, and is only read."""
+        """The folders in which the marked run may be, nearest first.
+
+        A checkpoint may be a stranger's, so the path in its mark never chooses the file system, and is only read.
+        """
         base, name = self._base, posixpath.basename(self._marked_path)
         if name not in ("", ".", ".."):
             yield base.inner(name)
@@ -163,7 +166,7 @@ class RunHome:
         )
 
     def _is_own_folder(self, stored: _Stored) -> bool:
-        """Whether we made this folder under the base, for the same run of the logger, so that its files can go on."""
+        """Whether the run can go on in its folder: one that we made under the base, for the same logger id."""
         name = posixpath.basename(stored.folder.path)
         return (
             stored.folder.path == self._base.inner(name).path
@@ -172,9 +175,9 @@ class RunHome:
         )
 
     def _claim(self, folder: RunFolder) -> bool:
-        """Each job leaves its claim and only then looks for others, so of two at least one sees the other and yields.
+        """Try to take the folder. This needs no lock, which object stores and some cluster file systems lack.
 
-        That needs no lock, which object stores and some cluster file systems lack.
+        Each job writes its claim before it looks for others, so of two jobs at least one sees the other and yields.
         """
         _write_sign_of_life(folder, self._claim_file, Claim(every_s=_CLAIM_LASTS_S))
         others = [name for name in folder.names(runfiles.CLAIM_FILE) if name != self._claim_file]
@@ -190,8 +193,8 @@ class RunHome:
     def take_over(self, *, has_failed: bool) -> RunFile:
         """The run.json that this call starts from: that of the run in the folder, or else a new one.
 
-        The files of any other run are set aside, and the loop gets the run's mark. A call that `has_failed` before it
-        could restore a checkpoint might have been a resume.
+        The files of any other run are set aside, and the loop gets the run's mark. `has_failed` means that the call
+        failed before it could restore a checkpoint, so it might have been a resume.
         """
         loop = self._loop
         stored = _Stored.read(self.folder) if self._earlier_files else None
@@ -228,9 +231,9 @@ class RunHome:
         return self._fits(run, loop.optimizer_steps) and (self._resumed is None or self._resumed.run == run.run)
 
     def _reopen(self, stored: _Stored) -> RunFile:
-        """Drop the status, failures and stalls of each earlier call that this call makes good.
+        """Continue a stored run, dropping the status, failures and stalls of the earlier calls that this one replaces.
 
-        A `fit` starts the account anew. Any other call replaces only its own kind, so a `test` cannot mend a `fit`.
+        A `fit` replaces all calls. Any other call replaces only its own kind, so a `test` cannot hide a failed `fit`.
         """
         folder, run = stored
         # If the files are a copy from before the job's end, the job may have ended well.
@@ -264,7 +267,7 @@ def _write_sign_of_life(folder: RunFolder, name: str, sign: SignOfLife) -> None:
 
 
 def _folder_name(logger: LoggerIdentity) -> str:
-    """Safe on any file system and in a shell. Different ids give different names."""
+    """A folder name for the logger's run, safe on any file system and in a shell. Each id gives a different name."""
     words = [logger.name and name_for_key(logger.name)[:_LONGEST_NAME], logger.id and name_for_key(logger.id)]
     joined = "-".join(filter(None, words))
     return f"run-{joined}" if joined.startswith("-") or runfiles.SET_ASIDE_FOLDER.fullmatch(joined) else joined

@@ -172,14 +172,14 @@ class Session:
 
     @never_raises
     def batch_ended(self, batch: Any, ends_group: bool = True, is_stopping: bool = False) -> None:
-        """`ends_group`: whether the optimizer has stepped. `is_stopping` makes that a logging step, as in Lightning."""
+        """`ends_group` says that the optimizer has stepped. As in Lightning, `is_stopping` forces that step to log."""
         step, window = self.step, self._windows[self._stages[-1]]
         is_due = self._advance(window, ends_group, is_stopping)
         following = self._between_batches(is_logging_step=is_due)
         if step.phase is not None:  # Lightning ends a batch that is None without starting it.
             step.batch, step.ends_group = batch, ends_group
             self.schedule.batch_ended(step)
-            # Our own work is worth timing only at a logging step, or after a batch that was counted or traced.
+            # Monitoring's own time is worth measuring only at a logging step, or after a batch that is not steady.
             has_work = is_due or not step.steady
             self.stopwatch.batch_ended(step, window.times, window.step, PLAIN["monitoring"] if has_work else following)
             self._probes.call(Probe.batch_ended, step)
@@ -249,7 +249,7 @@ class Session:
 
     @never_raises
     def epoch_ended(self) -> None:
-        """Restarting the loader is a real wait, so the wait for the next batch counts even if it follows validation."""
+        """The wait for the next batch will count as typical even after validation, since the loader must restart."""
         self.abandon_batch()
         self.stopwatch.cut(self._stages[-1] if self._stages else None, ends_epoch=True)
 
@@ -328,7 +328,7 @@ class Session:
         self.end_stages()
         if (error := self._device_error()) is None:
             self._close("finished")
-        elif not self.is_off:  # The user's code has made no CUDA call since, or has caught the error.
+        elif not self.is_off:  # The user's code has caught the error, or has made no CUDA call since it occurred.
             log.warn_once("device-failed", f"The GPU has failed, so the run counts as failed. {error}", this_rank=True)
             self.failed(error)
 
@@ -363,7 +363,7 @@ class Session:
 
 
 class Section:
-    """See `Session.section`. Like an event, it never raises."""
+    """The context manager that `Session.section` returns. Like the session's other events, it never raises."""
 
     def __init__(self, session: Session, activity: Activity) -> None:
         self._session, self._activity = session, activity
@@ -402,7 +402,7 @@ class Backlog:
             self._write(self.rows.popleft())
 
     def write_until_last_window(self) -> None:
-        """Keep pace with the device, so that each window gets the NVML samples of its own time."""
+        """Write all but the last window as the device finishes each, so each gets the NVML samples of its own time."""
         while sum(isinstance(row, Window) for row in self.rows.copy()) > 1:
             time.sleep(_POLL_S)
             self.write_ready()

@@ -21,7 +21,7 @@ _NOT_THE_USERS = {*_FRAMEWORKS, "lightning_gpustats", *sys.stdlib_module_names}
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib").replace(os.sep, "/") + "/"
 _OWN_FOLDER = Path(__file__).parents[1].as_posix() + "/"
-# The packages are named in case they are installed from a checkout.
+# Lightning's packages are matched by name, since a checkout of them lies outside site-packages.
 _LIBRARY = re.compile(
     r".*/(?:site|dist)-packages/(.*)"
     r"|.*/((?:pytorch_lightning|lightning/(?:pytorch|fabric)|torchinductor\w*)/.*)"
@@ -58,17 +58,17 @@ def module_of(frame: FrameType) -> str:
 
 
 def is_called_from(matches: Callable[[str, str], bool]) -> bool:
-    """`matches` is given the module and the function of each frame."""
+    """Whether any frame on this thread's stack `matches`, which is given the frame's module and function names."""
     return any(matches(module_of(frame), frame.f_code.co_name) for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 def running_line() -> str:
-    """The innermost `file:line` of the user's on this thread's stack."""
+    """The innermost `file:line` of the user's code on this thread's stack."""
     return _innermost_of_users(_stack(traceback.walk_stack(sys._getframe()))[::-1])
 
 
 def line_that_raised(error: BaseException) -> str:
-    """The innermost `file:line` of the user's in a traceback."""
+    """The innermost `file:line` of the user's code in a traceback."""
     return _innermost_of_users(_stack(traceback.walk_tb(error.__traceback__)))
 
 
@@ -83,12 +83,12 @@ def _stack(frames: Iterable[tuple[FrameType, int | None]]) -> Stack:
 
 
 def _users_lines(stack: Stack) -> list[SourceLine]:
-    """The innermost is first."""
+    """The lines that are in the user's modules, innermost first."""
     return [line for line in reversed(stack) if is_users_module(line.module)]
 
 
 def _place(stack: Stack) -> Place | None:
-    """Where the innermost of the user's lines is a library's, its `caller` is the line that the user can change."""
+    """The innermost line of the user's modules. If it is in a library, `caller` is the line the user can change."""
     # Generated code, such as a dataclass's methods or the start of a spawned worker, has the file name "<string>".
     lines = [line for line in _users_lines(stack) if not line.file.startswith("<str")]
     if not lines:
@@ -104,7 +104,7 @@ def _as_text(stack: Stack) -> list[str]:
 
 
 def describe_exception(exception: BaseException) -> Failure:
-    """The record holds only text, since the exception itself would keep the step's tensors alive."""
+    """A record that holds only text, since the exception itself would keep the step's tensors alive."""
     try:
         message = str(exception)
     except Exception:

@@ -47,7 +47,7 @@ def is_a(value: object, classes: type | tuple[type, ...]) -> bool:
 
 
 def bare(tensor: Tensor) -> Any:
-    """The tensor's attributes, past a subclass's overrides. Read them under `private.without_torch_function`."""
+    """A view of the tensor that bypasses a subclass's overrides. Read it under `private.without_torch_function`."""
     return super(Tensor, tensor)
 
 
@@ -97,7 +97,10 @@ def elements_of(value: Any) -> list[Any] | tuple[Any, ...]:
 
 
 def _entries_of(mapping: Any) -> Iterable[tuple[Any, Any]]:
-    """A mapping that stores anything beside one dict may be a view of a whole data set, so it counts as empty."""
+    """The entries of the dict behind a mapping.
+
+    A mapping of an unknown class that stores anything beside one dict may be a view of a data set, so it has none.
+    """
     if is_a(mapping, dict):
         return dict.items(mapping)
     stored = attributes_of(mapping)
@@ -106,7 +109,7 @@ def _entries_of(mapping: Any) -> Iterable[tuple[Any, Any]]:
 
 
 def _plain_key(key: Any, position: int) -> str | int:
-    """Printing or comparing a path must not call a key's own methods, so an unusual key becomes its position."""
+    """The key as a plain str or int, or else its position. Printing or comparing a path must not run a key's code."""
     return str.__str__(key) if is_a(key, str) else key if type(key) is int else position
 
 
@@ -123,7 +126,7 @@ def attributes_of(value: object) -> dict[str, Any]:
 
 @functools.lru_cache(maxsize=256)
 def _storage_of(cls: type) -> list[tuple[str, Any]]:
-    """The built-in descriptors of a class's slots and `__dict__`. A proxy would forward even those, so it gets none."""
+    """The built-in descriptors of a class's slots and `__dict__`. None are given for a proxy, which forwards them."""
     if _class_attribute(cls, "__class__") is not vars(object)["__class__"]:
         return []
     return [
@@ -174,7 +177,7 @@ def dense_parts(tensor: Tensor) -> list[Tensor]:
 
 
 def _is_wrapper(tensor: Tensor) -> bool:
-    """A wrapper subclass has a storage of the full size that points nowhere. A lazy parameter has no storage yet."""
+    """Whether the tensor has no data of its own: a wrapper subclass, whose storage points nowhere, or a lazy one."""
     if type(tensor) in _PLAIN_TYPES:
         return False
     if is_a(tensor, (UninitializedParameter, UninitializedBuffer)) or hasattr(type(tensor), "__tensor_flatten__"):
@@ -187,7 +190,7 @@ def _is_wrapper(tensor: Tensor) -> bool:
 
 def _sparse_parts(tensor: Tensor) -> list[Tensor]:
     sparse = bare(tensor)
-    # With autograd on, reading these would add nodes to the user's graph. Nor may their profiler see these calls.
+    # With autograd on, these calls would add nodes to the user's graph. The user's profiler must not see them either.
     with torch.no_grad(), own_operators():
         if sparse.layout is torch.sparse_coo:
             return [private.sparse_indices(sparse), private.sparse_values(sparse)]
@@ -238,12 +241,12 @@ class BatchArrays:
         ]
 
     def layout(self) -> object:
-        """Batches whose arrays agree in shape, place and dtype have equal layouts, and so the same sizes."""
+        """A value that is equal for batches whose arrays agree in shape, path and dtype, and so have the same sizes."""
         return self.shapes, self.kinds
 
 
 def _opened(batch: Any) -> Any:
-    """A batch may be of any class, so its attributes are read. Those of objects in it might lead to a data set."""
+    """Turns a batch of a custom class into its attributes. Not so for objects inside it, which may hold a data set."""
     return batch if is_a(batch, (list, tuple, Tensor, np.ndarray, Mapping)) else attributes_of(batch)
 
 
@@ -274,7 +277,7 @@ class BatchSizes:
     def __init__(self, *, model_embeds_ids: bool) -> None:
         self._model_embeds_ids = model_embeds_ids
         self._has_seen_tokens = False
-        #: Which of the ways to count samples fits this run. The first batch decides.
+        #: The index, into `ways` in `_samples`, of the way of counting that fits this run. The first batch decides.
         self._way: int | None = None
 
     def of(self, batch: Any, shapes: Shapes, loaders: Sequence[Any] = ()) -> tuple[int | None, int | None]:
@@ -306,7 +309,7 @@ class BatchSizes:
         return []
 
     def _samples(self, batch: Any, shapes: Shapes, ids: list[tuple[int, ...]], loaders: Sequence[Any]) -> int | None:
-        """Only the loader's batch size can show that time comes first, or that a list holds single samples."""
+        """Counts the samples. Only the loader's `batch_size` can reveal a time-first layout or a list of samples."""
         fields = [field for _, field in items_of(_opened(batch))]
         lists = [elements for elements in map(elements_of, fields) if elements]
         usual = ids[0][0] if ids and len(ids[0]) > 1 else _listed_samples(fields, lists) or _commonest_length(shapes)
@@ -332,7 +335,7 @@ def _commonest_length(shapes: Shapes) -> int | None:
 def _listed_samples(fields: list[Any], lists: list[Any]) -> int | None:
     """The size of a batch that lists its samples one by one, as detection models take images of different sizes.
 
-    Lists of tensors alone could as well be the batches of several loaders, so labels or targets must confirm it.
+    A list of tensors could also hold the batches of several loaders, so the number of labels must confirm the size.
     """
     inputs = next((elements for elements in lists if is_a(elements[0], Tensor)), None)
     if inputs is None:

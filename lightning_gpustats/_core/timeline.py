@@ -124,7 +124,7 @@ _GroupLabel = TypeVar("_GroupLabel")
 
 
 class Timeline(Generic[_Label, _GroupLabel]):
-    """Each piece begins where the one before it ended, so the pieces add up to the wall clock.
+    """Cuts time into labelled pieces, read in groups. Each starts where the last ended, so they sum to the wall clock.
 
     On a GPU a piece ends when the device reaches its event. Host work that hides behind queued kernels therefore takes
     no time, and neither does a wait for those kernels: that time belongs to the piece that queued them.
@@ -136,14 +136,14 @@ class Timeline(Generic[_Label, _GroupLabel]):
         #: The labels of the pieces that have ended since the last group, and the events around those pieces.
         self.labels: list[_Label] = []
         self._events = self._first_events()
-        #: The groups that the host has finished and the device has not, as far as we have looked.
+        #: The groups that the host has finished and that have not yet been read from the device.
         self.unread: deque[tuple[_GroupLabel, list[_Label], list[Event]]] = deque()
 
     def _first_events(self) -> list[Event]:
         return [] if (event := self._record()) is None else [event]
 
     def end_piece(self, label: _Label) -> bool:
-        """False if the clock may not be used just now, in which case the time goes to the next piece."""
+        """End the running piece. Returns False if the clock is off limits, and the time then goes to the next piece."""
         event = self._record()
         if event is None:
             return False
@@ -179,7 +179,7 @@ class Timeline(Generic[_Label, _GroupLabel]):
             yield group, pieces
 
     def wait(self) -> None:
-        """The one wait for the device, as a run ends."""
+        """Wait until the device has finished all unread groups. It is the only such wait, and is made as a run ends."""
         if self.unread and not self._clock.is_off_limits():
             self._clock.wait_for(self.unread[-1][2][-1])
 
@@ -205,7 +205,7 @@ _SHORTEST_BREAK_MS = 1.0
 
 
 class _Group(NamedTuple):
-    """A batch with the time since the batch before, or, where `step` is None, time that leads to no batch."""
+    """A batch together with the wait before it. If `step` is None, a stretch of time that no batch follows."""
 
     stage: Stage | None
     step: Step | None = None
@@ -232,7 +232,7 @@ class Stopwatch:
         self._batch_is_timed = False
         # The state below is updated as events are read, so it lags behind the host.
         self._has_trained = False
-        #: Whether the run is repeating steps that it had already done before it resumed.
+        #: Whether a resumed run is repeating steps that it had already done before.
         self._is_repeating = False
         self._follows_steady_batch = False
         self._opens_epoch = False
@@ -241,7 +241,7 @@ class Stopwatch:
         self._use(clock_for(device))
 
     def use_host(self) -> None:
-        """This drops the groups that the device has not finished, or all unread groups if the device has failed."""
+        """Switch to the host's clock. Groups that the device has not finished are lost, as are all on a failed one."""
         self._use(HostClock())
 
     def _use(self, clock: Clock) -> None:
@@ -257,7 +257,7 @@ class Stopwatch:
             self.activity = main
 
     def backward_started(self) -> None:
-        if self.activity is OPTIMIZER:  # What followed the last backward pass turns out to be another forward.
+        if self.activity is OPTIMIZER:  # Another backward shows that the time since the last one was a forward pass.
             self.activity = FORWARD
         self.switch(BACKWARD)
 
@@ -294,15 +294,15 @@ class Stopwatch:
         return True
 
     def relabel(self, main: Activity) -> None:
-        """Change the main activity as of the start of the running piece. A section keeps its piece."""
+        """Change the main activity, backdated to the start of the running piece. An open section is not affected."""
         self._main = main
         if len(self._sections) == self._sections_around_batch:
             self.activity = main
 
     def hand_over(self, next_stage: Stage) -> None:
-        """The time since the last batch turns out to have led to a batch of another stage.
+        """Book the time since the last batch as the wait for a batch of `next_stage`.
 
-        Evaluation gets only the running piece. Earlier pieces may be sections that the user gave to other buckets.
+        An evaluation stage gets only the running piece, since earlier ones may be sections that the user has labelled.
         """
         if next_stage != "train":
             self._timeline.end_group(_Group(self._stage))
@@ -341,7 +341,7 @@ class Stopwatch:
         self.activity = self._sections[-1] if self._sections else following
 
     def read(self, *, wait: bool = False) -> None:
-        """Add up all that the device has finished."""
+        """Add the groups that the device has finished to the budget and to their windows."""
         if wait:
             self._timeline.wait()
         for group, pieces in self._timeline.read():
@@ -355,7 +355,7 @@ class Stopwatch:
                 self._budget.add_step(moved.get("training", "training"), step_ms, group.step.slowed_by)
 
     def _buckets_moved_in(self, group: _Group) -> Mapping[Bucket, Bucket]:
-        """Where the group's buckets really belong, given its stage. This also counts the finished steps."""
+        """Maps each bucket to the one that gets its time in this group's stage. This also updates `steps_done`."""
         if group.stage == "train":
             self._has_trained = True
             if group.step is not None:
@@ -369,7 +369,7 @@ class Stopwatch:
         return {} if group.stage == "train" else _WORK_TO_EVALUATION
 
     def _add_to_window(self, step: Step, times: WindowTimes, pieces: list[tuple[Activity, float]]) -> float:
-        """Returns the step's milliseconds. A hook counts towards the wait even where it runs inside the step."""
+        """Add a batch to `times`, and return its step time in ms. A hook counts as waiting even inside the step."""
         steps = times.steady if step.steady else times.disturbed
         phase_totals = steps.phase_totals
         step_ms = wait_ms = 0.0

@@ -187,7 +187,7 @@ class SpanListener:
     """Stands in for the Trainer's profiler during a run, and passes every call on to it.
 
     Most spans are of empty hooks, and cost less here than in Lightning's own default profiler. Attributes are read and
-    set on the user's profiler, so this class mangles the names of its own, which must not hide any of those.
+    set on the user's profiler, so this class mangles its own attributes' names to avoid hiding any of the profiler's.
     """
 
     def __init__(self, trainer: Any, session: Session, on_exception: Callable[[BaseException], None]) -> None:
@@ -251,7 +251,7 @@ class SpanListener:
         return getattr(self.__profiler, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # A patch of one of our methods stays on this object. On the profiler it would recurse, if it called our method.
+        # A patch of a `_PASSED_ON` method stays here. On the profiler it would recurse when it called the old method.
         if name.startswith("_SpanListener__") or name in _PASSED_ON:
             object.__setattr__(self, name, value)
         else:
@@ -273,7 +273,7 @@ class SpanListener:
         return next, (iter([self.__profiler]),)
 
     def _new_span(self, name: str) -> Span | None:
-        """None for a name of the user's own. Those are not remembered, since each step might make a new one."""
+        """Make and cache the span for a hook. None for the user's own names, uncached since each step may make one."""
         match = _SPAN.fullmatch(name) if isinstance(name, str) else None
         if match is None:
             return None
@@ -290,7 +290,7 @@ class SpanListener:
 def _span_for_hook(
     session: Session, trainer: Any, on_exception: Callable[[BaseException], None], kind: str, owner_name: str, hook: str
 ) -> Span | None:
-    """None where the time belongs to whatever surrounds the span."""
+    """The span that times or reacts to a hook. None if the hook's time belongs to whatever surrounds it."""
 
     def report_exception() -> None:
         if (exception := sys.exc_info()[1]) is not None:
@@ -339,7 +339,7 @@ def _has_work_in(owner: object, hook: str) -> bool:
 
 
 class _Cue:
-    """A span that takes no time of its own, and calls a function as it starts, ends or raises."""
+    """A span that only calls a function as it starts, ends or raises, and books no time itself."""
 
     def __init__(
         self,

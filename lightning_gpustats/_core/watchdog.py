@@ -17,10 +17,10 @@ from lightning_gpustats._core.writer import Writer
 from lightning_gpustats._format import runfiles, units
 from lightning_gpustats._format.schema import Failure, Heartbeat, Stall
 
-#: Unless the user sets a limit, a stall is a wait of this many seconds, and this many times the longest one so far.
+#: Unless the user sets a limit, a wait is a stall once it reaches both this time and this multiple of the longest yet.
 SHORTEST_STALL_S = 180.0
 TIMES_LONGEST_WAIT = 5
-#: A user who interrupts a run that stands still has lost patience, so a far shorter wait is a stall then.
+#: If the user interrupts a run that is making no progress, this far shorter wait is enough to count as a stall.
 SHORTEST_INTERRUPTED_STALL_S = 5.0
 
 _LONGEST_TICK_S, _SHORTEST_TICK_S = 1.0, 0.01
@@ -50,7 +50,7 @@ class Position(NamedTuple):
 class Watchdog:
     def __init__(self, loop: Loop, writer: Writer, position: Callable[[], Position]) -> None:
         self._loop, self._writer, self._find_position = loop, writer, position
-        #: Set before `start`. None chooses the limit from the run's own waits, and infinity looks for no stalls.
+        #: Set before `start`. None derives the limit from the run's own waits, and infinity turns stall detection off.
         self.stall_after_s: float | None = math.inf
         self._training_thread = threading.get_ident()
         self._thread: threading.Thread | None = None
@@ -78,7 +78,7 @@ class Watchdog:
         return self._find_position().added_to(Heartbeat(stall_after_s=limit_s if limit_s < math.inf else None))
 
     def interrupted(self, interruption: BaseException) -> None:
-        """Call after `stop`. Most hangs are ended with Ctrl-C long before the default limit."""
+        """Record the stall that Ctrl-C ended, as most hangs end long before the default limit. Call after `stop`."""
         limit_s = self._default_limit_s(SHORTEST_INTERRUPTED_STALL_S)
         is_unnoticed = self.stall_after_s is None and self._stall is None and self._waited_s >= limit_s
         if is_unnoticed and self._position is not None and not self._has_new_batch():

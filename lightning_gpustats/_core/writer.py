@@ -38,7 +38,7 @@ class Writer:
     """Only rank zero writes rows, run.json and the heartbeat. Any rank may write its own files to `folder`."""
 
     def __init__(self, loop: Loop, budget: TimeBudget) -> None:
-        """Rank zero claims its folder here. A barrier between this and `open` lets every rank learn of it."""
+        """Rank zero claims its folder here. With a barrier between this and `open`, every rank learns of the folder."""
         self._loop, self._budget = loop, budget
         #: The content of run.json, which `open` replaces. To change a section, assign a new one, as in
         #: `writer.run.flops = Flops(...)`. The next flush notices that, whereas it misses a change inside a section.
@@ -55,7 +55,7 @@ class Writer:
         self.claim_folder(loop.optimizer_steps)
 
     def claim_folder(self, step: int) -> None:
-        """Call again, on every rank and before the barrier, if a checkpoint of `step` has set the loop's `run_mark`."""
+        """Claim the run's folder. If a checkpoint sets `run_mark`, call this again on every rank before the barrier."""
         loop = self._loop
         if loop.rank != 0 or (base := base_folder(loop)) is None:
             return
@@ -66,7 +66,7 @@ class Writer:
             announce_log_dir(self._home.folder.log_dir)
 
     def open(self, callbacks: list[str], *, has_failed: bool = False) -> None:
-        """Call once any checkpoint has been restored. A run that `has_failed` before that might have been a resume."""
+        """Start the run's files, after any checkpoint is restored. `has_failed` is as in `RunHome.take_over`."""
         loop, home = self._loop, self._home
         if home is None:
             if loop.root_dir is not None and (log_dir := announced_log_dir()) is not None:
@@ -87,7 +87,7 @@ class Writer:
         run.callbacks = sorted({*run.callbacks, *callbacks})
         run.calls = {**run.calls, loop.function: "running"}
         run.status, run.ended = "running", None
-        # The heartbeat must hold the folder before run.json says "running", and before the claim is given up.
+        # The heartbeat keeps other jobs out, so it must exist before run.json says "running" and the claim is released.
         home.write_heartbeat(Heartbeat(every_s=0.0))
         self.flush()
         home.release()
@@ -117,7 +117,7 @@ class Writer:
                 self.flush()
 
     def flush(self) -> None:
-        """Write the rows that wait, and then run.json, if there is anything new. Any thread may call this."""
+        """Write the queued rows, and then run.json, if there is anything new. Any thread may call this."""
         with self._flushing:
             if self.folder is None or self._home is None or not (self._rows or self.run != self._flushed_run):
                 return
@@ -156,7 +156,7 @@ class Writer:
                 before, pause_s = beat, _TICK_S
         except Exception as error:
             warn_of_failure("Updating the run files", error)
-            # Without this file, the report does not take our silence for the death of the run.
+            # A stale heartbeat would make the report think that the run had died, so remove it.
             home.folder.remove(runfiles.HEARTBEAT)
 
     def close(self, status: Status) -> None:

@@ -1,4 +1,4 @@
-"""Names of modules, and blocks: modules with their children included and repeats under one name, as `layers.*.mlp`."""
+"""Groups modules by name into blocks. A block includes its children, and repeats share one, as in `layers.*.mlp`."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
@@ -8,7 +8,7 @@ from typing import NamedTuple
 STEP_MARK = "ProfilerStep#"
 MODULE_MARK = "module: "
 
-#: These stand for a module's name where work belongs to none.
+#: Placeholders for the module's name, for work that belongs to no module.
 OPTIMIZER = "(optimizer)"
 BETWEEN_STEPS = "(between steps)"
 COMPILED = "(compiled code)"
@@ -17,9 +17,9 @@ EARLIER = "(launched before the trace)"
 OUTSIDE_MODULES = "(outside modules)"
 
 _NEARLY_ALL = 0.9
-#: Stages such as ConvNeXt's repeat too, and hold only a little more than the many blocks inside them.
+#: This is below 1 because stages, as in ConvNeXt, repeat too, and weigh only a little more than the blocks inside them.
 _NEARLY_AS_HEAVY = 0.8
-#: Ancestors below this depth get no block, since their names would take the square of the depth in memory.
+#: Ancestors deeper than this get no block, since the memory for their names grows with the square of the depth.
 _DEEPEST_BLOCK = 32
 
 
@@ -48,7 +48,7 @@ def is_numbered(module_name: str) -> bool:
 
 
 def shortened(module_name: str, length: int) -> str:
-    """The start is kept, so that the module stays under its ancestors, and so is the end, which tells it apart."""
+    """Cuts out the middle of a long name. The start keeps the module under its ancestors, and the end identifies it."""
     half = (length - 1) // 2
     return module_name if len(module_name) <= length else f"{module_name[:half]}~{module_name[-half:]}"
 
@@ -63,7 +63,7 @@ def with_children_included(own: Iterable[tuple[str, float]]) -> dict[str, float]
 
 
 def shared_names(names: Collection[str], classes: Mapping[str, str]) -> dict[str, str]:
-    """The name of each module's block. Numbered siblings of one class share theirs.
+    """Maps each module's name to its block's. Numbered siblings of one class share a block, with `*` for the number.
 
     The layers of a `Sequential` are numbered too. A `Linear` and a `ReLU` are not repeats, so they keep their numbers.
     """
@@ -90,7 +90,7 @@ def group_repeats(totals: Mapping[str, float], classes: Mapping[str, str]) -> li
 def heaviest_repeats(classes: Mapping[str, object], weights: Mapping[str, int]) -> list[list[str]]:
     """The modules of the repeated class that weighs the most, and those of each class that weighs nearly as much.
 
-    `classes` has numbered modules, each before its children. Unlike a block's members, they need not be siblings.
+    `classes` holds numbered modules, parents first. Unlike a block's members, these repeats need not be siblings.
     """
     by_class: dict[object, list[str]] = defaultdict(list)
     for name, kind in classes.items():

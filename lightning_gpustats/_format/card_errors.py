@@ -51,7 +51,7 @@ class CardError(NamedTuple):
 
     @property
     def blame(self) -> Blame:
-        """It is unclear for an unknown Xid, and where the catalogue asks for a restart or for details that we lack."""
+        """Who is at fault. "unclear" if the Xid is unknown, or the catalogue asks for a restart or for more details."""
         if self.kind != "xid":
             return "card"
         return next((blame for blame, xids in _XIDS_BY_BLAME.items() if self.xid in xids), "unclear")

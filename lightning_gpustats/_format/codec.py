@@ -27,7 +27,7 @@ FORMAT_VERSION = 1
 
 RecordT = TypeVar("RecordT", bound=Struct)
 
-# To divide by a number with such an exponent could give infinity.
+# Matches exponents of -30 and below. Dividing by so small a number could give infinity.
 _TINY_NUMBER = re.compile(rb"e-(?:[3-9]\d|\d{3})")
 
 
@@ -36,7 +36,7 @@ class NewerFormatError(ValueError):
 
 
 def to_dict(record: Struct) -> dict[str, Any]:
-    """The record as its file has it, but for the format's version."""
+    """The record as its file has it, except for `format_version`."""
     plain: dict[str, Any] = msgspec.to_builtins(record, enc_hook=_as_base_type)
     return plain
 
@@ -52,13 +52,13 @@ def encode_line(record: Struct) -> bytes:
 
 
 def _encode(record: Struct, **layout: Any) -> bytes:
-    """Not msgspec's encoder, which writes NaN as null and refuses the lone surrogates that a file's name can hold."""
+    """Avoids msgspec's encoder, which writes NaN as null and refuses the lone surrogates that file names can hold."""
     text = json.dumps({"format_version": FORMAT_VERSION, **to_dict(record)}, allow_nan=False, **layout)
     return f"{text}\n".encode()
 
 
 def _as_base_type(value: object) -> object:
-    """For subclasses, such as NumPy's float64."""
+    """Converts a subclass of a built-in type, such as NumPy's float64, which msgspec would refuse."""
     for base in (float, int, str):
         if isinstance(value, base):
             return base(value)
@@ -131,7 +131,7 @@ def _parse(content: bytes) -> Any:
 
 
 def _made_safe(value: Any) -> Any:
-    """Without lone surrogates, which no output can encode, and with zero for numbers too small to divide by."""
+    """Escapes lone surrogates, which no output can encode, and turns numbers too small to divide by into zero."""
     if isinstance(value, str):
         return value.encode(errors="backslashreplace").decode()
     if isinstance(value, dict):
@@ -171,7 +171,7 @@ def _salvage(value: Any, annotation: Any, section: str, losses: list[str]) -> An
         try:
             kept[name] = _salvage(value[key], entry_type, section or key, losses)
         except msgspec.ValidationError:
-            if value[key] is not None:  # Null is no damage, but another way to be absent.
+            if value[key] is not None:  # A null counts as absent, not as damaged.
                 losses.append(section or key)
     try:
         return kept if origin is dict else annotation(**kept)

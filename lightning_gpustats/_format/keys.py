@@ -95,7 +95,7 @@ TFLOPS = _key("flops/tflops")
 PEAK_TFLOPS = _key("flops/peak_tflops")
 MFU = _key("flops/mfu")
 HFU = _key("flops/hfu")
-#: Inferred FLOPs that may be further off than this come with their error, in the log and in the report.
+#: If inferred FLOPs may be off by more than this fraction, the log and the report state the error.
 FLOPS_TOLERANCE = 0.02
 
 _key = partial(declare, "MemoryTracerCallback")
@@ -121,7 +121,7 @@ EMBEDDING_ALL_SLOTS = _key("embedding/{name}/all_slots_mib")
 #: The keys above, which are all that the report knows. It never imports the callbacks that declare the others.
 SHARED = DECLARED.copy()
 
-#: Backward until this rank has all its own gradients, without the wait for the others. It is logged only in `ranks/`.
+#: Backward's time until this rank has its own gradients, without the wait for other ranks. Logged only in `ranks/`.
 OWN_BACKWARD = "batch_time/own_backward_ms"
 
 #: What `all_ranks` compares. `{metric}` in a `ranks/` key is the part of one of these after its slash.
@@ -153,7 +153,7 @@ LEGACY_KEYS = {
 }
 
 STAGE_PREFIXES = {"train": "", "val": "val/", "test": "test/", "predict": "predict/"}
-#: What sentences call the stages other than training.
+#: The names that messages use for the stages other than training.
 STAGE_NAMES = {"sanity": "sanity check", "val": "validation", "test": "test", "predict": "prediction"}
 
 # MLflow refuses keys over 250 characters, and its file store makes each part of a key a file name.

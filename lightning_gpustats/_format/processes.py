@@ -9,7 +9,7 @@ from lightning_gpustats._format.schema import ProcessIdentity
 
 
 def identify_this_process() -> ProcessIdentity:
-    """Empty where there is no /proc."""
+    """A record by which `is_alive` can later find this process. Empty where there is no /proc."""
     try:
         return ProcessIdentity(machine=_machine(), pid=os.getpid(), started=_started(os.getpid()))
     except (OSError, psutil.Error):
@@ -17,7 +17,7 @@ def identify_this_process() -> ProcessIdentity:
 
 
 def is_alive(identity: ProcessIdentity) -> bool | None:
-    """None where this machine cannot tell."""
+    """Whether the process still runs. None where this machine cannot tell."""
     pid = identity.pid
     try:
         if pid is None or identity.machine != _machine():
@@ -32,11 +32,11 @@ def is_alive(identity: ProcessIdentity) -> bool | None:
 
 
 def _machine() -> str:
-    """A pid means the same only within one boot and one container."""
+    """An id for this boot and pid namespace, since a pid has a meaning only within one boot and one container."""
     return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}/{os.stat('/proc/self/ns/pid').st_ino}"
 
 
 def _started(pid: int) -> str:
-    """In clock ticks since the boot, because a Unix time would move whenever the machine's clock is set."""
+    """The process's start in clock ticks since boot. A Unix time would move whenever the machine's clock is set."""
     booted = psutil.boot_time()  # This comes first, since it refreshes the value that older releases of psutil cache.
     return str(round((psutil.Process(pid).create_time() - booted) * os.sysconf("SC_CLK_TCK")))

@@ -1,6 +1,6 @@
 """The files under `<log_dir>/gpustats/`: their names, and a way to write them that cannot fail a run.
 
-A "store" is any file system of fsspec's but the local one, such as S3.
+A "store" is any fsspec file system other than the local one, such as S3.
 """
 
 import contextlib
@@ -44,7 +44,7 @@ RUN_FILE = re.compile(
 CLAIM_FILE = re.compile(r"starting-\w+\.json")
 SET_ASIDE_FOLDER = re.compile(r"previous-\d+")
 
-# Each write to a store sends a whole file, so a file of rows is left alone once it has this size.
+# Each write to a store sends the whole file, so the rows go on in a new file once one reaches this size.
 _PART_BYTES = 2**20
 _MOST_UNSENT_BYTES = 16 * 2**20
 
@@ -91,7 +91,7 @@ class RunFolder:
 
     @property
     def inode(self) -> str:
-        """Empty on a store, whose files the report can only know as a copy."""
+        """The inode of `gpustats/`. Empty on a store, whose files the report can read only as a local copy."""
         with contextlib.suppress(OSError):
             return inode_of(self.root) if self.is_local else ""
         return ""
@@ -146,7 +146,7 @@ class RunFolder:
         self._appended_to.add(name)
 
     def _rewrite(self, name: str, lines: bytes) -> None:
-        """Some stores refuse to append, and some quietly overwrite instead. Lines that fail go with the next ones."""
+        """Append by rewriting, since some stores refuse to append or quietly overwrite. Failed lines are sent later."""
         lines = self._unsent.pop(name, b"") + lines
         if len(lines) < _MOST_UNSENT_BYTES:
             self._unsent[name] = lines
@@ -157,7 +157,7 @@ class RunFolder:
         self._unsent.pop(name, None)
 
     def _stored_lines(self, name: str) -> bytes:
-        """A file's lines. Any error but the file's absence is raised, or else the next write would erase them."""
+        """A file's lines, or nothing if it is absent. Other errors are raised, or the next write would erase lines."""
         try:
             content = bytes(self._fs.cat_file(self._path(name)))
         except FileNotFoundError:
@@ -184,7 +184,7 @@ class RunFolder:
         return None
 
     def last_rows(self) -> list[bytes]:
-        """The lines at the end of the metrics. They hold far more rows than one flush writes."""
+        """The last lines of the metrics file, which are far more than one flush writes."""
         name = self._last_part(METRICS)
         return (self.read_bytes(name, start=max(0, self.size(name) - 2 * _PART_BYTES)) or b"").splitlines()
 

@@ -35,14 +35,14 @@ LoopKind = Literal["trainer", "fabric", "plain"]
 Stage = Literal["train", "sanity", "val", "test", "predict"]
 #: "unknown" means that our monitoring stopped before the run did.
 Status = Literal["running", "finished", "failed", "interrupted", "killed", "unknown"]
-#: Memory that is several kinds at once counts as the first of them. "kept" is whatever else stays allocated from one
+#: Memory that fits several kinds counts as the earliest in this list. "kept" is whatever else stays allocated from one
 #: step to the next, such as a leak, and only a real run shows it.
 MemoryKind = Literal["parameters", "buffers", "gradients", "optimizer", "activations", "temporary", "kept"]
 TRACED_KINDS: tuple[MemoryKind, ...] = get_args(MemoryKind)
 MEMORY_KINDS: tuple[str, ...] = TRACED_KINDS[:-1]
 #: A kind of memory, or one of the two sums of kinds.
 MemoryGroup = Literal[MemoryKind, "model_data", "non_model_data"]
-#: Where work of two kinds overlaps, the earlier in this list has the time. "products" are matmuls.
+#: Where work of two kinds overlaps, the time goes to the kind that is earlier in this list. "products" are matmuls.
 TimeKind = Literal["products", "attention", "other_kernels", "communication", "copies", "idle"]
 TIME_KINDS: tuple[TimeKind, ...] = get_args(TimeKind)
 OomCause = Literal["size", "growth", "fragmentation", "cache", "other-process"]
@@ -52,7 +52,7 @@ _T = TypeVar("_T")
 
 
 def _always(default: _T, name: str | None = None) -> _T:
-    """A default that `omit_defaults` does not leave out, because msgspec never compares with a factory's result."""
+    """A field that is written even at its default, since `omit_defaults` never compares with a factory's result."""
     return field(default_factory=lambda: copy.copy(default), name=name)
 
 
@@ -78,14 +78,14 @@ class Row(Struct, omit_defaults=True, kw_only=True):
 
 
 def function_of(stage: str) -> str:
-    """The Trainer's function that a stage is part of. A `validate` of its own cannot be told from `fit` by this."""
+    """The Trainer's function that a stage is part of. "val" gives "fit", even if it came from `trainer.validate`."""
     return "fit" if stage in ("train", "val") else stage
 
 
 class CardEnergy(Struct):
     """One card's energy over all calls, from a logged figure that starts again at zero with each call."""
 
-    #: Of the calls before the latest, and of those among them that trained.
+    #: The energy of all calls before the latest, and of only those earlier calls that trained.
     earlier_j: Amount = 0.0
     earlier_training_j: Amount = 0.0
     #: The latest call: its last reading, its function, and whether it has trained.
@@ -102,8 +102,8 @@ class CardEnergy(Struct):
         return self.earlier_training_j + (self.call_j if self.has_trained else 0.0)
 
     def add(self, joules: float, stage: str, loop: LoopKind) -> None:
-        """A lower reading shows a new call, and so does a stage that belongs to another of a Trainer's functions."""
-        function = function_of(stage) if loop == "trainer" else "fit"  # Other loops run all stages on one figure.
+        """Add a reading. A new call has begun if it is lower than the last, or if its stage is another function's."""
+        function = function_of(stage) if loop == "trainer" else "fit"  # In other loops, one counter spans all stages.
         if joules < self.call_j or function != self.function:
             self.earlier_j, self.earlier_training_j, self.has_trained = self.total_j, self.training_j, False
         self.call_j, self.function = joules, function
@@ -121,7 +121,7 @@ _ENERGY, _PEAK = (f"/{keys.short_name(key)}" for key in (keys.ENERGY, keys.TORCH
 
 @functools.lru_cache(maxsize=64)
 def _running_keys(logged_keys: tuple[str, ...]) -> list[str]:
-    """Most rows of a run have the same keys."""
+    """The energy and peak keys among `logged_keys`. It is cached, since most rows of a run have the same keys."""
     return [key for key in logged_keys if key.endswith((_ENERGY, _PEAK))]
 
 
@@ -163,7 +163,7 @@ class Totals(Struct):
             self.add(row, loop)
 
     def add_readings(self, stage: str, metrics: Mapping[str, float], loop: LoopKind) -> None:
-        """The part of `add` that a CSV file's row is enough for: energy and the allocator's peak."""
+        """Add only the energy and the allocator's peak. Unlike the rest of `add`, this works with a CSV file's row."""
         peaks = self.stages.setdefault(stage, StageTotals()).peaks_mib
         for logged_key in _running_keys(tuple(metrics)):
             key, value = logged_key.removeprefix(f"{stage}/"), metrics[logged_key]
@@ -198,7 +198,7 @@ class Device(Struct, omit_defaults=True):
     type: str = _always("")
     index: Count | None = _always(None)
     name: str = _always("")
-    #: Only CUDA devices have the rest.
+    #: Only CUDA devices have the fields below.
     uuid: str | None = None
     memory_mib: Amount | None = None
     #: The major and the minor number.
@@ -266,7 +266,7 @@ class TimeBudget(Struct):
     hooks: list[HookTime] = []
     #: The part of `compilation` that went into compiling functions again.
     recompilation_s: Amount = 0.0
-    #: Training batches of one process and optimizer steps, without those that were done twice.
+    #: One process's training batches, and the optimizer steps. Neither counts work repeated after a resume.
     batches: Count | None = None
     steps: Count | None = None
     #: The time up to which the budget accounts for the run.
@@ -297,7 +297,7 @@ class SyncPlace(Struct):
     #: The library function that waited, or the operator in a trace. Empty if the user's own line waited.
     inside: str = ""
     per_step: Amount = 0.0
-    #: For each batch.
+    #: The wait for each batch.
     wait_ms: Amount = 0.0
 
 
@@ -349,12 +349,12 @@ class RunFile(Struct, omit_defaults=True):
     #: The optimizer steps between which the latest `fit` ran.
     began_at: Count | None = None
     stopped_at: Count | None = _always(None)
-    #: Of the parameters' names and shapes.
+    #: A checksum of the parameters' names and shapes.
     model_checksum: str | None = None
     functions: list[Function] = []
     #: Names of this package's callbacks that the run used.
     callbacks: list[str] = _always([])
-    #: The arguments of `GPUStatsMonitor` that were False, each with its keys.
+    #: The arguments of `GPUStatsMonitor` that were False, each with the metric keys that it turns off.
     switched_off: dict[str, list[str]] | None = None
     versions: Versions = Versions()
 
@@ -381,7 +381,7 @@ class RunFile(Struct, omit_defaults=True):
     earlier_peak_mib: Amount | None = _always(None)
     train_loaders: list[Loader] | None = None
     sample_elements: SampleElements = SampleElements()
-    #: Those of rank zero's node.
+    #: The devices of rank zero's node.
     devices: list[Device] = []
     nvml: Nvml = Nvml()
 
@@ -403,7 +403,7 @@ class RunFile(Struct, omit_defaults=True):
 class ProcessIdentity(Struct, omit_defaults=True):
     """Empty where the machine cannot identify a process."""
 
-    #: A pid means the same only within one boot and one container, which this names.
+    #: Identifies the boot and the container, since a pid has a meaning only within them.
     machine: str | None = None
     pid: Annotated[int, Meta(gt=0, lt=2**31)] | None = None
     #: When the process started, in any form that tells it from a later process with the same pid.
@@ -415,14 +415,14 @@ class SignOfLife(Struct, omit_defaults=True):
     #: How soon the next sign is due.
     every_s: Amount | None = None
     process: ProcessIdentity | None = None
-    #: The folder's inode, which tells a copy of the files from the original. Empty on a store.
+    #: The folder's inode, which tells a copy of the files from the original. Empty on a remote file system.
     inode: str | None = None
 
 
 class Claim(SignOfLife):
     """A job's hold on a folder, from its setup until it has written run.json."""
 
-    #: Set by the parent of spawned workers that failed and left no record of it. Such a claim holds nothing.
+    #: Set by the parent of spawned workers that failed and left no record of it. Such a claim keeps no job out.
     has_failed: bool = False
 
 
@@ -452,7 +452,7 @@ class SourceLine(Struct):
 class Place(SourceLine):
     """The innermost line outside Python's library, torch and Lightning, or else the innermost of all."""
 
-    #: The user's own line, where this one is another library's.
+    #: The user's own line, if this place is in a library such as a model zoo.
     caller: SourceLine | None = None
 
 
@@ -536,7 +536,7 @@ def kind_label(kind: str) -> str:
 
 
 def sample_elements(shapes: Iterable[Sequence[float]]) -> float:
-    """The size of one sample of a batch with these shapes. A short last batch has the same as the others."""
+    """The elements in one sample of a batch with these shapes. It is the same for a short last batch."""
     return sum(math.prod(shape[1:]) for shape in shapes if len(shape) > 1)
 
 
@@ -617,7 +617,7 @@ class MemoryTrace(Struct):
     #: Allocated memory at the step's start and at its peak.
     start_bytes: Count = 0
     peak_bytes: Count = 0
-    #: The most that the CUDA allocator could then hold.
+    #: The most that the CUDA allocator could have held at the time.
     capacity_bytes: Count | None = None
     #: Where the peak is first reached. The module is None in the optimizer.
     peak_module: str | None = None
@@ -628,7 +628,7 @@ class MemoryTrace(Struct):
     at_end: dict[MemoryKind, Count] = {}
     #: The first is the root, which stands for the step's own code.
     modules: list[ModuleMemory] = []
-    #: The first name for each other name of a tied parameter.
+    #: Maps each further name of a tied parameter to its first name.
     parameter_aliases: dict[str, str] = {}
     events: MemoryEvents = field(default_factory=MemoryEvents)
     #: Sentences on what the trace could not see.
@@ -685,7 +685,7 @@ class OomReport(Struct, omit_defaults=True):
     kinds: dict[MemoryKind, Count] = {}
     #: The whole model's size, given only in setup.
     model_bytes: Count | None = None
-    #: The heaviest few. `limits` says so where their figures are an earlier step's.
+    #: The few heaviest modules. If their figures are from an earlier step, `limits` says so.
     modules: list[ModuleMemory] = _always([])
     repeated_block: RepeatedBlock | None = _always(None)
     limits: list[str] = _always([])
@@ -704,7 +704,7 @@ class ModuleTime(Struct):
     count: Count = 1
     forward_ms: Amount = 0.0
     backward_ms: Amount = 0.0
-    #: These two leave out the module's children. The parts are the kinds of time, with "recomputation" apart.
+    #: These two leave out the module's children. `own_ms` is keyed by `TimeKind`, with "recomputation" split off.
     own_ms: dict[str, Amount] = {}
     own_launches: Count = 0
 
@@ -717,7 +717,7 @@ class OperatorShapes(Struct, omit_defaults=True):
     """The calls of one operator that had the same shapes."""
 
     shapes: str = _always("")
-    #: Where most of the calls' time was.
+    #: The module in which these calls spent most of their time.
     module: str = _always("")
     calls: Count = _always(0)
     ms: Amount = _always(0.0)
@@ -731,7 +731,7 @@ class OperatorTime(Struct, omit_defaults=True):
     name: str = _always("")
     kind: TimeKind = _always("other_kernels")
     calls: Count = _always(0)
-    #: For a collective, only its exposed time.
+    #: For a collective, only the time that other work did not overlap.
     ms: Amount = _always(0.0)
     tflops: Amount | None = None
     by_shapes: list[OperatorShapes] = []
@@ -761,7 +761,7 @@ class Causes(Struct):
 
 
 class Float32As(Struct):
-    """The arithmetic that float32 work used, such as "tf32". Torch has one switch for each."""
+    """The arithmetic that float32 matmuls and convolutions used, such as "tf32". Torch has a switch for each."""
 
     matmul: str = ""
     convolution: str = ""
@@ -820,9 +820,9 @@ class CardCheckup(Struct, omit_defaults=True, kw_only=True):
 
 
 class Checkup(Struct):
-    """All that has been found so far."""
+    """What the examining process has found so far. It sends one after each stage."""
 
-    #: What is started next, and so is to blame if no further record comes. None in the last record.
+    #: The stage that starts next, which is to blame if no further record comes. None in the last record.
     next_stage: Literal["torch", "CUDA", "NVML"] | None
     cuda: str | None = None
     driver: str | None = None

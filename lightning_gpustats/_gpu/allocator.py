@@ -32,7 +32,7 @@ class _RunFigures:
         )
         stats = allocator_stats(device)
         self._latest = AllocatorReading.of(stats)
-        #: Why the high-water mark is not what this run needs. None while it is.
+        #: Why the allocator's high-water mark does not show this run's own need. None while it does.
         self._foreign_peak = _EARLIER if self._latest.peak > self._latest.allocated else None
         counts_retries = device.type == "cuda" and torch.cuda.get_allocator_backend() == "native"
         self._earlier_retries: int | None = stats["num_alloc_retries"] if counts_retries else None

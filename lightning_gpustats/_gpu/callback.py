@@ -25,7 +25,7 @@ from lightning_gpustats._gpu.sampler import Sampler, WindowMeans
 from lightning_gpustats._log import inform_once, warn_once
 
 _SHORTEST_INTERVAL_S = 0.001
-#: The keys that each argument switches, as glob patterns. No argument switches off a key that matches none of them.
+#: The metric keys that each flag turns on and off, as glob patterns. A key that matches none has no flag.
 _PATTERNS = {
     "memory_utilization": ("gpu*/memory.*", "gpu*/utilization.memory_pct", "gpu*/torch.*"),
     "gpu_utilization": ("gpu*/utilization.gpu_pct", "gpu*/sm.*", "gpu*/tensor.*"),
@@ -41,7 +41,7 @@ _PATTERNS = {
 
 @cache
 def _argument_for(key: str) -> str | None:
-    """The argument that switches a key, or a key's template."""
+    """The name of the flag that turns a key, or a key's template, on and off. None if it has no flag."""
     return next((name for name, group in _PATTERNS.items() if any(fnmatchcase(key, glob) for glob in group)), None)
 
 
@@ -153,7 +153,10 @@ class GPUStatsProbe(Probe):
         self._charge_time_to(stage)
 
     def _start_sampler(self) -> Sampler | None:
-        """None unless an argument asks for NVML's readings. Those that no argument switches then come with them."""
+        """Returns None unless NVML is usable and at least one flag for an NVML reading is on.
+
+        If one is, readings that have no flag are sampled too.
+        """
         wanted = [key for key in nvml.sensor_keys() if _argument_for(key) not in self._off]
         if not any(map(_argument_for, wanted)):
             return None
@@ -202,10 +205,10 @@ class GPUStatsProbe(Probe):
         if self._sampler is not None:
             self._sampler.check_for_hang()
         if self._read_allocator is not None and torch.backends.cudnn.benchmark:
-            self._read_allocator()  # This tells a batch that raised the peak from one in which cuDNN was autotuned.
+            self._read_allocator()  # A reading for each batch tells a real peak from one caused by cuDNN's autotuner.
 
     def window_closed(self, window: Window) -> None:
-        """Reads the host's figures at the logging step. They wait for `window_timed`, which returns all metrics."""
+        """Reads the allocator's and the host's figures at the logging step, for `window_timed` to return later."""
         metrics = {} if self._read_allocator is None else self._read_allocator()
         if self._host is not None:
             metrics.update(self._host[window.stage].take())

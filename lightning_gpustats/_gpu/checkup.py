@@ -16,7 +16,7 @@ from lightning_gpustats._gpu import nvml
 from lightning_gpustats._gpu.sampler import Sampler
 
 _SAMPLE_INTERVAL_S = 0.05
-# Long enough for the sampler to get past the calls that hang, one at a time.
+# This gives the sampler time to detect and skip several hanging NVML calls, one after another.
 _LONGEST_WAIT_S = 6.0
 
 

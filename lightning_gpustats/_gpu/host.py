@@ -24,11 +24,11 @@ from lightning_gpustats._torch import private
 # Reading the resident memory opens a file in /proc, which costs more than all the rest of a logging step.
 _RSS_FRESH_S = 0.1
 
-# With workers, the kernel walks every page to answer, at about 20 ms a GiB. The thread then rests for a multiple of
-# that cost. The multiple starts low, so that a short run still has a curve, and rises by one a second. After the first
-# 90 s, the thread therefore uses at most 1% of a core.
+# With loader workers, a reading makes the kernel walk every page, at about 20 ms a GiB. So the thread then sleeps for a
+# multiple of the CPU time that the reading took. The multiple starts low, so that a short run still gets several
+# readings, and rises by one a second up to its limit. After the first 90 s, the thread uses at most 1% of a core.
 _FIRST_REST_PER_COST, _LAST_REST_PER_COST = 15, 100
-# Where readings are cheap, the pause is a twentieth of the run so far, within these bounds.
+# Where readings are cheap, the thread sleeps for a twentieth of the run's age instead, within these bounds.
 _PAUSE_PER_AGE = 0.05
 _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 10.0
 _LONGEST_WAIT_S = 0.25
@@ -69,7 +69,7 @@ class HostUsage:
 
 
 class Allowance(NamedTuple):
-    """In bytes. The page cache counts as available, since the kernel frees it before it kills anything."""
+    """A memory limit and what is left of it, in bytes. Page cache counts as free, since the kernel can drop it."""
 
     limit: int
     available: int
@@ -94,7 +94,7 @@ def read_table(path: Path) -> dict[str, int]:
 
 
 class HostLimits:
-    """The machine limits a process, and so does its cgroup and each cgroup above that."""
+    """Reads the tightest of the memory limits of the machine, the process's cgroup and each cgroup above that."""
 
     def __init__(self, root: Path = Path("/")) -> None:
         self._cgroups: list[tuple[Path, _Names]] = []
@@ -142,7 +142,7 @@ def _lines(path: Path) -> list[str]:
 
 
 def read_host_memory(limits: HostLimits) -> dict[str, float]:
-    """Mapped files are left out, since the kernel drops their pages when it needs the room."""
+    """The `host/` memory figures. Mapped files are left out, since the kernel drops their pages when it needs room."""
     own = read_table(Path("/proc/self/status"))
     in_workers, shared = _read_workers()
     allowance = limits.read()
@@ -166,7 +166,7 @@ def describe_host() -> Host:
 
 
 def _read_workers() -> tuple[int, int]:
-    """The bytes that the workers add to this process's own, and the shared memory of them all."""
+    """The bytes that the workers add to this process's own, and the shared memory of this process and the workers."""
     workers = []
     for pid in _workers():
         try:
@@ -178,7 +178,7 @@ def _read_workers() -> tuple[int, int]:
         return 0, 0
     own = read_table(Path("/proc/self/smaps_rollup"))
     # The proportional sizes (Pss) charge each process an equal part of what it shares, so their sum counts each page
-    # once. What exceeds our own pages is the workers', including their copies of pages that they have written to.
+    # once. The sum beyond this process's own pages is the workers', including the pages that they copied on write.
     beyond_ours = sum(process["Pss_Anon"] for process in (own, *workers)) - own["Anonymous"]
     # That sum is too low if this process was forked and shares pages with its parent, so take a second lower bound.
     unshared = sum(max(0, worker["Anonymous"] - worker["Shared_Dirty"]) for worker in workers)

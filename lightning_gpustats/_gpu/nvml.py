@@ -44,7 +44,7 @@ class Sensor:
 
     keys: tuple[str, ...]
     read: _Read
-    #: It is read in one round of this many. Each query takes driver locks, and hands the GIL over and back.
+    #: It is read once in this many sampling rounds. Each query takes driver locks and hands the GIL over and back.
     rounds: int
     shortest_period_s: float
 
@@ -73,7 +73,7 @@ class Unavailable(Exception):
 
 
 class Failure(NamedTuple):
-    """Why a call raised. After a "permanent" failure it is pointless to ask again, and "lost" is about the card."""
+    """Why a call raised. "passing" is worth a retry, "permanent" is not, and "lost" means that the card is gone."""
 
     kind: Literal["passing", "permanent", "lost"]
     reason: str
@@ -81,7 +81,7 @@ class Failure(NamedTuple):
 
 @contextlib.contextmanager
 def opened() -> Iterator[None]:
-    """Every other call is made inside this. NVML counts its users, so anyone else's use of it is left alone."""
+    """Initialises NVML for all other calls. NVML counts its users, so our shutdown does not disturb anyone else's."""
     pynvml.nvmlInit()
     try:
         yield
@@ -105,7 +105,7 @@ def explain(error: Exception) -> Failure:
 
 
 def _is_permanent(error: Exception) -> bool:
-    """An AttributeError means that the binding predates the call."""
+    """Whether asking again is pointless. An AttributeError means that the binding predates the call."""
     lasting_codes = (_NOT_SUPPORTED, _NO_PERMISSION, _FUNCTION_NOT_FOUND, _VERSION_MISMATCH)
     return isinstance(error, Unavailable | AttributeError) or _code(error) in lasting_codes
 
@@ -233,7 +233,7 @@ class Card:
             try:
                 event = pynvml.nvmlEventSetWait(self._events, 0)
             except pynvml.NVMLError as error:
-                # A card that falls off the bus reports that first, and the next call will fail again.
+                # A card that falls off the bus sends its Xid and then fails. Keep the codes: the next call fails again.
                 if codes or _code(error) == _TIMEOUT:
                     break
                 raise
@@ -261,7 +261,7 @@ class Card:
 
     @_sensor(*_GPM_METRICS, rounds=10, shortest_period_s=0.12)
     def activity(self) -> Values:
-        """GPM's means since the last call, and nothing on the first. GPM needs samples over 100 ms apart."""
+        """Means of GPU Performance Monitoring (GPM) since the last call, if any. Calls must be over 100 ms apart."""
         if not self._gpm_samples and not pynvml.nvmlGpmQueryDeviceSupport(self._board).isSupportedDevice:
             raise Unavailable("the card has no GPM")
         while len(self._gpm_samples) < 2:
@@ -285,7 +285,7 @@ class Card:
 
 
 def _gpm_request() -> tuple[Any, list[Any]]:
-    """A request, and its entries for our metrics. To build one costs more than the call, so each card keeps one."""
+    """A request, and its entries for our metrics. Building one costs more than the query, so each card keeps one."""
     request = pynvml.c_nvmlGpmMetricsGet_t()
     request.version, request.numMetrics = pynvml.NVML_GPM_METRICS_GET_VERSION, len(_GPM_METRICS)
     metrics = request.metrics[: len(_GPM_METRICS)]

@@ -52,12 +52,12 @@ _Passes = list[list[Event]]
 
 
 def pack_report(rank: int, figures: Mapping[str, float]) -> bytes:
-    """`figures` are under the keys in ACROSS_RANKS, with `{i}` left in. What is absent travels as NaN."""
+    """One rank's figures as bytes. They are keyed by the templates in ACROSS_RANKS, and a missing one becomes NaN."""
     return array("d", [rank, *(figures.get(key, math.nan) for key in keys.ACROSS_RANKS)]).tobytes()
 
 
 def combine_reports(reports: bytes) -> dict[str, float]:
-    """The `ranks/` metrics of reports joined end to end."""
+    """The `ranks/` metrics of one step, from the ranks' packed reports joined end to end."""
     numbers = array("d", reports)
     ranks = numbers[::_FIELDS]
     columns = {key: numbers[offset::_FIELDS] for offset, key in enumerate(keys.ACROSS_RANKS, start=1)}
@@ -94,8 +94,8 @@ def _largest_lag(ranks: Sequence[float], times: Sequence[float]) -> tuple[float,
 class RankExchange:
     """Each rank appends its report to the step's key. Rank zero combines them when all are in, or overdue.
 
-    The store outlives a run, and under torchrun a restart too, with any reports that nobody collected. So the keys
-    hold the number of a round, which rank zero raises as it starts. A replayed step then meets no earlier reports.
+    The store outlives a run, and under torchrun a restart too, and keeps any reports that nobody collected. So each key
+    includes a round number, which rank zero increments as it starts. A replayed step then finds no stale reports.
     """
 
     def __init__(
@@ -185,7 +185,7 @@ class RankExchange:
 
 
 def _can_time_own_backward(loop: Loop) -> bool:
-    """Only DDP leaves its wait to the end. A collective in the middle of backward holds every rank up alike."""
+    """Only DDP leaves its wait to the end of backward. A collective in the middle delays every rank alike."""
     is_ddp = "DDP" in str(loop.strategy) or loop.strategy == "DistributedDataParallel"
     return is_ddp and not any(isinstance(module, torch.nn.SyncBatchNorm) for module in loop.module.modules())
 
@@ -243,7 +243,7 @@ class OwnBackward:
         self._closed_windows.append([] if self._clock.follow_current_stream() else batches)
 
     def take_mean_ms(self, window: Window) -> float | None:
-        """The mean of the oldest closed window, or None if the device has not passed that window's events."""
+        """The mean time for a batch of the oldest closed window. None if none was timed, or the device is not done."""
         batches = self._closed_windows.popleft()
         clock, passes = self._clock, [events for batch in batches for events in batch]
         if not passes or window.times.unread or clock.is_off_limits():

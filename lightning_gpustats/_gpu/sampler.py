@@ -19,11 +19,11 @@ from lightning_gpustats._gpu import nvml
 from lightning_gpustats._log import inform_once, warn_of_failure, warn_once
 
 _RETRY_S = 1.0
-# A reading is fresh until a round after the next is due, and this much longer for a thread that is scheduled late.
+# A reading stays fresh for its period plus one more round, and this much longer in case the thread is scheduled late.
 _LATENESS_S = 0.25
 
 _HUNG_AFTER_S = 1.0
-# The limit is shorter at the end, since `stop` must return in time even if the first replacement hangs too.
+# The limit is shorter at the end, since `stop` must return in time even if the first replacement thread hangs too.
 _HUNG_AT_STOP_AFTER_S = 0.4
 _STOP_WITHIN_S = 1.5
 _RETRY_RELATED_AFTER_S = 30.0
@@ -42,7 +42,7 @@ class Gauge(NamedTuple):
 
 
 def add_sample(gauge: Gauge | None, value: float, now: float, lifetime_s: float) -> Gauge:
-    """A sample stands for the time since the previous sample. If that had gone stale, the gap gets no weight."""
+    """Adds a sample, weighted by the time since the previous one. If that one had gone stale, the weight is zero."""
     if gauge is None:
         return Gauge(0.0, 0.0, value, now, now + lifetime_s)
     area, seconds, _, sampled_at, fresh_until = gauge
@@ -112,7 +112,7 @@ class Query:
 
 
 class Samples:
-    """What is known of each sensor on each card: when to ask, what came back, and what failed."""
+    """The state of each sensor on each card: when it is next due, what it has read, and what has failed."""
 
     def __init__(
         self,
@@ -146,7 +146,7 @@ class Samples:
         sensor, gauges, card = query.sensor, self.gauges, query.card
         if sensor.rounds > 1:
             # The next reading is due half a round early, so that jitter does not put it off to the round after. Pauses
-            # start short and double, since a run's first readings show its start-up and must not stand for long.
+            # start short and double, since a run's first readings show only its start-up and should soon be replaced.
             query.first_read_at = min(query.first_read_at, now)
             pause_s = min(query.period_s - self._interval_s / 2, now - query.first_read_at)
             query.due_at = now + max(pause_s, sensor.shortest_period_s)
@@ -251,7 +251,7 @@ class Sampler:
         call = self._in_flight
         if call is None or (now := time.monotonic()) - call[1] < _HUNG_AFTER_S / 2:
             return
-        # The call must be seen twice, since at first the training thread may only have kept the GIL from the sampler.
+        # The call must be seen twice: the first time, the sampler may only have been waiting for the GIL.
         if self._suspect[0] is not call:
             self._suspect = (call, now)
         elif now - self._suspect[1] >= _HUNG_AFTER_S / 2:
@@ -354,7 +354,7 @@ class Sampler:
                 outcome = error
             now = time.monotonic()
             if me in self._stuck:
-                self._stuck[me].due_at = now + (now - asked_at)  # The longer it hung, the longer its rest.
+                self._stuck[me].due_at = now + (now - asked_at)  # Retry the query after as long as it hung.
                 return False
             self._in_flight = None
             if isinstance(outcome, Exception):
@@ -364,7 +364,7 @@ class Sampler:
         return True
 
     def _explain_missing(self) -> None:
-        """A reading that a card never had is ordinary, whereas one that it loses during the run gets a warning."""
+        """Report readings that have newly failed: as information in the first round, and as a warning after that."""
         by_reason = self._samples.take_unexplained()
         text = "; ".join(f"{', '.join(keys)} ({reason})" for reason, keys in by_reason.items())
         if text and self._has_sampled:

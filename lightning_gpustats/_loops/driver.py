@@ -19,10 +19,10 @@ from lightning_gpustats._loops.watch import BackwardWatch, UpdateWatch
 
 
 class Driver:
-    """A batch normally ends with its `with` block. Two kinds outlast it, until the loop shows what comes next.
+    """A batch normally ends with its `with` block. In two states it stays open until the loop's next event.
 
-    One that *awaits its step* belongs to a loop that steps the optimizer after the block. One that is *broken* has
-    raised: if that ends the run, the reports need the batch as it was.
+    It "awaits its step" if the loop steps the optimizer after the block. It is "broken" if the block raised: should
+    that end the run, the failure reports need the batch as it was.
     """
 
     def __init__(self, loop: PlainLoop, factories: Sequence[ProbeFactory]) -> None:
@@ -75,7 +75,7 @@ class Driver:
             self._backward.thread = self._thread
 
     def _change_stage(self, stage: Stage) -> None:
-        """Training, if there is any, goes on around the other stages, as it does around a Trainer's validation."""
+        """End any evaluation stage and start `stage`. Training stays open, as during a Trainer's validation."""
         if self._stage is None:
             self._loop.function = "test" if stage == "test" else "predict" if stage == "predict" else "validate"
         if self._has_seen_batch:  # The loop has been fetching the new stage's first batch.
@@ -155,7 +155,7 @@ class Driver:
             self.session.optimizer_started()
 
     def _optimizer_is_a_phase(self) -> bool:
-        """False outside a training batch, and where the optimizer is stepped during backward or on another thread."""
+        """Whether to time this update as a phase: not outside a training batch, in backward, or on another thread."""
         is_open = self._state in ("training", "awaits its step")
         return is_open and self.session.step.phase != "backward" and threading.get_ident() == self._thread
 
@@ -195,7 +195,7 @@ class Driver:
                 raise
 
     def _record_where_raised(self, exception: BaseException) -> None:
-        """Call before leaving a step or a section. Only the id is kept, since an exception keeps tensors alive."""
+        """Note what was running, before a step or section is left. Keeps only the id, as an exception holds tensors."""
         if self._raised is None or self._raised[0] != id(exception):
             self._raised = id(exception), self._stopwatch.activity
 

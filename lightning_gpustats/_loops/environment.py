@@ -34,7 +34,7 @@ def monitors_from_environment() -> list[object]:
 
         tracers = [TimeTracerCallback()] if setting == TRACE_TIME else []
         monitors = [GPUStatsMonitor(), MFUMonitor(), MemoryTracerCallback(), *tracers]
-        # Only the caller shows which of its two import paths the script has Lightning under.
+        # Only the caller's module shows which of Lightning's two import paths the script uses.
         is_standalone = sys._getframe(1).f_globals.get("__name__", "").startswith("lightning_fabric.")
         lightning = importlib.import_module("pytorch_lightning" if is_standalone else "lightning.pytorch")
         return [as_fallback(monitor, lightning.Callback) for monitor in monitors]

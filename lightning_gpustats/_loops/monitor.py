@@ -26,7 +26,7 @@ from lightning_gpustats._torch.operators import uncompiled
 
 StepStage = Literal["train", "val", "test", "predict"]
 _STAGES = get_args(StepStage)
-#: The attribute that holds the model, by the wrapper's class. Names serve both of Lightning's import paths.
+#: The attribute that holds the model, by the wrapper's class name. A name matches under both of Lightning's imports.
 _WRAPPERS = {
     lightning.FABRIC_MODULE: "module",
     "DistributedDataParallel": "module",
@@ -224,7 +224,7 @@ def _unwrapped_optimizers(optimizer: Any, model: torch.nn.Module) -> list[Optimi
 
 
 def _unwrapped_optimizer(optimizer: Any) -> Optimizer:
-    """Fabric's wrapper, and others like it, pass `step` on to their `optimizer`, which alone runs the hooks."""
+    """The innermost optimizer. Wrappers such as Fabric's pass `step` on to it, and only it runs the step hooks."""
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer must be a torch.optim.Optimizer, a list of them or None, not {_kind_of(optimizer)}")
     inner = getattr(optimizer, "optimizer", None)

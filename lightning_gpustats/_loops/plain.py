@@ -114,7 +114,7 @@ class PlainLoop:
 
     @property
     def optimizer_steps(self) -> int:
-        """The optimizer's own count is the lower one where a gradient scaler has skipped steps."""
+        """Prefers the optimizer's own count, which is lower than ours if a gradient scaler has skipped steps."""
         return _steps_taken(self.optimizers) or self.progress.steps
 
     @property
@@ -149,7 +149,7 @@ class PlainLoop:
         return f"{_BITS[self._weights_dtype]}-true"
 
     def first_backward_started(self, outputs: Sequence[Any]) -> None:
-        """Autocast is usually on only during the forward pass, where we have no hook, but it shows in the graph."""
+        """Finds autocast's dtype in the graph, since autocast is usually on only in forward, where we have no hook."""
         halves = (dtype for dtype in _dtypes_behind(outputs) if dtype in (torch.float16, torch.bfloat16))
         self._autocast_dtype = next(halves, None)
 
@@ -205,7 +205,7 @@ class FabricLoop(PlainLoop):
 
     @property
     def precision(self) -> str:
-        """Under Fabric's default, the loop may still use autocast or half-precision weights of its own accord."""
+        """Fabric's precision, unless that is "32-true": the loop may then use autocast or half weights by itself."""
         declared = str(getattr(self._fabric.strategy.precision, "precision", "32-true"))
         return super().precision if declared == "32-true" else declared
 
@@ -219,7 +219,7 @@ class FabricLoop(PlainLoop):
 
 
 def _steps_taken(optimizers: Iterable[torch.optim.Optimizer]) -> int:
-    """The count in a restored optimizer's state. A count on the device is not read, since the host would wait."""
+    """The step count in the optimizers' state. A count on the device is not read, since the host would have to wait."""
     counts = [state.get("step") for each in optimizers for state in each.state.values() if isinstance(state, dict)]
     on_host = (
         count

@@ -12,7 +12,7 @@ from lightning_gpustats._log import warn_once
 from lightning_gpustats._torch import patch, private
 from lightning_gpustats._torch.operators import uncompiled
 
-# A fixed sample keeps the cost of a step the same for any model.
+# Only about this many parameters are checked for gradients, so that the cost of a step is the same for any model.
 _SAMPLED_PARAMETERS = 8
 
 
@@ -107,7 +107,7 @@ class UpdateWatch:
 
     @property
     def is_step_over(self) -> bool:
-        """A gradient scaler skips a step silently, but the loop then clears the gradients as after any step."""
+        """True once an optimizer has stepped. A GradScaler skips a step silently, so cleared gradients count too."""
         if self._stepped or self._has_stepped_in_compiled_code:
             return True
         return bool(self._with_gradients) and all(parameter.grad is None for parameter in self._with_gradients)
