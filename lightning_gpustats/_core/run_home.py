@@ -12,7 +12,6 @@ from lightning_gpustats._core.loggers import describe_loggers
 from lightning_gpustats._core.loop import Loop
 from lightning_gpustats._core.modules import model_checksum
 from lightning_gpustats._format import codec, runfiles
-from lightning_gpustats._format.codec import migrate
 from lightning_gpustats._format.keys import name_for_key
 from lightning_gpustats._format.processes import identify_this_process
 from lightning_gpustats._format.runfiles import RunFolder
@@ -53,7 +52,7 @@ class _Stored(NamedTuple):
     def read(cls, folder: RunFolder) -> "_Stored":
         damaged: list[str] = []
         run = folder.read_json(runfiles.RUN, RunFile, damaged) or RunFile()
-        migrate(run)
+        codec.migrate(run)
         # A budget that has lost a field no longer adds up, so a resume must not build on it.
         run.time_budget = None if "time_budget" in damaged else run.time_budget
         return cls(folder, run)

@@ -8,7 +8,7 @@ import contextlib
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping, MutableSequence
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -119,11 +119,17 @@ def lasting_error(device: torch.device | None) -> RuntimeError | None:
     return None
 
 
-_Label = TypeVar("_Label")
-_GroupLabel = TypeVar("_GroupLabel")
+class _Group(NamedTuple):
+    """A batch together with the wait before it. If `step` is None, a stretch of time that no batch follows."""
+
+    stage: Stage | None
+    step: Step | None = None
+    times: WindowTimes | None = None
+    logger_step: int = 0
+    ends_epoch: bool = False
 
 
-class Timeline(Generic[_Label, _GroupLabel]):
+class Timeline:
     """Cuts time into labelled pieces, read in groups. Each starts where the last ended, so they sum to the wall clock.
 
     On a GPU a piece ends when the device reaches its event. Host work that hides behind queued kernels therefore takes
@@ -134,15 +140,15 @@ class Timeline(Generic[_Label, _GroupLabel]):
         self._clock = clock
         self._record = clock.record
         #: The labels of the pieces that have ended since the last group, and the events around those pieces.
-        self.labels: list[_Label] = []
+        self.labels: list[Activity] = []
         self._events = self._first_events()
         #: The groups that the host has finished and that have not yet been read from the device.
-        self.unread: deque[tuple[_GroupLabel, list[_Label], list[Event]]] = deque()
+        self.unread: deque[tuple[_Group, list[Activity], list[Event]]] = deque()
 
     def _first_events(self) -> list[Event]:
         return [] if (event := self._record()) is None else [event]
 
-    def end_piece(self, label: _Label) -> bool:
+    def end_piece(self, label: Activity) -> bool:
         """End the running piece. Returns False if the clock is off limits, and the time then goes to the next piece."""
         event = self._record()
         if event is None:
@@ -152,7 +158,7 @@ class Timeline(Generic[_Label, _GroupLabel]):
         self._events.append(event)
         return True
 
-    def end_group(self, group: _GroupLabel) -> bool:
+    def end_group(self, group: _Group) -> bool:
         """Queue the pieces that have ended since the last group, to be read together. False if there are none."""
         if not self.labels:
             return False
@@ -165,7 +171,7 @@ class Timeline(Generic[_Label, _GroupLabel]):
         if self._clock.follow_current_stream():
             self.labels, self._events = [], self._first_events()
 
-    def read(self) -> Iterator[tuple[_GroupLabel, list[tuple[_Label, float]]]]:
+    def read(self) -> Iterator[tuple[_Group, list[tuple[Activity, float]]]]:
         """Take out the groups that the device has finished, with the milliseconds of their pieces."""
         clock, unread = self._clock, self.unread
         if clock.is_off_limits():
@@ -204,16 +210,6 @@ _BREAKS = frozenset({"checkpoints", "evaluation", "compilation", "startup", "res
 _SHORTEST_BREAK_MS = 1.0
 
 
-class _Group(NamedTuple):
-    """A batch together with the wait before it. If `step` is None, a stretch of time that no batch follows."""
-
-    stage: Stage | None
-    step: Step | None = None
-    times: WindowTimes | None = None
-    logger_step: int = 0
-    ends_epoch: bool = False
-
-
 class Stopwatch:
     """The loop has one main activity at a time: a phase of a step, or whatever comes between steps.
 
@@ -222,7 +218,7 @@ class Stopwatch:
 
     def __init__(self, budget: TimeBudget) -> None:
         self._budget = budget
-        self._timeline: Timeline[Activity, _Group] = Timeline(HostClock())
+        self._timeline = Timeline(HostClock())
         self._stage: Stage | None = None
         #: What the host is doing now: the innermost section, or else the main activity.
         self.activity = self._main = PLAIN["startup"]

@@ -49,7 +49,7 @@ class TrainerLoop:
 
     kind: LoopKind = "trainer"
 
-    def __init__(self, trainer: Any, *, is_set_up: bool = True) -> None:
+    def __init__(self, trainer: Any, *, is_set_up: bool) -> None:
         self._trainer, self._is_set_up = trainer, is_set_up
         self.function: Function = trainer.state.fn.value
         self.rank = int(trainer.global_rank)

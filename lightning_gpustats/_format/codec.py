@@ -7,7 +7,7 @@ import json
 import re
 import types
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
+from typing import Any, TypeVar, Union, get_args, get_origin
 
 import msgspec
 from msgspec import Struct
@@ -153,7 +153,7 @@ def _salvage(value: Any, annotation: Any, section: str, losses: list[str]) -> An
         if get_origin(annotation) in (Union, types.UnionType):  # The schema's only unions are those with None.
             annotation = get_args(annotation)[0]
         origin, arguments = get_origin(annotation), get_args(annotation)
-        if origin is Annotated and annotation == Count and isinstance(value, float) and 0 <= value < 2**63:
+        if annotation == Count and isinstance(value, float) and 0 <= value < 2**63:
             return int(value)
         if origin is list and isinstance(value, list):
             return [_salvage(item, arguments[0], section, losses) for item in value]

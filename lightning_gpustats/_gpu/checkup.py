@@ -38,7 +38,7 @@ def _stages() -> Iterator[Checkup]:
 
 def _describe_card(device: torch.device) -> CardCheckup:
     described = msgspec.structs.asdict(describe_device(device))
-    return msgspec.convert({**described, "peak_tflops": dict(rated_peaks(device))}, CardCheckup)
+    return msgspec.convert({**described, "peak_tflops": rated_peaks(device)}, CardCheckup)
 
 
 def _read_nvml(cards: list[CardCheckup]) -> str | None:
