@@ -152,11 +152,10 @@ def tensors_in(value: object) -> list[Tensor]:
     return [tensor for _, tensor in find(value, _is_tensor)]
 
 
-def named_tensors(value: object, path: str = "") -> Iterator[tuple[str, Tensor]]:
-    """Each tensor with its dotted path, which starts with `path`."""
-    start = (path,) if path else ()
+def named_tensors(value: object) -> Iterator[tuple[str, Tensor]]:
+    """Each tensor with its dotted path."""
     for keys, tensor in find(value, _is_tensor):
-        yield ".".join(map(str, start + keys)), tensor
+        yield ".".join(map(str, keys)), tensor
 
 
 # From a tensor to the memory behind it on this rank.

@@ -98,11 +98,7 @@ def test_tensors_are_found_with_their_paths_and_cycles_end():
     pair = collections.namedtuple("Pair", "left right")
     box = dataclasses.make_dataclass("Box", ["content"])
     value = collections.UserDict(pair=pair(a, "text"), more=[1, box(b), *range(20), c], numbers=list(range(99)))
-    assert list(named_tensors(value, "batch")) == [
-        ("batch.pair.left", a),
-        ("batch.more.1.content", b),
-        ("batch.more.22", c),
-    ]
+    assert list(named_tensors(value)) == [("pair.left", a), ("more.1.content", b), ("more.22", c)]
     assert shapes_of(value) == ((1,), (2,), (3,))
     cycle = [a]
     cycle.append(cycle)
