@@ -45,7 +45,7 @@ def _installed_bases() -> list[type]:
         name: getattr(rank_zero, name) for name in _SHARED_SETTINGS if user_has_chosen and name in vars(rank_zero)
     }
     bases: list[type] = []
-    with contextlib.suppress(Exception):  # If this package is broken, the other one must still work.
+    with contextlib.suppress(Exception):  # A broken `pytorch_lightning` must not stop `lightning` from working.
         bases.append(importlib.import_module("pytorch_lightning").Callback)
     try:
         bases.insert(0, importlib.import_module("lightning.pytorch").Callback)

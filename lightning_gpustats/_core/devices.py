@@ -81,7 +81,7 @@ class AllocatorReading(NamedTuple):
         return cls(allocated["current"], reserved["current"], allocated["peak"], released)
 
     def may_have_autotuned_since(self, earlier: "AllocatorReading") -> bool:
-        """Whether cuDNN's autotuner may have run. It can run in any step, and torch then empties the CUDA cache."""
+        """Whether cuDNN may have autotuned. It tunes each new shape in any step, and torch empties the CUDA cache."""
         return bool(torch.backends.cudnn.benchmark) and self.released != (earlier.released or 0)
 
 

@@ -82,7 +82,10 @@ def point_to_report(loop: Loop, folder: RunFolder | None) -> None:
 
 
 def note_failed_launch(loop: Loop) -> None:
-    """Record, from their parent, that spawned workers failed. Nothing is written if the newest run is unfinished."""
+    """Call in the parent of spawned workers that failed, to write a failed `Claim`.
+
+    Nothing is written if the newest run is unfinished, since that already shows the failure.
+    """
     if (folder := base_folder(loop)) is None or not folder.is_local:
         return
     # The parent's logger names the version after the one that the workers took, and that folder may not exist.

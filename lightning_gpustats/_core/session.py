@@ -249,7 +249,7 @@ class Session:
 
     @never_raises
     def epoch_ended(self) -> None:
-        """The wait for the next batch will count as typical even after validation, since the loader must restart."""
+        """Restarting the loader is a real cost, so the next wait goes into `clean_wait`, even after validation."""
         self.abandon_batch()
         self.stopwatch.cut(self._stages[-1] if self._stages else None, ends_epoch=True)
 

@@ -47,7 +47,7 @@ def is_a(value: object, classes: type | tuple[type, ...]) -> bool:
 
 
 def bare(tensor: Tensor) -> Any:
-    """A view of the tensor that bypasses a subclass's overrides. Read it under `private.without_torch_function`."""
+    """A `super` proxy that bypasses a subclass's overrides. Read it under `private.without_torch_function`."""
     return super(Tensor, tensor)
 
 

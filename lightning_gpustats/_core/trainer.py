@@ -195,7 +195,7 @@ class SpanListener:
         self.__profiler = trainer.profiler
         self.__profiler_is_idle = type(trainer.profiler).__name__ == "PassThroughProfiler"
         self.__spans: dict[str, Span] = {
-            # In a spawned worker Lightning calls no hook for an exception, but it does leave its spans.
+            # In a spawned worker Lightning calls no hook for an exception, but the exception still exits this span.
             "run_training_epoch": _Cue(on_exit=self._epoch_ended, on_error=session.exception_rising),
             "run_training_batch": contextlib.nullcontext(),
             "save_checkpoint": session.section("checkpoints"),

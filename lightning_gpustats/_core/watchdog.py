@@ -78,7 +78,7 @@ class Watchdog:
         return self._find_position().added_to(Heartbeat(stall_after_s=limit_s if limit_s < math.inf else None))
 
     def interrupted(self, interruption: BaseException) -> None:
-        """Record the stall that Ctrl-C ended, as most hangs end long before the default limit. Call after `stop`."""
+        """Record any stall that Ctrl-C ended, as users end most hangs before the default limit. Call after `stop`."""
         limit_s = self._default_limit_s(SHORTEST_INTERRUPTED_STALL_S)
         is_unnoticed = self.stall_after_s is None and self._stall is None and self._waited_s >= limit_s
         if is_unnoticed and self._position is not None and not self._has_new_batch():

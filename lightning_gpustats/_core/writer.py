@@ -55,7 +55,10 @@ class Writer:
         self.claim_folder(loop.optimizer_steps)
 
     def claim_folder(self, step: int) -> None:
-        """Claim the run's folder. If a checkpoint sets `run_mark`, call this again on every rank before the barrier."""
+        """Claim the folder for a run that starts at optimizer step `step`.
+
+        If a checkpoint sets the loop's `run_mark`, call this again with its step, on every rank and before the barrier.
+        """
         loop = self._loop
         if loop.rank != 0 or (base := base_folder(loop)) is None:
             return

@@ -69,7 +69,7 @@ class Lookups:
         # Hide these operators from dispatch modes: selective checkpointing expects the same ones when it recomputes.
         with own_operators():
             flat = (local.values() if local.is_nested else local.detach()).reshape(-1).long()
-            if getattr(module, "include_last_offset", False):  # Ids past the last offset may be out of range.
+            if getattr(module, "include_last_offset", False):  # Unread ids past the last offset may be out of range.
                 flat = flat.clamp(0, rows - 1)
             self._flags(rows, flat.device).index_fill_(0, flat, True)
         self._was_called = True

@@ -441,7 +441,7 @@ def _attempt(operator: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _is_checking_a_metric() -> bool:
-    """Whether torchmetrics is on the stack. It reads and filters inputs only to validate them, so we ignore that."""
+    """Whether torchmetrics is on the stack. Its validation reads and filters inputs, which has no bearing on memory."""
     return is_called_from(lambda module, _: module.startswith("torchmetrics."))
 
 

@@ -118,7 +118,7 @@ def _gru_cell_backward(_: Any, gradient: Tensor, workspace: Tensor, has_bias: bo
 
 
 def _bincount(_: Any, values: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
-    """Assumes a result of length `minlength`, which code passes to fix it. Without that, the length depends on data."""
+    """Assumes that the result has length `minlength`. Without that argument, the length depends on data."""
     if not minlength:
         raise NotImplementedError
     return values.new_empty(minlength, dtype=torch.long) if weights is None else weights.new_empty(minlength)

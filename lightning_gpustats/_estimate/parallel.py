@@ -156,7 +156,10 @@ class Sharded(OneCard):
         history.is_sharding = True  # The optimizers come next, and some make their state at once.
 
     def _take_over(self, parameter: Tensor) -> int:
-        """Returns the key of a whole parameter's allocation, taken from the tensor if `setup` has moved it already."""
+        """Returns the key of an allocation for the unsharded parameter, which the caller must release.
+
+        If `setup` has already moved the parameter to the card, its allocation is reused and the tensor loses the key.
+        """
         if (contents := contents_of(parameter)) is None or contents.key is None:
             return self._history.allocate(parameter.nbytes)
         key, contents.key = contents.key, None

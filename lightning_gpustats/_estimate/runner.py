@@ -240,7 +240,9 @@ def _taking_part(callbacks: Any, run: DryRun) -> list[Any]:
 @contextlib.contextmanager
 def _explained(run: DryRun, *, is_building: bool = False) -> Iterator[None]:
     """Turns an error into a `NoEstimate` that names the user's line. Raises `run.refusal` even if it was caught."""
-    callers_line = running_line()  # A value that Lightning itself reads is recorded under this line.
+    # If Lightning itself reads a tensor, the innermost user line is the one that started the estimate. Those reads are
+    # not the step's, so the hint below skips them.
+    callers_line = running_line()
     try:
         yield
     except Exception as error:

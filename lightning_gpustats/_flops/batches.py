@@ -294,7 +294,7 @@ class TrainingBatches:
                 self._add_up()
 
     def _without_inferred_sizes(self, contents: _BatchContents) -> _BatchContents:
-        """Drops the samples and tokens that we inferred. For a step that fetched several batches: we saw only one."""
+        """Drops the inferred samples and tokens of a step that fetched several batches, since we saw only the last."""
         if self._batch_size_fn is None:
             inform_once(
                 "throughput:fetches",

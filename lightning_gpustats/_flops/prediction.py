@@ -137,7 +137,7 @@ _Term = tuple[int, ...]
 _HIGHEST_DEGREE = 7
 _MOST_CANDIDATES = 500
 _MOST_TERMS = 12
-#: How many partial fits the beam search keeps. Terms are so alike that the best pair often lacks the best one.
+#: Partial fits kept for each number of terms. Terms are so alike that the best pair often lacks the best single term.
 _BEAM_WIDTH = 6
 _EXACT = 1e-6
 #: A fit with more terms, or from a later family, must cut the error to this fraction, or it is only fitting noise.

@@ -142,7 +142,7 @@ class Totals(Struct):
     samples: Amount | None = 0.0
     tokens: Amount | None = 0.0
     stages: dict[str, StageTotals] = {}
-    #: By the key `gpu{i}/energy_j`.
+    #: Each card's energy, by its metric key, `gpu{i}/energy_j`.
     energy: dict[str, CardEnergy] = {}
     #: The `time` of the last window that was added.
     until: Amount = 0.0

@@ -261,7 +261,10 @@ class Card:
 
     @_sensor(*_GPM_METRICS, rounds=10, shortest_period_s=0.12)
     def activity(self) -> Values:
-        """Means of GPU Performance Monitoring (GPM) since the last call, if any. Calls must be over 100 ms apart."""
+        """The means from GPU Performance Monitoring (GPM) since the last call. The first call returns no values.
+
+        GPM needs its samples to be over 100 ms apart.
+        """
         if not self._gpm_samples and not pynvml.nvmlGpmQueryDeviceSupport(self._board).isSupportedDevice:
             raise Unavailable("the card has no GPM")
         while len(self._gpm_samples) < 2:

@@ -264,7 +264,8 @@ class Sampler:
         self._stopping.set()
         deadline = time.monotonic() + _STOP_WITHIN_S
         while (now := time.monotonic()) < deadline and self._thread.is_alive():
-            self._thread.join(0.02)  # This comes first, so that a thread which only waits for the GIL gets it.
+            # Join before checking for a hang, so that a sampler that was only waiting for the GIL can finish its call.
+            self._thread.join(0.02)
             if (call := self._in_flight) is not None and now - call[1] > _HUNG_AT_STOP_AFTER_S:
                 self._replace_thread(call[0])
         if self._thread.is_alive():
@@ -364,7 +365,7 @@ class Sampler:
         return True
 
     def _explain_missing(self) -> None:
-        """Report readings that have newly failed: as information in the first round, and as a warning after that."""
+        """Report newly failed readings. One that a card never had is ordinary, but one lost mid-run gets a warning."""
         by_reason = self._samples.take_unexplained()
         text = "; ".join(f"{', '.join(keys)} ({reason})" for reason, keys in by_reason.items())
         if text and self._has_sampled:

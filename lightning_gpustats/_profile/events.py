@@ -214,7 +214,7 @@ def operator_kind(name: str) -> TimeKind:
 
 @functools.lru_cache(maxsize=4096)
 def kernel_kind(name: str) -> TimeKind:
-    """Guesses the kind from the name. Names mislead, so the launching operator's kind wins unless this finds NCCL."""
+    """A guess from the name. Names mislead, so except for communication, the launching operator's kind comes first."""
     if _COMMUNICATION_KERNEL.search(name):
         return "communication"
     if _COMPILED_SMALL_KERNEL.match(name) or "elementwise" in name:

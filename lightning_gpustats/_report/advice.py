@@ -22,7 +22,7 @@ class Wording(NamedTuple):
     collate: str
     reset_metrics: str
     after_epoch: str
-    #: Whole sentences, which warn that work outside any `run.section()` counts as data loading. A Trainer has none.
+    #: Whole sentences, which warn that unmarked time between steps counts as data loading. A Trainer has none.
     mark_sections: tuple[str, ...]
 
 

@@ -77,7 +77,10 @@ class _Tap:
         return self._running.call is not None
 
     def withdraw(self) -> bool:
-        """Removes the kernels unless they must stay. Returns False if other threads are in the way, so retry later."""
+        """Removes our kernels, unless anyone listens or a thread that Python cannot see has called them.
+
+        Returns False if other threads prevent the removal for now, so that the caller can try again later.
+        """
         with self._lock:
             if self._listeners or not self._libraries or self._has_unseen_thread:
                 return True

@@ -63,7 +63,7 @@ class _Nesting(threading.local):
 
 
 class _Watch:
-    """Fills some modules' slots for one listener, and empties them while a call at `DEEPEST_CALL` is running."""
+    """Reports modules' calls to one listener through their `_SLOT`. It detaches during a call at `DEEPEST_CALL`."""
 
     def __init__(self, modules: Iterable[nn.Module], listener: CallListener) -> None:
         self._modules = list(modules)

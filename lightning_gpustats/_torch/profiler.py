@@ -1,4 +1,4 @@
-"""Logs this thread's CPU allocations through torch's profiler, and gives way if the user needs that one profiler."""
+"""Logs this thread's CPU allocations through torch's profiler, and stops if the user starts a profiler or forks."""
 
 import contextlib
 import gc

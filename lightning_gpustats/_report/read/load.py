@@ -130,7 +130,8 @@ def _load_folder(run: Run, limits: ReadLimits) -> None:
         try:
             run.log = read_csv(run.path / CSV, limits.rows, run.description.loop, exact_totals=limits.exact_totals)
         except ReportError:
-            if not (run.description.exists or run.oom_reports):  # The run exists, but it has logged no row.
+            # With run.json or an OOM report there is still a run to report, one that has logged no row.
+            if not (run.description.exists or run.oom_reports):
                 raise
 
 

@@ -41,8 +41,8 @@ _FORMS = {
     ",": re.compile(_PLAIN.format(mark=",", group=r"\."), re.IGNORECASE),
 }
 
-# Logged energy restarts at zero with each Trainer call, such as `fit`. After this many blocks of lines, a call has used
-# more than a new call could within one block, so a block's last row is enough to show whether a new call began in it.
+# Logged energy restarts at zero with each Trainer call, such as `fit`. Once a call has lasted this many blocks of
+# lines, its energy is more than a new call could reach in one block. A restart then shows in the block's last row.
 _BLOCKS_TO_SETTLE = 16
 # Rows are kept at each drop in energy, so this limit bounds memory for a file whose energy keeps going up and down.
 _MOST_KEPT_BYTES = 8 * 2**20

@@ -115,7 +115,7 @@ def rises(values: Sequence[float]) -> list[float]:
 
 
 def _after_warm_up(windows: Sequence[LoggedWindow]) -> list[LoggedWindow]:
-    """The steady windows, without the run's first window (if it has over two) and the slow ones that follow it."""
+    """The steady windows, without the slow ones at the start. Of three or more windows, the first is always dropped."""
     if len(windows) > 2:
         windows = windows[1:]
     steady = [window for window in windows if window.is_steady]

@@ -50,7 +50,8 @@ RESERVED_SHARE = 0.85
 HEADROOM_TARGET_SHARE = 0.97
 # The advised batch size lies between these two multiples of the present one.
 HEADROOM_GROWTH, HEADROOM_MOST_GROWTH = 1.5, 16
-# A larger batch may be padded to a longer sample than any so far, so if shapes vary, allow this much more memory.
+# A larger batch may be padded to a longer sample than any so far, so if shapes vary, we allow for one that needs
+# this many times the memory of the largest so far.
 UNSEEN_SHAPES = 2
 # A batch size that does not fit is multiplied by this for the next try.
 _NEXT_TRY = 0.97
@@ -220,7 +221,10 @@ def _levels(run: Run) -> list[MemoryLevel]:
 
 
 def _is_unfreezing(run: Run, growth: Growth) -> bool:
-    """Whether FLOPs rise with each jump in memory, as when a layer is unfrozen each epoch. A leak adds no FLOPs."""
+    """Whether FLOPs rise with each jump in memory.
+
+    Unfreezing a layer each epoch adds its gradients and optimizer state, but also its FLOPs. A leak adds no FLOPs.
+    """
     bounds = [-math.inf, *(level.step for level in growth.jumps), math.inf]
     counts = [(w.step, flops) for w in run.latest_attempt.all if (flops := w.metrics.get(keys.FLOPS_PER_BATCH))]
     stairs = [[flops for step, flops in counts if low <= step < high] for low, high in itertools.pairwise(bounds)]

@@ -287,7 +287,7 @@ def padding(run: Run) -> Outcome:
             f'Every sample is padded to {length:,.0f} tokens: pad to the batch\'s longest, as padding="longest" does.'
         )
         advice.insert(0, first)
-    else:  # One row cannot show whether samples are padded to a fixed length, and then grouping alone would not help.
+    else:  # The length may still be fixed, which one row cannot show. If it is, grouping alone would not help.
         advice[0] = "Pad each batch only to its longest sample, and use a sampler that groups samples by length."
     return Finding(
         "warning",
