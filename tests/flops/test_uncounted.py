@@ -190,14 +190,16 @@ def test_a_triton_kernel_outside_any_graph_is_named_if_it_multiplies(launch, nam
     assert fit(Launching(), loader(5), accelerator="cuda").description["uncounted_operators"] == named
 
 
-def test_an_operator_that_is_defined_in_the_counted_step_is_not_missed():
-    library = torch.library.Library("flops_late", "DEF")
+# This must outlive its test. Once a library has been collected, torch 2.8 and 2.10 can no longer import Inductor.
+LATE_LIBRARY = torch.library.Library("flops_late", "DEF")
 
+
+def test_an_operator_that_is_defined_in_the_counted_step_is_not_missed():
     class Importing(Task):
         def loss(self, batch):
             if not self.global_step:
-                library.define("mix(Tensor left, Tensor right) -> Tensor")
-                library.impl("mix", lambda left, right: left.clone(), "CPU")
+                LATE_LIBRARY.define("mix(Tensor left, Tensor right) -> Tensor")
+                LATE_LIBRARY.impl("mix", lambda left, right: left.clone(), "CPU")
             return super().loss(torch.ops.flops_late.mix(batch[0], batch[0]))
 
     register_flop_formula("flops_late::mix", lambda left, right: 1000)
