@@ -41,7 +41,7 @@ test-oldest-lightning: .venv/oldest-lightning/installed
 		python $(PYTEST_ON_CPU) tests/every_callback tests/gpu_stats --ignore tests/gpu_stats/test_host_memory.py
 
 # Watching a step leans on torch's inner workings, which change from release to release.
-WATCHING = tests/watching tests/flops tests/memory tests/embedding
+WATCHING = tests/watching tests/flops tests/memory tests/embedding tests/loops/test_only_watches.py
 test-watching-oldest: .venv-oldest/installed
 	PATH="$(CURDIR)/$(<D)/bin:$$PATH" CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 python $(PYTEST_ON_CPU) $(WATCHING)
 

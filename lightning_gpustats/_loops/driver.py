@@ -16,6 +16,7 @@ from lightning_gpustats._core.timeline import OPTIMIZER, PLAIN
 from lightning_gpustats._format.keys import Bucket
 from lightning_gpustats._loops.plain import PlainLoop
 from lightning_gpustats._loops.watch import BackwardWatch, UpdateWatch
+from lightning_gpustats._torch.autograd import SavedTensors
 
 
 class Driver:
@@ -38,6 +39,8 @@ class Driver:
         self._has_seen_batch = self._has_seen_backward = False
         #: The id of the latest exception to leave a step or a section, and what the loop was doing there.
         self._raised: tuple[int, Activity] | None = None
+        #: Reads the first training step's graph, which shows the loop's precision.
+        self._saved = SavedTensors()
         self._watches = contextlib.ExitStack()
         self._start()
 
@@ -57,6 +60,8 @@ class Driver:
         if self._loop.world_size > 1:
             follow_rank_zero(self._loop.rank)
         if self._loop.optimizers:
+            self._saved.start()
+            self._watches.callback(self._saved.stop)
             self._stage = "train"
             self.session.stage_started("train")
             self._stopwatch.relabel(PLAIN["startup"])
@@ -143,7 +148,8 @@ class Driver:
             self._count_missed_step()
         if not self._has_seen_backward:
             self._has_seen_backward = True
-            self._loop.first_backward_started(outputs)
+            self._loop.first_backward_started(outputs, self._saved)
+            self._saved.stop()
             self.session.writer.run.precision = self._loop.precision
         self.session.backward_started()
 

@@ -15,9 +15,10 @@ import torch
 import torch.distributed as dist
 
 from lightning_gpustats._core import trainer
+from lightning_gpustats._core.tensors import tensors_in
 from lightning_gpustats._format.keys import Bucket
 from lightning_gpustats._format.schema import Function, LoopKind
-from lightning_gpustats._torch.autograd import nodes_behind, result_dtypes, saved_by
+from lightning_gpustats._torch.autograd import SavedTensors, nodes_behind, result_dtypes
 
 _BITS = {torch.float16: "16", torch.bfloat16: "bf16", torch.float32: "32", torch.float64: "64"}
 
@@ -148,9 +149,9 @@ class PlainLoop:
             return f"{_BITS[autocast]}-mixed"
         return f"{_BITS[self._weights_dtype]}-true"
 
-    def first_backward_started(self, outputs: Sequence[Any]) -> None:
+    def first_backward_started(self, outputs: Sequence[Any], saved: SavedTensors) -> None:
         """Finds autocast's dtype in the graph, since autocast is usually on only in forward, where we have no hook."""
-        halves = (dtype for dtype in _dtypes_behind(outputs) if dtype in (torch.float16, torch.bfloat16))
+        halves = (dtype for dtype in _dtypes_behind(outputs, saved) if dtype in (torch.float16, torch.bfloat16))
         self._autocast_dtype = next(halves, None)
 
     @property
@@ -253,9 +254,9 @@ def _main_dtype(model: torch.nn.Module) -> torch.dtype:
     return max(sizes, key=sizes.__getitem__)
 
 
-def _dtypes_behind(outputs: Sequence[Any]) -> Iterator[torch.dtype | None]:
+def _dtypes_behind(outputs: Sequence[Any], saved: SavedTensors) -> Iterator[torch.dtype | None]:
     for node in nodes_behind(getattr(output, "grad_fn", None) for output in outputs):
         yield from result_dtypes(node)
         # Compiled code is a single node, and the tensors that it saved show which dtypes it used inside.
         if isinstance(node, torch.autograd.function.BackwardCFunction):
-            yield from (getattr(saved, "dtype", None) for saved in saved_by(node))
+            yield from (tensor.dtype for tensor in tensors_in(saved.of(node)))

@@ -21,11 +21,6 @@ def number_of(node: Any) -> int:
     return int(node._sequence_nr()) if hasattr(node, "_sequence_nr") else -1
 
 
-def saved_by(node: Any) -> list[Any]:
-    """What a custom function keeps for backward. `saved_tensors` would unpack it, running any checkpoint again."""
-    return [getattr(item, "data", None) for item in getattr(node, "_raw_saved_tensors", ())]
-
-
 def result_dtypes(node: Any) -> list[torch.dtype | None]:
     """The dtypes of the tensors that a node's forward returned."""
     return [getattr(result, "dtype", None) for result in getattr(node, "_input_metadata", ())]

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
+from torch.utils.checkpoint import checkpoint
 
 from lightning_gpustats import GPUStatsMonitor, monitor
 from lightning_gpustats._torch import private
@@ -90,6 +91,32 @@ def test_the_compiler_does_what_it_would_without_us(tmp_path, compiled):
     assert windows(tmp_path) == [(4, 5), (9, 5), (14, 5)]
     assert curves(tmp_path)["batch_time/backward_ms"][14] > 0
     assert (read_run_file(tmp_path)["model"], read_run_file(tmp_path)["precision"]) == ("Sequential", "bf16-mixed")
+
+
+def test_looking_for_autocast_unpacks_no_saved_tensor(tmp_path):
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.save_for_backward(x)
+            return x * x
+
+        @staticmethod
+        def backward(context, gradient):
+            return 2 * context.saved_tensors[0] * gradient
+
+    def block(batch):
+        calls.append(None)
+        return Square.apply(model(batch)).mean()
+
+    model, calls, unpatched = network(), [], torch.autograd.graph.saved_tensors_hooks.__enter__
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with monitor(model, optimizer, log_dir=tmp_path, callbacks=[GPUStatsMonitor()]) as run:
+        for batch in batches(3):
+            with run.step(batch):
+                checkpoint(block, batch, use_reentrant=False).backward()
+                optimizer.step()
+            assert torch.autograd.graph.saved_tensors_hooks.__enter__ is unpatched
+    assert len(calls) == 2 * 3  # Each step runs the block in forward, and once more in backward.
 
 
 @pytest.mark.parametrize("failing_step", [None, 0, 2, 7])

@@ -114,6 +114,8 @@ def outcome(folder):
 @pytest.mark.slow
 @pytest.mark.parametrize(("precision", "accumulation"), [("32-true", 1), ("bf16-mixed", 2)])
 def test_the_same_flops_memory_and_findings(tmp_path, request, device, precision, accumulation):
+    if (device, precision) == ("cpu", "bf16-mixed") and torch.__version__ < "2.6":
+        pytest.skip("this torch cannot run the fused layer under autocast")
     if device == "cpu":
         request.getfixturevalue("clock")
     run_all(tmp_path, device, precision, accumulation)
