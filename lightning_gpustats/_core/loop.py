@@ -79,6 +79,10 @@ class Loop(Protocol):
         """The optimizer steps finished before the current batch, those before a resume included."""
 
     @property
+    def epoch(self) -> int | None:
+        """The epoch that the loop's own rows carry just now. None if it does not count epochs."""
+
+    @property
     def may_step_optimizer(self) -> bool:
         """False only if the running batch is sure to leave the optimizer step to a later one."""
 

@@ -121,6 +121,10 @@ class TrainerLoop:
         return lightning.logger_step(self._trainer)
 
     @property
+    def epoch(self) -> int:
+        return int(self._trainer.current_epoch)
+
+    @property
     def is_resuming(self) -> bool:
         return bool(self._trainer.global_step)
 

@@ -70,6 +70,7 @@ class PlainLoop:
     async_checkpoints = None
     lightning_version: str | None = None
     run_mark: str | None = None
+    epoch = None
     is_last_batch = False
     train_loaders = ()
     batches_fetched = 0
