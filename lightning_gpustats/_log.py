@@ -9,6 +9,8 @@ from dataclasses import dataclass
 logger = logging.getLogger("lightning_gpustats")
 
 _rank = 0
+#: The conditions that have had a warning in this run, and what has been said in this process.
+_warned_of: set[str] = set()
 _already_said: set[str] = set()
 
 
@@ -119,8 +121,14 @@ def set_rank(rank: int) -> None:
     _rank = rank
 
 
+def run_started() -> None:
+    """A condition may have a warning again, if there is something new to say of it."""
+    _warned_of.clear()
+
+
 def forget_messages() -> None:
-    """Let each condition be reported again: a new Trainer is a new run."""
+    """As in a new process."""
+    run_started()
     _already_said.clear()
 
 
@@ -132,18 +140,27 @@ def say(level: int, message: str, *, this_rank: bool = False) -> None:
         logger.log(level, "[rank %d] %s", _rank, message)
 
 
-def _say_once(level: int, condition: str, message: str, this_rank: bool) -> None:
-    if condition not in _already_said:
-        _already_said.add(condition)
+def _say_once(level: int, identity: str, message: str, this_rank: bool = False) -> None:
+    if identity not in _already_said:
+        _already_said.add(identity)
         say(level, message, this_rank=this_rank)
 
 
 def warn_once(condition: str, message: str, *, this_rank: bool = False) -> None:
-    _say_once(logging.WARNING, condition, message, this_rank)
+    """Once in a run, and never twice in the same words, or each trial of a sweep would repeat the first one's."""
+    if condition not in _warned_of:
+        _warned_of.add(condition)
+        _say_once(logging.WARNING, message, message, this_rank)
 
 
-def inform_once(condition: str, message: str, *, this_rank: bool = False) -> None:
-    _say_once(logging.INFO, condition, message, this_rank)
+def inform_once(condition: str, message: str) -> None:
+    """A notice, once in a process. It must give the user something to do."""
+    _say_once(logging.INFO, condition, message)
+
+
+def explain_once(message: str) -> None:
+    """Why a figure is absent or limited, where the user can do nothing about it. Only DEBUG shows this."""
+    _say_once(logging.DEBUG, message, message)
 
 
 def warn_of_failure(part: str, error: BaseException) -> None:

@@ -20,6 +20,7 @@ from lightning_utilities.core import rank_zero
 from lightning_gpustats import _log as log
 from lightning_gpustats._core.ending import note_failed_launch
 from lightning_gpustats._core.guard import never_raises
+from lightning_gpustats._core.key_selection import KeySelection, Patterns
 from lightning_gpustats._core.probe import Probe, Stage
 from lightning_gpustats._core.session import ProbeFactory, Session
 from lightning_gpustats._core.trainer import SpanListener, TrainerLoop, run_marks
@@ -70,11 +71,21 @@ class Monitor(Callback):
     Users subclass the monitors too, so attributes whose names could clash with a subclass's begin with two underscores.
     """
 
+    latest: dict[str, float]
+    """The newest value of each of this callback's keys, logged or not. A new `fit` empties it. Only the process that
+    measures has any values: not the other ranks, nor the parent under spawn."""
+
     #: Set from `setup` until the run ends.
     __attachment: "Attachment | None" = None
     _log_settings: log.LogSettings | None = None
     #: Set only on a fallback, a monitor that `GPUSTATS=1` added. It is the class that the monitor is pickled as.
     _saved_as: type | None = None
+
+    def _select_keys(self, patterns: Patterns) -> None:
+        """A subclass's constructor calls this with the keys that the loggers are to get."""
+        self.__patterns = patterns
+        self.__latest: dict[str, float] = {}  # A user's subclass may have its own use for the public name.
+        self.latest = self.__latest
 
     def _make_probe(self, session: Session) -> Probe | None:
         """Called on every rank as the first stage starts. None means that there is nothing to do on this rank."""
@@ -85,7 +96,12 @@ class Monitor(Callback):
         return None
 
     def _probe_for(self, session: Session) -> Probe | None:
-        return self._make_probe_for_early_failure(session) if session.has_failed_early else self._make_probe(session)
+        if session.loop.function == "fit" and not session.has_failed_early:
+            self.__latest.clear()
+        probe = self._make_probe_for_early_failure(session) if session.has_failed_early else self._make_probe(session)
+        if probe is not None:
+            probe.selection = KeySelection(_name_of(self), self.__patterns, self.__latest)
+        return probe
 
     def __getstate__(self) -> dict[str, Any]:
         settings = {name: value for name, value in vars(self).items() if name != "_Monitor__attachment"}
@@ -293,7 +309,7 @@ def _name_of(monitor: Monitor) -> str:
     return next((kind for kind in type(monitor).__mro__ if Monitor in kind.__bases__), Monitor).__name__
 
 
-#: How many batches of each evaluation stage a Trainer has run in its life. The counts are those stages' logger steps.
+#: How many batches of each evaluation stage a Trainer has run before it has trained. They are those stages' steps.
 _evaluated_batches: "weakref.WeakKeyDictionary[Any, Counter[str]]" = weakref.WeakKeyDictionary()
 
 
@@ -306,7 +322,7 @@ class Attachment:
         self._trainer, self._on_finished = trainer, on_finished
         if trainer not in _evaluated_batches:
             _evaluated_batches[trainer] = Counter()
-            log.forget_messages()
+            log.run_started()
         #: The monitors whose `setup` Lightning has called in this run.
         self.set_up: set[Monitor] = set()
         #: Lightning calls a hook on every monitor, and the session must get it once. The sender is the first monitor

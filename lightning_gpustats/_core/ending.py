@@ -39,7 +39,7 @@ class Ending:
         )
 
     def record(self, exception: BaseException, position: Position, device_error: RuntimeError | None) -> None:
-        if not isinstance(exception, Exception):
+        if not isinstance(exception, Exception) or _is_pruning(exception):
             self.status, self._failure = "interrupted", None
             return
         failure = position.added_to(stacks.describe_exception(exception))
@@ -62,6 +62,12 @@ class Ending:
         self._at_exit.cancel()
 
 
+def _is_pruning(exception: BaseException) -> bool:
+    """Optuna ends most trials of a sweep by raising this. It is matched by name, so that we need not import Optuna."""
+    kinds = type(exception).__mro__
+    return any(kind.__name__ == "TrialPruned" and kind.__module__.startswith("optuna") for kind in kinds)
+
+
 def _exception_at_exit() -> BaseException | None:
     """The exception that is ending the process. None in the workers of newer Pythons, which have cleared it by now."""
     exception = sys.exc_info()[1]
@@ -74,11 +80,15 @@ def point_to_report(loop: Loop, folder: RunFolder | None) -> None:
     """Call when a run has finished. After a `fit`, rank zero logs the top finding and the report's command."""
     if loop.rank != 0 or loop.function != "fit" or not log.logger.isEnabledFor(logging.INFO):
         return
-    if folder is not None and folder.is_local:  # The report reads local folders only.
-        # Given a folder that also holds other jobs' runs, the report opens the newest, so name this run's exact path.
-        is_alone = len(folder.inner_folders()) == len(folder.names(runfiles.SET_ASIDE_FOLDER))
-        if lines := closing_lines(folder.log_dir if is_alone else folder.location()):
-            log.say(logging.INFO, lines)
+    # The report reads local folders only.
+    if folder is not None and folder.is_local and (lines := closing_lines(path_for_report(folder))):
+        log.say(logging.INFO, lines)
+
+
+def path_for_report(folder: RunFolder) -> str:
+    """Given a folder that also holds other jobs' runs, the report opens the newest, so this is then the exact path."""
+    is_alone = len(folder.inner_folders()) == len(folder.names(runfiles.SET_ASIDE_FOLDER))
+    return folder.log_dir if is_alone else folder.location()
 
 
 def note_failed_launch(loop: Loop) -> None:

@@ -5,12 +5,20 @@ import numbers
 from typing import Any
 
 from lightning_gpustats._core.loop import Loop
-from lightning_gpustats._core.probe import Metrics, Window
+from lightning_gpustats._core.probe import Window
 from lightning_gpustats._format.keys import STAGE_PREFIXES
 from lightning_gpustats._format.schema import LoggerIdentity
 from lightning_gpustats._log import warn_once
 
+TENSORBOARD, WANDB, MLFLOW = "TensorBoardLogger", "WandbLogger", "MLFlowLogger"
+
 _LONGEST_TEXT = 1000
+
+
+def kind_of(logger: Any) -> str:
+    """Which of the three kinds above a logger is, or else "". Classes are matched by name, for every import path."""
+    names = (ancestor.__name__ for ancestor in type(logger).__mro__)
+    return next((name for name in names if name in (TENSORBOARD, WANDB, MLFLOW)), "")
 
 
 def describe_loggers(loop: Loop) -> list[LoggerIdentity]:
@@ -19,15 +27,15 @@ def describe_loggers(loop: Loop) -> list[LoggerIdentity]:
 
 
 def _identity_of(logger: Any) -> LoggerIdentity:
-    """In W&B and MLflow, `logger.name` is not the run's name. Classes are matched by name, for both import paths."""
-    classes = {ancestor.__name__ for ancestor in type(logger).__mro__}
+    """In W&B and MLflow, `logger.name` is not the run's name."""
+    kind = kind_of(logger)
     name = run_id = None
     with contextlib.suppress(Exception):  # A broken logger gets its warning at the first row.
         getattr(logger, "experiment", None)  # Reading this starts the logger's run, which has no id until then.
         run_id = getattr(logger, "version", None)
-        if "WandbLogger" in classes:
+        if kind == WANDB:
             name = logger.experiment.name
-        elif "MLFlowLogger" in classes:
+        elif kind == MLFLOW:
             name = logger.experiment.get_run(run_id).info.run_name
         else:
             name = logger.name
@@ -39,18 +47,25 @@ def _text(value: object) -> str | None:
 
 
 def log_window(loop: Loop, window: Window) -> None:
+    """Update each callback's `latest`, and give the loggers the keys that the callbacks have selected."""
+    prefix = STAGE_PREFIXES[window.stage]
+    # During `fit` the group `val/` is the user's, so a key joins it only where a pattern fits that prefix too.
+    optional_prefix = "" if window.stage == "val" and loop.function == "fit" else prefix
     logged: dict[str, float] = {}
     for probe, metrics in window.metrics.items():
-        logged.update(probe.for_loggers(metrics))
-    if window.stage != "train" and window.shared_step != window.step:
-        shared = [key for key in logged if not key.startswith(STAGE_PREFIXES[window.stage])]
-        log_metrics(loop, {key: logged.pop(key) for key in shared}, window.shared_step)
-    log_metrics(loop, logged, window.step)
+        probe.selection.latest.update(metrics)
+        logged.update(probe.for_loggers(probe.selection.chosen(metrics, optional_prefix)))
+    if window.shared_step not in (None, window.step):
+        shared = [key for key in logged if not key.startswith(prefix)]
+        _log_row(loop, {key: logged.pop(key) for key in shared}, window.shared_step, window.epoch)
+    _log_row(loop, logged, window.step, window.epoch)
 
 
-def log_metrics(loop: Loop, metrics: Metrics, step: int) -> None:
+def _log_row(loop: Loop, metrics: dict[str, float], step: int | None, epoch: int | None) -> None:
     if not metrics or loop.rank != 0:
         return
+    if epoch is not None:
+        metrics["epoch"] = epoch
     for destination in loop.loggers:
         try:
             destination.log_metrics(dict(metrics), step=step)  # A copy: some loggers change it.

@@ -6,13 +6,14 @@ all probes. `Schedule` lets probes agree on which batches they count FLOPs in or
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any, Literal, TypeVar
 
 from lightning_gpustats._core.budget import Delay, WindowTimes
 from lightning_gpustats._core.guard import never_raises
+from lightning_gpustats._core.key_selection import KeySelection
 from lightning_gpustats._core.loop import Loop
 from lightning_gpustats._core.tensors import BatchArrays
 from lightning_gpustats._format.schema import Stage as Stage
@@ -69,8 +70,9 @@ class Window:
     stage: Stage
     #: The step at which the row is logged.
     step: int = 0
-    #: Outside training, the step for keys that have no stage prefix. It counts the batches of all evaluation stages.
-    shared_step: int = 0
+    #: Set where an evaluation's steps count its batches. It counts all stages', for keys that have no stage prefix.
+    shared_step: int | None = None
+    epoch: int | None = None
     batches: int = 0
     steady_batches: int = 0
     #: The Unix time at which the host closed the window.
@@ -93,6 +95,9 @@ class Probe:
     An exception in any of them closes the probe and costs one warning, so they need no handlers of their own. Code
     that runs inside the user's step (module hooks, operator observers) must catch its errors itself.
     """
+
+    #: Which of its metrics the loggers get. The callback sets this once it has made the probe.
+    selection: KeySelection
 
     def stage_started(self, stage: Stage) -> None:
         """Validation within `fit` starts and ends inside the "train" stage."""
@@ -124,7 +129,7 @@ class Probe:
         """The device has finished the window, possibly some batches later. Its row is written after this."""
 
     def for_loggers(self, metrics: dict[str, float]) -> Metrics:
-        """This probe's metrics as the loggers get them. Run files get them unchanged."""
+        """The selected metrics under the names that the loggers get. Run files get them unchanged."""
         return metrics
 
     def run_failed(self, exception: BaseException | None) -> None:
@@ -179,6 +184,9 @@ class ProbeSet:
             for attribute, method in vars(Probe).items():
                 if isinstance(method, FunctionType) and getattr(type(probe), attribute) is not method:
                     self._overrides[method].append((guarded, getattr(probe, attribute)))
+
+    def __iter__(self) -> Iterator[Probe]:
+        return (guarded.probe for guarded in self._probes if guarded.probe is not None)
 
     def call(self, method: Callable[[Probe, _Argument], None], argument: _Argument) -> None:
         """Call a method of `Probe`, such as `Probe.batch_started`, on each probe."""

@@ -5,15 +5,16 @@ import functools
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from lightning_gpustats import _log as log
 from lightning_gpustats._core.budget import Activity, TimeBudget
+from lightning_gpustats._core.dashboards import add_charts, publish_report
 from lightning_gpustats._core.ending import Ending, point_to_report
 from lightning_gpustats._core.guard import never_raises
-from lightning_gpustats._core.loggers import log_metrics, log_window
+from lightning_gpustats._core.loggers import log_window
 from lightning_gpustats._core.loop import Loop
 from lightning_gpustats._core.probe import Metrics, Probe, ProbeSet, Schedule, Stage, Step, Window
 from lightning_gpustats._core.timeline import FORWARD, OPTIMIZER, PLAIN, Stopwatch, lasting_error
@@ -24,6 +25,8 @@ from lightning_gpustats._format.schema import Status
 from lightning_gpustats._torch import private
 
 _POLL_S = 0.002
+#: A late row finds its epoch among this many of the latest windows.
+_MOST_WINDOWS_LATE = 1024
 
 #: A callback's name, and a function that makes its probe, or None if it has nothing to do on this rank.
 ProbeFactory = tuple[str, Callable[["Session"], Probe | None]]
@@ -93,11 +96,19 @@ class Session:
         if stage == "train":
             self.writer.run.train_loaders = [describe_loader(loader) for loader in self.loop.train_loaders]
         self._stages.append(stage)
-        self._windows[stage] = Window(stage)
+        self._windows[stage] = self._first_window(stage)
         self.schedule.stage_started()
         self._probes.call(Probe.stage_started, stage)
         self.stopwatch.cut(stage)
         self.stopwatch.switch(self._between_batches())
+
+    def _first_window(self, stage: Stage) -> Window:
+        """Once a loop has begun to train, an evaluation is one row at the training step, where the user's rows are."""
+        loop = self.loop
+        if "train" in self._stages[:-1]:
+            return Window(stage, self._windows["train"].step, epoch=loop.epoch)
+        counts_batches = loop.function != "fit" and not loop.logger_step
+        return Window(stage, loop.logger_step, 0 if counts_batches else None, loop.epoch)
 
     def _start_probes(self) -> None:
         """Put off until a stage starts: before that the model may not be built, placed or restored."""
@@ -106,6 +117,7 @@ class Session:
         self.stopwatch.use_device(self._device)
         self._open_writer()
         self._add_probes()
+        add_charts(self.loop, self._probes)
         self.watchdog.start()
         self.writer.start(self.watchdog.progress)
 
@@ -196,11 +208,11 @@ class Session:
 
     def _advance(self, window: Window, ends_group: bool, is_stopping: bool) -> bool:
         """Move the window to the logger's step for the batch that is ending. True if that is a logging step."""
-        if window.stage == "sanity":
-            return False
         if window.stage == "train":
             self._starts_group = ends_group
-            window.step = self.loop.logger_step
+            window.step, window.epoch = self.loop.logger_step, self.loop.epoch
+        elif window.shared_step is None:
+            return False
         else:
             window.step, window.shared_step = self._evaluated[window.stage], self._evaluated.total()
             self._evaluated[window.stage] += 1
@@ -210,7 +222,7 @@ class Session:
     def _close_window(self, stage: Stage) -> None:
         window = self._windows[stage]
         if window.batches and stage != "sanity":
-            self._windows[stage] = Window(stage, window.step)
+            self._windows[stage] = Window(stage, window.step, window.shared_step, window.epoch)
             self.backlog.add_window(window)
 
     @never_raises
@@ -358,6 +370,8 @@ class Session:
         self.stopwatch.use_host()
         self.budget.close()
         self.writer.close(status)
+        if status != "unknown":
+            publish_report(self.loop, self.writer.folder)
         if status == "finished":
             point_to_report(self.loop, self.writer.folder)
 
@@ -375,26 +389,23 @@ class Section:
         self._session.leave_section()
 
 
-class _LateRow(NamedTuple):
-    step: int
-    metrics: Metrics
-
-
 class Backlog:
     """The queue of rows. A closed window waits here until the device has finished its work, so the host need not."""
 
     def __init__(self, loop: Loop, probes: ProbeSet, stopwatch: Stopwatch, writer: Writer) -> None:
         self._loop, self._probes, self._stopwatch, self._writer = loop, probes, stopwatch, writer
-        self.rows: deque[Window | _LateRow] = deque()
+        self.rows: deque[Window] = deque()
+        self._recent_epochs: deque[tuple[int, int | None]] = deque(maxlen=_MOST_WINDOWS_LATE)
 
     def add_window(self, window: Window) -> None:
         window.time = time.time()
         self._probes.collect(Probe.window_closed, window)
         self.rows.append(window)
+        self._recent_epochs.append((window.step, window.epoch))
 
-    def add_late(self, step: int, metrics: Metrics) -> None:
+    def add_late(self, probe: Probe, step: int, metrics: Metrics) -> None:
         """More metrics for a training step whose window has been closed. Any thread may call this."""
-        self.rows.append(_LateRow(step, metrics))
+        self.rows.append(Window("train", step, metrics={probe: dict(metrics)}))
 
     def write_ready(self) -> None:
         self._stopwatch.read()
@@ -403,7 +414,7 @@ class Backlog:
 
     def write_until_last_window(self) -> None:
         """Write all but the last window as the device finishes each, so each gets the NVML samples of its own time."""
-        while sum(isinstance(row, Window) for row in self.rows.copy()) > 1:
+        while sum(row.batches > 0 for row in self.rows.copy()) > 1:
             time.sleep(_POLL_S)
             self.write_ready()
 
@@ -412,17 +423,16 @@ class Backlog:
         while self.rows:
             self._write(self.rows.popleft())
 
-    def _write(self, row: Window | _LateRow) -> None:
-        if isinstance(row, Window):
+    def _write(self, row: Window) -> None:
+        if row.batches:
             self._probes.collect(Probe.window_timed, row)
             self._writer.write_window(row)
-            with self._stopwatch.during(PLAIN["logging"]):
-                log_window(self._loop, row)
         else:
-            self._writer.write_late(row.step, row.metrics)
-            with self._stopwatch.during(PLAIN["logging"]):
-                log_metrics(self._loop, row.metrics, row.step)
+            row.epoch = next((epoch for step, epoch in reversed(self._recent_epochs) if step <= row.step), None)
+            self._writer.write_late(row.step, *row.metrics.values())
+        with self._stopwatch.during(PLAIN["logging"]):
+            log_window(self._loop, row)
 
 
-def _is_ready(row: Window | _LateRow) -> bool:
-    return isinstance(row, _LateRow) or (not row.times.unread and all(has_arrived() for has_arrived in row.awaited))
+def _is_ready(row: Window) -> bool:
+    return not row.times.unread and all(has_arrived() for has_arrived in row.awaited)

@@ -2,12 +2,13 @@
 
 Nothing here reads a value from the device or runs the user's code. A property, a `__getitem__` or a
 `__torch_function__` may draw random numbers, load a file or use up an iterator. So only what an object already stores
-is read, through the methods of the built-in type.
+is read, through the methods of the built-in type. The one exception is a graph batch's `num_graphs`.
 """
 
 import contextlib
 import functools
 import math
+import operator
 import re
 from collections import Counter, UserDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -19,6 +20,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 from torch.nn.utils.rnn import PackedSequence
+from torch.overrides import TorchFunctionMode
 
 from lightning_gpustats._torch import private
 from lightning_gpustats._torch.operators import own_operators
@@ -35,6 +37,7 @@ _LONGEST_MIXED_LIST = 16
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _TOKEN_NAMES = frozenset({"input_ids", "decoder_input_ids", "token_ids", "tokens"})
 _NOT_AN_INPUT = re.compile("label|target|mask|position|type")
+_ASKS_SHAPE = frozenset({"__get__", "__len__", "size", "numel", "dim"})
 _ID_DTYPES = frozenset({torch.int64, torch.int32, torch.int16, torch.uint16, torch.uint32})
 
 
@@ -83,7 +86,8 @@ def items_of(value: object) -> Iterable[tuple[str | int, Any]]:
         return zip(fields, items, strict=False) if type(fields) is tuple else enumerate(items)
     if issubclass(cls, Mapping):
         return [(_plain_key(key, position), item) for position, (key, item) in enumerate(_entries_of(value))]
-    return attributes_of(value).items() if _class_attribute(cls, "__dataclass_fields__") is not None else ()
+    is_open = _class_attribute(cls, "__dataclass_fields__") is not None or _is_graph_batch(value)
+    return attributes_of(value).items() if is_open else ()
 
 
 def elements_of(value: Any) -> list[Any] | tuple[Any, ...]:
@@ -276,6 +280,8 @@ class BatchSizes:
     def __init__(self, *, model_embeds_ids: bool) -> None:
         self._model_embeds_ids = model_embeds_ids
         self._has_seen_tokens = False
+        #: False once a batch has stated its size, which may then change while the shapes stay the same.
+        self.follow_from_shapes = True
         #: The index, into `ways` in `_samples`, of the way of counting that fits this run. The first batch decides.
         self._way: int | None = None
 
@@ -294,6 +300,10 @@ class BatchSizes:
             tokens = sum(round(math.prod(shape)) for shape in ids)
         elif self._has_seen_tokens and shapes and not any(len(shapes[at]) > 1 for at, _, has_ids in tensors if has_ids):
             tokens = 0  # This is a batch of another task, such as audio between batches of text.
+        for _, graphs in find(batch, _is_graph_batch)[:1]:
+            is_graph, self.follow_from_shapes = True, False
+            if (count := _graphs_in(graphs)) is not None:
+                return count, tokens
         if is_graph:  # The rows are nodes. PyTorch Geometric's `ptr` holds each graph's start, and the last one's end.
             return by_name["ptr"][0] - 1 if by_name.get("ptr") else None, tokens
         return self._samples(batch, shapes, ids, loaders), tokens
@@ -319,6 +329,30 @@ class BatchSizes:
             stated = attributes_of(loaders[0]).get("batch_size") if len(loaders) == 1 else None
             self._way = ways.index(stated) if type(stated) is int and stated in ways else 0
         return ways[self._way]
+
+
+def _is_graph_batch(value: object) -> bool:
+    cls = type(value)
+    if cls is list or cls is tuple or issubclass(cls, Tensor):
+        return False
+    stored = value if cls is dict else attributes_of(value)
+    return _class_attribute(cls, "num_graphs") is not None or "num_graphs" in stored  # type: ignore[operator]
+
+
+def _graphs_in(batch: Any) -> int | None:
+    """None if the count cannot be had without the device, as where it is the highest of the nodes' graph indices."""
+    with contextlib.suppress(Exception), _HostOnly():
+        return operator.index(batch["num_graphs"] if type(batch) is dict else batch.num_graphs)
+    return None
+
+
+class _HostOnly(TorchFunctionMode):
+    """Lets code ask for any tensor's shape, and do more only with tensors on the host."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function.__name__ not in _ASKS_SHAPE and not all(tensor.is_cpu for tensor in tensors_in((args, kwargs))):
+            raise RuntimeError("This would wait for the device.")
+        return function(*args, **(kwargs or {}))
 
 
 def _names_tokens(name: str) -> bool:

@@ -15,7 +15,7 @@ import torch
 from lightning_gpustats._core.budget import Activity, TimeBudget, WindowTimes
 from lightning_gpustats._core.probe import Stage, Step
 from lightning_gpustats._format.keys import BUCKETS, Bucket
-from lightning_gpustats._log import inform_once
+from lightning_gpustats._log import explain_once
 from lightning_gpustats._torch import private
 
 #: A CUDA event, or a reading of the host's clock. Only the clock that recorded it can read it.
@@ -99,10 +99,7 @@ def clock_for(device: torch.device) -> Clock:
     if device.type == "cuda":
         return CudaClock(device)
     if device.type != "cpu":
-        inform_once(
-            "host-clock",
-            f"On {device.type}, times are the host's: queued work is charged to whichever phase waits for it.",
-        )
+        explain_once(f"On {device.type}, times are the host's: queued work is charged to whichever phase waits for it.")
     return HostClock()
 
 

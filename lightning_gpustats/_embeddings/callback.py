@@ -7,13 +7,14 @@ from torch import Tensor
 from lightning_gpustats._core import arguments
 from lightning_gpustats._core.callback import Monitor
 from lightning_gpustats._core.devices import Readback
+from lightning_gpustats._core.key_selection import EVERY_KEY, checked_patterns, templates_of
 from lightning_gpustats._core.loop import Loop
 from lightning_gpustats._core.probe import LoggingInterval, Metrics, Probe, Stage, Step, Window
 from lightning_gpustats._core.session import Backlog, Session
 from lightning_gpustats._embeddings.tables import Figures, Table, TorchTable, find_tables
 from lightning_gpustats._format import keys
 from lightning_gpustats._format.units import MIB
-from lightning_gpustats._log import inform_once, warn_once
+from lightning_gpustats._log import explain_once, inform_once, warn_once
 from lightning_gpustats._torch.compiler import is_compiled_method
 
 _MOST_NAMED_TABLES = 32
@@ -65,10 +66,9 @@ class TableReadings:
         for key in unknown:
             metrics.pop(key, None)
             if key in self._read_from_gradients:
-                inform_once(
-                    f"embedding:{key}",
+                explain_once(
                     f"{key} is left out. The table's ids cannot be seen, and one step gave every row a gradient, as a "
-                    "penalty on the whole weight does.",
+                    "penalty on the whole weight does."
                 )
             else:
                 warn_once(f"embedding:{key}", f"embedding_stats() gave a tensor that is not a count for {key}.")
@@ -101,7 +101,7 @@ class EmbeddingProbe(Probe):
     def stage_ended(self, stage: Stage) -> None:
         self._record_lookups(stage != "train")
         if stage == "train" and self._unlogged_step is not None and (metrics := self._read().metrics()):
-            self._backlog.add_late(self._unlogged_step, metrics)
+            self._backlog.add_late(self, self._unlogged_step, metrics)
 
     def optimizer_started(self, step: Step) -> None:
         for table in self._tracked:
@@ -125,10 +125,9 @@ class EmbeddingProbe(Probe):
         optimizers = self._loop.optimizers
         figures = {name: [table.figures(optimizers) for table in tables] for name, tables in self._groups.items()}
         if unseen := [table.name for table in self._tracked if not table.lookups.is_known]:
-            inform_once(
-                "embedding:unseen",
+            explain_once(
                 f"No lookup has been seen yet in {', '.join(unseen[:8])}, so active_rows is left out until one is. "
-                "Compiled code shows none in a table that is frozen, sharded or tied to another layer.",
+                "Compiled code shows none in a table that is frozen, sharded or tied to another layer."
             )
         torch_tables = [name for name, (table, *_) in self._groups.items() if isinstance(table, TorchTable)]
         return TableReadings(figures, torch_tables)
@@ -156,14 +155,17 @@ class EmbeddingStatsMonitor(Monitor):
     Args:
         every_n_steps: Log at the first logging step on or after each multiple of this many optimizer steps, and at the
             end. The default, None, logs whenever the Trainer does.
+        keys: Glob patterns for the keys that the loggers get, such as ["embedding/*/active_rows"]. The default, None,
+            is the same as "all".
     """
 
     __module__ = "lightning_gpustats"  # Pickles name the public path, which outlasts a change of layout.
 
-    def __init__(self, *, every_n_steps: int | None = None) -> None:
+    def __init__(self, *, every_n_steps: int | None = None, keys: str | Sequence[str] | None = None) -> None:
         if every_n_steps is not None:
             every_n_steps = arguments.whole_number("every_n_steps", every_n_steps, minimum=1)
         self.every_n_steps = every_n_steps
+        self._select_keys(checked_patterns(keys, EVERY_KEY, templates_of("EmbeddingStatsMonitor")))
 
     def _make_probe(self, session: Session) -> Probe | None:
         loop = session.loop

@@ -242,7 +242,7 @@ class TrainingBatches:
             mask_bytes = self._period.padding.add(arrays.found)
             self._padding_due_at = now + max(_SHORTEST_PAUSE_S, mask_bytes / _BYTES_A_SECOND)
         layout = arrays.layout()
-        if self._shapes_say_all and layout == self._layout:
+        if self._shapes_say_all and self._sizes.follow_from_shapes and layout == self._layout:
             return
         self._layout, shapes = layout, arrays.shapes
         samples: float | None

@@ -1,10 +1,11 @@
 """MFUMonitor, and its probes, which join each window's batches to its times."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from lightning_gpustats._core import arguments
 from lightning_gpustats._core.callback import Monitor
+from lightning_gpustats._core.key_selection import checked_patterns, templates_of
 from lightning_gpustats._core.probe import LoggingInterval, Metrics, Probe, Step, Window
 from lightning_gpustats._core.session import Session
 from lightning_gpustats._flops.batches import BatchTotals, RatePeriod, TrainingBatches
@@ -16,6 +17,7 @@ from lightning_gpustats._log import warn_once
 
 #: A window's FLOPs are left out if their relative error may be larger than this.
 _WORTH_LOGGING = 0.25
+_FEW_KEYS = (keys.SAMPLE_RATE, keys.TOKEN_RATE, keys.TRAIN_BATCH_RATE, keys.EVAL_BATCH_RATE, keys.TFLOPS, keys.MFU)
 _REMEDY = "Pass MFUMonitor(flops_per_batch=...) for exact figures."
 
 
@@ -163,7 +165,7 @@ class FitProbe(EvaluationProbe):
     def close(self) -> None:
         self._counting.counter.close()
         if metrics := self._take_metrics():  # Log the windows that `every_n_steps` had held back.
-            self._backlog.add_late(self._last_step, metrics)
+            self._backlog.add_late(self, self._last_step, metrics)
 
 
 class MFUMonitor(Monitor):
@@ -190,6 +192,8 @@ class MFUMonitor(Monitor):
             that was called with `is_causal=True`. Default: "full".
         every_n_steps: Log training metrics at the first logging step on or after each multiple of this many optimizer
             steps, and at the end. The default, None, logs whenever the Trainer does.
+        keys: What the loggers get: "all", or glob patterns such as ["flops/*"]. The default, None, is samples, tokens
+            and batches a second, TFLOP/s and MFU. The run files get every key.
     """
 
     __module__ = "lightning_gpustats"  # Pickles name the public path, which outlasts a change of layout.
@@ -203,6 +207,7 @@ class MFUMonitor(Monitor):
         tokens_fn: Callable[[Any], int] | None = None,
         causal_attention: Literal["full", "half"] = "full",
         every_n_steps: int | None = None,
+        keys: str | Sequence[str] | None = None,
     ) -> None:
         if isinstance(peak_tflops, str):
             if peak_tflops != "measure":
@@ -221,6 +226,7 @@ class MFUMonitor(Monitor):
         self.tokens_fn = arguments.optional_function("tokens_fn", tokens_fn)
         self.causal_attention = causal_attention
         self.every_n_steps = every_n_steps
+        self._select_keys(checked_patterns(keys, _FEW_KEYS, templates_of("MFUMonitor")))
 
     def _make_probe(self, session: Session) -> Probe | None:
         loop = session.loop

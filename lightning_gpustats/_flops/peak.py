@@ -11,7 +11,7 @@ import torch
 from lightning_gpustats._core.devices import describe_device
 from lightning_gpustats._core.loop import Loop
 from lightning_gpustats._core.peaks import arithmetic_of, has_tf32, mixed_peak, rating_of
-from lightning_gpustats._log import inform_once
+from lightning_gpustats._log import explain_once, inform_once
 from lightning_gpustats._torch import private
 
 _DTYPES_BY_PRECISION = {
@@ -35,6 +35,7 @@ def expected_arithmetic(loop: Loop) -> str:
 class Peak:
     def __init__(self, loop: Loop, setting: float | str | None) -> None:
         self._device_name = describe_device(loop.device).name
+        self._is_cpu = loop.device.type == "cpu"
         rating = rating_of(loop.device)
         #: TFLOP/s by dtype.
         self.rated = self._by_dtype = {} if rating is None else rating.tflops
@@ -51,10 +52,9 @@ class Peak:
         self._by_dtype = measure_peaks(loop.device, dtypes)
         rates = ", ".join(f"{dtype} {tflops:.3g}" for dtype, tflops in self._by_dtype.items())
         self.source, self.reference = "measured", f"square matmuls timed before training: {rates} TFLOP/s"
-        inform_once(
-            "peak:measured",
+        explain_once(
             f"The peak of {self._device_name} is measured, not rated ({rates} TFLOP/s), so this MFU is higher than "
-            "one against a datasheet.",
+            "one against a datasheet."
         )
 
     def tflops(self, flops_by_dtype: Mapping[str, float]) -> float | None:
@@ -64,11 +64,14 @@ class Peak:
     def explain_absence(self, flops_by_dtype: Mapping[str, float]) -> None:
         missing = " or ".join(sorted(flops_by_dtype.keys() - self._by_dtype.keys()))
         or_measure = "" if self.source == "measured" else ", or peak_tflops='measure'"
-        inform_once(
-            "peak:unknown",
+        message = (
             f"No {missing} peak is known for {self._device_name}, so FLOP/s are logged without MFU. Pass "
-            f"MFUMonitor(peak_tflops=<its TFLOP/s>){or_measure}.",
+            f"MFUMonitor(peak_tflops=<its TFLOP/s>){or_measure}."
         )
+        if self._is_cpu:  # No CPU has a rating, so this is no news.
+            explain_once(message)
+        else:
+            inform_once("peak:unknown", message)
 
 
 # Measuring a peak. It waits for the device, so it runs only before training.

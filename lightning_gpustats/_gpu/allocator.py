@@ -51,7 +51,8 @@ class _RunFigures:
             inform_once(
                 "allocator-peak",
                 f"{self._peak_key} is left out until the run passes the allocator's high-water mark, which "
-                f"{self._foreign_peak}. MemoryTracerCallback logs a step's own peak as {keys.MEMORY_PEAK}.",
+                f"{self._foreign_peak}. Call torch.cuda.reset_peak_memory_stats() after that, or read "
+                f"MemoryTracerCallback's {keys.MEMORY_PEAK}.",
             )
         if self._earlier_retries is not None:
             if (retries := stats["num_alloc_retries"]) < self._earlier_retries:  # The user has reset the count.

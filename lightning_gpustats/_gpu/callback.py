@@ -3,6 +3,7 @@
 import math
 import time
 from collections import defaultdict
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from functools import cache, partial
 
@@ -12,6 +13,7 @@ from lightning_gpustats._core.arguments import flag, optional_time_limit, positi
 from lightning_gpustats._core.budget import TimeBudget, WindowTimes
 from lightning_gpustats._core.callback import Monitor
 from lightning_gpustats._core.devices import card_uuid
+from lightning_gpustats._core.key_selection import as_patterns, checked_patterns, templates_of
 from lightning_gpustats._core.probe import Metrics, Probe, Stage, Step, Window
 from lightning_gpustats._core.session import Session
 from lightning_gpustats._format import keys, runfiles
@@ -22,7 +24,7 @@ from lightning_gpustats._gpu.allocator import allocator_reader
 from lightning_gpustats._gpu.host import HostMemorySampler, HostUsage, describe_host
 from lightning_gpustats._gpu.ranks import AllRanks
 from lightning_gpustats._gpu.sampler import Sampler, WindowMeans
-from lightning_gpustats._log import inform_once, warn_once
+from lightning_gpustats._log import explain_once, warn_once
 
 _SHORTEST_INTERVAL_S = 0.001
 #: The metric keys that each flag turns on and off, as glob patterns. A key that matches none has no flag.
@@ -37,6 +39,15 @@ _PATTERNS = {
     "clocks": ("gpu*/clocks.*", "gpu*/throttle.*"),
     "host": ("host/*",),
 }
+_FEW_KEYS = as_patterns(
+    *(keys.GPU_UTILIZATION, keys.MEMORY_UTILIZATION, keys.MEMORY_USED, keys.MEMORY_FREE, keys.TORCH_PEAK),
+    *(keys.GPU_TEMPERATURE, keys.POWER_DRAW, keys.GOODPUT, keys.HOST_CPU, keys.HOST_RSS),
+    *(keys.INTRA_STEP, keys.INTER_STEP, keys.FORWARD, keys.BACKWARD, keys.OPTIMIZER),
+)
+_LEGACY_KEYS = as_patterns(*keys.LEGACY_KEYS)
+_RANK_KEYS = "ranks/*"
+#: How the keys start that exist only in training, and so never have a stage's prefix.
+_ONLY_IN_TRAINING = ("time/", "ranks/", keys.FORWARD, keys.BACKWARD, keys.OPTIMIZER)
 
 
 @cache
@@ -48,21 +59,24 @@ def _argument_for(key: str) -> str | None:
 class GPUStatsMonitor(Monitor):
     """Logs what the GPU is doing through the Trainer's loggers. It is a callback, not a logger.
 
-    It logs `gpu<i>/*`, `batch_time/*`, `time/*` and `host/*` every `log_every_n_steps`. Rates, times and readings are
-    means since the last row. Nothing waits for the device or the driver during training. What cannot be read on this
-    machine is left out and explained once.
+    Every `log_every_n_steps` it logs each card's utilisation, memory, temperature and power, a batch's times, goodput,
+    and the host's CPU and memory. Rates, times and readings are means since the last row. Nothing waits for the device
+    or the driver during training. What cannot be read on this machine is left out.
+
+    Each flag from `memory_utilization` to `host` stands for a group of keys. True gives the loggers the whole group,
+    and False stops measuring it. With None the run files get the group, and the loggers get what `keys` says.
 
     Args:
-        memory_utilization: Log used and free memory and torch's allocator, in MiB, and memory traffic. Default: True.
-        gpu_utilization: Log utilisation in percent, and on cards with GPM the activity of multiprocessors and tensor
-            cores. Default: True.
-        intra_step_time: Log a step's time and its forward, backward and optimizer parts, in ms. Default: True.
-        inter_step_time: Log the wait for each batch, in ms, and the time budget, in seconds. Default: True.
-        fan_speed: Log the fan's speed, in percent. Default: True.
-        temperature: Log the core's and the memory's temperature, in °C. Default: True.
-        power: Log the power draw and its limit, in watts, and energy, in joules. Default: True.
-        clocks: Log the multiprocessor clock, in MHz, and how much of the time it is throttled. Default: True.
-        host: Log the process's CPU use, and the memory of it and its loader workers, in MiB. Default: True.
+        memory_utilization: Used and free memory and torch's allocator, in MiB, and memory traffic. Default: None.
+        gpu_utilization: Utilisation in percent, and on cards with GPM the activity of multiprocessors and tensor
+            cores. Default: None.
+        intra_step_time: A step's time and its forward, backward and optimizer parts, in ms. Default: None.
+        inter_step_time: The wait for each batch, in ms, and the time budget, in seconds. Default: None.
+        fan_speed: The fan's speed, in percent. Default: None.
+        temperature: The core's and the memory's temperature, in °C. Default: None.
+        power: The power draw and its limit, in watts, and energy, in joules. Default: None.
+        clocks: The multiprocessor clock, in MHz, and how much of the time it is throttled. Default: None.
+        host: The process's CPU use, and the memory of it and its loader workers, in MiB. Default: None.
         sample_interval_s: Seconds between NVML samples, at least 0.001. Below 0.05 the driver's locks can slow
             training. Default: 0.1.
         all_ranks: Also log the minimum, mean and maximum over all ranks, and which is the slowest. Default: False.
@@ -70,42 +84,58 @@ class GPUStatsMonitor(Monitor):
         stall_after_s: After this many seconds without progress, warn once and write each rank's Python stacks. The run
             is never ended. `math.inf` turns this off. The default, None, is the larger of 180 and five times the
             longest wait so far.
+        keys: What the loggers get: "all", or glob patterns such as ["gpu*/power.*", "val/gpu*/memory.*"]. The default,
+            None, is seven keys for each card and eight more. The run files get every key.
     """
 
     __module__ = "lightning_gpustats"  # Pickles name the public path, which outlasts a change of layout.
 
+    # Whether each group is measured. The constructor sets all nine by name.
+    memory_utilization: bool
+    inter_step_time: bool
+    host: bool
+
     def __init__(
         self,
-        memory_utilization: bool = True,
-        gpu_utilization: bool = True,
-        intra_step_time: bool = True,
-        inter_step_time: bool = True,
-        fan_speed: bool = True,
-        temperature: bool = True,
+        memory_utilization: bool | None = None,
+        gpu_utilization: bool | None = None,
+        intra_step_time: bool | None = None,
+        inter_step_time: bool | None = None,
+        fan_speed: bool | None = None,
+        temperature: bool | None = None,
         *,
-        power: bool = True,
-        clocks: bool = True,
-        host: bool = True,
+        power: bool | None = None,
+        clocks: bool | None = None,
+        host: bool | None = None,
         sample_interval_s: float = 0.1,
         all_ranks: bool = False,
         legacy_names: bool = False,
         stall_after_s: float | None = None,
+        keys: str | Sequence[str] | None = None,
     ) -> None:
-        self.memory_utilization = flag("memory_utilization", memory_utilization)
-        self.gpu_utilization = flag("gpu_utilization", gpu_utilization)
-        self.intra_step_time = flag("intra_step_time", intra_step_time)
-        self.inter_step_time = flag("inter_step_time", inter_step_time)
-        self.fan_speed = flag("fan_speed", fan_speed)
-        self.temperature = flag("temperature", temperature)
-        self.power = flag("power", power)
-        self.clocks = flag("clocks", clocks)
-        self.host = flag("host", host)
+        groups = {
+            "memory_utilization": memory_utilization,
+            "gpu_utilization": gpu_utilization,
+            "intra_step_time": intra_step_time,
+            "inter_step_time": inter_step_time,
+            "fan_speed": fan_speed,
+            "temperature": temperature,
+            "power": power,
+            "clocks": clocks,
+            "host": host,
+        }
+        for name, value in groups.items():
+            setattr(self, name, value is None or flag(name, value))
         self.sample_interval_s = positive_number("sample_interval_s", sample_interval_s)
         if self.sample_interval_s < _SHORTEST_INTERVAL_S:
             raise ValueError(f"sample_interval_s must be at least {_SHORTEST_INTERVAL_S}, not {sample_interval_s!r}")
         self.all_ranks = flag("all_ranks", all_ranks)
         self.legacy_names = flag("legacy_names", legacy_names)
         self.stall_after_s = optional_time_limit("stall_after_s", stall_after_s)
+        few = _LEGACY_KEYS if self.legacy_names else _FEW_KEYS
+        asked_for = [pattern for name, value in groups.items() if value for pattern in _PATTERNS[name]]
+        asked_for += [_RANK_KEYS] * self.all_ranks
+        self._select_keys((*checked_patterns(keys, few, _loggable_templates(self)), *asked_for))
 
     def _make_probe(self, session: Session) -> Probe | None:
         session.watchdog.stall_after_s = self.stall_after_s
@@ -118,6 +148,22 @@ class GPUStatsMonitor(Monitor):
         return (
             GPUStatsProbe(session, self, set(switched_off), all_ranks) if session.loop.rank == 0 or all_ranks else None
         )
+
+
+def _loggable_templates(monitor: GPUStatsMonitor) -> list[str]:
+    """The keys that the monitor's other arguments leave it, with each stage's prefix."""
+    measured = [
+        template
+        for template in (keys.LEGACY_KEYS if monitor.legacy_names else templates_of("GPUStatsMonitor"))
+        if ((argument := _argument_for(template)) is None or getattr(monitor, argument))
+        and (monitor.all_ranks or not fnmatchcase(template, _RANK_KEYS))
+    ]
+    return [
+        prefix + template
+        for prefix in keys.STAGE_PREFIXES.values()
+        for template in measured
+        if not (prefix and template.startswith(_ONLY_IN_TRAINING))
+    ]
 
 
 class GPUStatsProbe(Probe):
@@ -136,7 +182,7 @@ class GPUStatsProbe(Probe):
         self._host: dict[Stage, HostUsage] | None = defaultdict(HostUsage) if monitor.host else None
         self._host_memory: HostMemorySampler | None = None
         self._sampler: Sampler | None = None
-        self._all_ranks = AllRanks(loop, session.backlog) if all_ranks else None
+        self._all_ranks = AllRanks(loop, partial(session.backlog.add_late, self)) if all_ranks else None
         self._own_backward = None if self._all_ranks is None else self._all_ranks.own_backward
 
         self._means: dict[Stage, WindowMeans] = {}
@@ -161,10 +207,9 @@ class GPUStatsProbe(Probe):
         if not any(map(_argument_for, wanted)):
             return None
         if (kind := self._devices[0].type) != "cuda" or torch.version.hip:
-            inform_once(
-                "no-nvml",
+            explain_once(
                 f"Running on {'an AMD card' if kind == 'cuda' else kind}: utilisation, card memory, power, temperature "
-                "and clocks come from NVIDIA's driver, so they are not logged.",
+                "and clocks come from NVIDIA's driver, so they are not logged."
             )
             return None
         if nvml.IMPORT_ERROR is not None:

@@ -18,7 +18,7 @@ import psutil
 from lightning_gpustats._format import keys
 from lightning_gpustats._format.schema import Host
 from lightning_gpustats._format.units import MIB
-from lightning_gpustats._log import inform_once, warn_of_failure
+from lightning_gpustats._log import explain_once, warn_of_failure
 from lightning_gpustats._torch import private
 
 # Reading the resident memory opens a file in /proc, which costs more than all the rest of a logging step.
@@ -229,10 +229,9 @@ class HostMemorySampler:
                 self.latest = read_host_memory(limits)
             except (OSError, KeyError) as error:
                 self.latest = {}
-                inform_once(
-                    "host-memory",
+                explain_once(
                     f"{keys.HOST_TOTAL} and the host's limits are left out where they cannot be read. They need the "
-                    f"/proc of Linux 5.3 or later ({type(error).__name__}: {error}).",
+                    f"/proc of Linux 5.3 or later ({type(error).__name__}: {error})."
                 )
             self._has_read.set()
             age_s, cost_s = time.monotonic() - started, time.thread_time() - worked_s

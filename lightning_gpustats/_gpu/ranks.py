@@ -19,10 +19,9 @@ import torch
 from lightning_gpustats._core.loop import Loop
 from lightning_gpustats._core.probe import Metrics, Step, Window
 from lightning_gpustats._core.ranks import shared_store
-from lightning_gpustats._core.session import Backlog
 from lightning_gpustats._core.timeline import Event, clock_for
 from lightning_gpustats._format import keys
-from lightning_gpustats._log import inform_once, warn_once
+from lightning_gpustats._log import warn_once
 from lightning_gpustats._torch import private
 from lightning_gpustats._torch.autograd import after_this_backward, backward_may_be_compiled
 from lightning_gpustats._torch.operators import own_operators
@@ -256,15 +255,15 @@ class OwnBackward:
 class AllRanks:
     """The probe's part in the exchange, on any rank."""
 
-    def __init__(self, loop: Loop, backlog: Backlog) -> None:
-        self._backlog = backlog
+    def __init__(self, loop: Loop, add_row: Callable[[int, Metrics], None]) -> None:
+        self._add_row = add_row
         self._rank = loop.rank
         self.own_backward = OwnBackward(loop) if _can_time_own_backward(loop) else None
         self._own_keys = {key: key.format(i=loop.device.index or 0) for key in keys.ACROSS_RANKS}
         store = shared_store() if loop.world_size > 1 else None
         if store is None and loop.world_size > 1:
-            inform_once("no-store", "all_ranks needs torch.distributed, which this strategy does not use.")
-        self._exchange = None if store is None else RankExchange(store, loop.rank, loop.world_size, backlog.add_late)
+            warn_once("no-store", "all_ranks needs torch.distributed, which this strategy does not use.")
+        self._exchange = None if store is None else RankExchange(store, loop.rank, loop.world_size, add_row)
 
     def send(self, window: Window, metrics: Metrics, times: Metrics) -> None:
         """Call for each training window, in order."""
@@ -276,7 +275,7 @@ class AllRanks:
                 figures[keys.OWN_BACKWARD] = own_ms
         report = pack_report(self._rank, figures)
         if self._exchange is None:
-            self._backlog.add_late(window.step, combine_reports(report))
+            self._add_row(window.step, combine_reports(report))
         else:
             self._exchange.send(window.step, report)
 

@@ -16,7 +16,7 @@ from lightning_gpustats._format import keys
 from lightning_gpustats._format.card_errors import CardError
 from lightning_gpustats._format.schema import Nvml, NvmlCard
 from lightning_gpustats._gpu import nvml
-from lightning_gpustats._log import inform_once, warn_of_failure, warn_once
+from lightning_gpustats._log import explain_once, warn_of_failure, warn_once
 
 _RETRY_S = 1.0
 # A reading stays fresh for its period plus one more round, and this much longer in case the thread is scheduled late.
@@ -371,5 +371,5 @@ class Sampler:
         if text and self._has_sampled:
             warn_once(text, f"NVML stopped giving {text}. The other readings go on.", this_rank=True)
         elif text:
-            inform_once(text, f"Not logged, because NVML cannot read it: {text}.")
+            explain_once(f"Not logged, because NVML cannot read it: {text}.")
         self._has_sampled = True

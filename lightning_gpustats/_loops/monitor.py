@@ -101,7 +101,7 @@ class MonitoredRun:
         if self._state != "new":
             raise RuntimeError("This run's `with` block has been entered before. Call monitor() again for another run.")
         self._state = "between steps"
-        log.forget_messages()
+        log.run_started()
         try:
             loop = PlainLoop(self._settings) if self._fabric is None else FabricLoop(self._settings, self._fabric)
             self._driver = Driver(loop, self._factories)

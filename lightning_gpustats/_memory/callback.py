@@ -5,7 +5,7 @@ import logging
 import math
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 
 import torch
@@ -16,6 +16,7 @@ from lightning_gpustats import _log as log
 from lightning_gpustats._core import arguments
 from lightning_gpustats._core.callback import Monitor
 from lightning_gpustats._core.devices import capacity_bytes
+from lightning_gpustats._core.key_selection import as_patterns, checked_patterns, templates_of
 from lightning_gpustats._core.loop import Loop
 from lightning_gpustats._core.modules import find_modules
 from lightning_gpustats._core.probe import Metrics, Probe, Stage, Step, Window
@@ -59,27 +60,34 @@ _KEYS: dict[MemoryGroup, str] = {
     "kept": keys.KEPT,
     "temporary": keys.TEMPORARY,
 }
+_FEW_KEYS = (
+    keys.MEMORY_PEAK,
+    *(keys.PARAMETERS, keys.GRADIENTS, keys.OPTIMIZER_STATE, keys.ACTIVATIONS, keys.KEPT, keys.TEMPORARY),
+)
+_MODULE_KEYS = as_patterns(keys.MODULE_MEMORY)
 
 
 class MemoryTracerCallback(Monitor):
     """Shows which module and what kind of tensor fills memory, and explains a CUDA out-of-memory error.
 
-    It traces one optimizer step now and then. It logs `memory/peak_mib`, `memory/<kind>_mib` and
-    `memory_by_module/<name>_mib`, and appends the whole curve to `gpustats/memory-rank{r}.jsonl` in the log folder.
-    Between traces nothing is attached to the model. It never waits for the device or resets the allocator's peaks.
+    It traces one optimizer step now and then. It logs `memory/peak_mib` and `memory/<kind>_mib`, and appends the whole
+    curve, by module, to `gpustats/memory-rank{r}.jsonl` in the log folder. Between traces nothing is attached to the
+    model. It never waits for the device or resets the allocator's peaks.
 
     Args:
         warmup: Training batches before the first trace. A shorter run has its last batch traced. Default: 2.
         every_n_steps: Optimizer steps from one trace to the next. None traces once. Default: 500.
         module_filter: A function of a module's name and the module. A module for which it returns false counts as part
             of its nearest kept ancestor. The default, None, keeps every module.
-        top_modules: How many modules get a metric of their own. They are the heaviest of the first trace, so the keys
-            never change. Default: 5.
+        top_modules: How many modules get a curve in the loggers. They are the heaviest of the first trace, so the keys
+            never change. The default, None, gives five a key, which the loggers get only if `keys` asks for it.
         oom_report: Explain a CUDA out-of-memory error, on any rank, in a message and in `gpustats/oom-rank{r}.json`.
             For this, every rank also records the run's first two steps. Default: True.
         all_ranks: Have every rank trace and write its own file. The loggers still get rank zero's. Default: False.
         profile_cpu: On a CPU, log every allocation with torch's profiler, which adds the working memory of operators
             and the optimizer. The profiler writes a few lines to stderr for each trace. Default: False.
+        keys: What the loggers get: "all", or glob patterns such as ["memory_by_module/*"]. The default, None, is the
+            peak and the main kinds. The run files get every key.
     """
 
     __module__ = "lightning_gpustats"  # Pickles name the public path, which outlasts a change of layout.
@@ -93,10 +101,11 @@ class MemoryTracerCallback(Monitor):
         warmup: int = 2,
         every_n_steps: int | None = 500,
         module_filter: Callable[[str, nn.Module], bool] | None = None,
-        top_modules: int = 5,
+        top_modules: int | None = None,
         oom_report: bool = True,
         all_ranks: bool = False,
         profile_cpu: bool = False,
+        keys: str | Sequence[str] | None = None,
     ) -> None:
         self.warmup = arguments.whole_number("warmup", warmup, minimum=0)
         self.every_n_steps = (
@@ -104,10 +113,12 @@ class MemoryTracerCallback(Monitor):
         )
         self.module_filter = module_filter
         _check_takes_name_and_module("module_filter", module_filter)
-        self.top_modules = arguments.whole_number("top_modules", top_modules, minimum=0)
+        self.top_modules = 5 if top_modules is None else arguments.whole_number("top_modules", top_modules, minimum=0)
         self.oom_report = arguments.flag("oom_report", oom_report)
         self.all_ranks = arguments.flag("all_ranks", all_ranks)
         self.profile_cpu = arguments.flag("profile_cpu", profile_cpu)
+        patterns = checked_patterns(keys, _FEW_KEYS, templates_of("MemoryTracerCallback"))
+        self._select_keys(patterns + (() if top_modules is None else _MODULE_KEYS))
         self.stats = MemStats()
         self._operator_hooks: OrderedDict[int, OperatorHooks] = OrderedDict()
 
@@ -366,7 +377,7 @@ class MemoryProbe(Probe):
         if self._writer.folder is not None:
             _append_trace(self._writer.folder, trace)
         for limit in trace.limits:
-            log.inform_once(f"memory-limit:{limit}", f"MemoryTracerCallback: {limit}")
+            log.explain_once(f"MemoryTracerCallback: {limit}")
         log.say(logging.DEBUG, f"Traced the memory of step {trace.step}: peak {trace.peak_bytes / MIB:.1f} MiB.")
 
     def _as_metrics(self, trace: MemoryTrace) -> Metrics:

@@ -5,12 +5,14 @@ A trace runs from the start of one optimizer step to the start of a later one, s
 
 import math
 import time
+from collections.abc import Sequence
 
 import torch
 
 from lightning_gpustats._core import arguments
 from lightning_gpustats._core.budget import Mean
 from lightning_gpustats._core.callback import Monitor
+from lightning_gpustats._core.key_selection import EVERY_KEY, checked_patterns, templates_of
 from lightning_gpustats._core.modules import find_modules
 from lightning_gpustats._core.peaks import arithmetic_of, rated_peaks
 from lightning_gpustats._core.probe import Metrics, Probe, Stage, Step, Window
@@ -188,7 +190,7 @@ class TimeProbe(Probe):
         if self._analysis is not None:
             self._analysis.finish(_AFTER_FAILURE_S if self._has_failed else _AFTER_FINISH_S)
             if metrics := self._take_result(self._analysis):
-                self._backlog.add_late(self._last_logged_step, metrics)
+                self._backlog.add_late(self, self._last_logged_step, metrics)
         if self._problem and not self._has_failed:
             self._warn_of(self._problem)
 
@@ -231,6 +233,8 @@ class TimeTracerCallback(Monitor):
         all_ranks: Have every rank trace and write its own files. The loggers and the report still use rank zero's.
             Default: False.
         keep_trace: Keep the latest trace for Perfetto, as `gpustats/trace-rank{r}.json.gz`. Default: True.
+        keys: Glob patterns for the keys that the loggers get, such as ["step_time/idle_ms"]. The default, None, is the
+            same as "all".
     """
 
     __module__ = "lightning_gpustats"  # Pickles name the public path, which outlasts a change of layout.
@@ -243,6 +247,7 @@ class TimeTracerCallback(Monitor):
         every_n_steps: int | None = None,
         all_ranks: bool = False,
         keep_trace: bool = True,
+        keys: str | Sequence[str] | None = None,
     ) -> None:
         self.warmup = arguments.whole_number("warmup", warmup, minimum=0)
         self.steps = arguments.whole_number("steps", steps, minimum=1)
@@ -251,6 +256,7 @@ class TimeTracerCallback(Monitor):
         self.every_n_steps = every_n_steps
         self.all_ranks = arguments.flag("all_ranks", all_ranks)
         self.keep_trace = arguments.flag("keep_trace", keep_trace)
+        self._select_keys(checked_patterns(keys, EVERY_KEY, templates_of("TimeTracerCallback")))
 
     def _make_probe(self, session: Session) -> Probe | None:
         loop = session.loop

@@ -27,6 +27,11 @@ def running_hook(trainer: Any) -> str | None:
     return getattr(trainer.lightning_module, "_current_fx_name", None)
 
 
+def key_prefix(logger: Any) -> str:
+    """What a logger's `log_metrics` puts before each key."""
+    return f"{prefix}{logger.LOGGER_JOIN_CHAR}" if (prefix := getattr(logger, "_prefix", "")) else ""
+
+
 def spawns_workers(trainer: Any) -> bool:
     """Whether the strategy trains in processes that `multiprocessing` starts, as `ddp_spawn` and `ddp_fork` do."""
     return hasattr(trainer.strategy.launcher, "_start_method")

@@ -271,8 +271,11 @@ def closing_lines(log_dir: str) -> str | None:
     lines = [f"Took {_where_time_went(run.time_budget)}."] if run.time_budget else []
     if findings := diagnose(run, without=["memory-headroom"] if _gpu_is_busy(run) else []).findings:
         rule, finding = next(iter(findings.items()))
-        gain = finding.gain(", up to {} faster if fixed")
-        lines += [f"{finding.title} ({rule}{gain}). {finding.explanation}", finding.advice[0]]
+        heading = f"{finding.title} ({rule}{finding.gain(', up to {} faster if fixed')})."
+        if finding.severity == "info":  # A run with no fault ends in three lines.
+            lines.append(f"{heading} {finding.advice[0]}")
+        else:
+            lines += [f"{heading} {finding.explanation}", finding.advice[0]]
     path = os.path.join(os.curdir, log_dir) if log_dir.startswith("-") else log_dir  # "-x" would parse as an option.
     quoted = f'"{path}"' if os.name == "nt" else shlex.quote(path)
     return "\n".join(map(printable, [*lines, f"Full report: lightning-gpustats report {quoted}"]))
