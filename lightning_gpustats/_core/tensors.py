@@ -333,7 +333,7 @@ class BatchSizes:
 
 def _is_graph_batch(value: object) -> bool:
     cls = type(value)
-    if cls is list or cls is tuple or issubclass(cls, Tensor):
+    if cls is list or cls is tuple or issubclass(cls, (Tensor, type)):
         return False
     stored = value if cls is dict else attributes_of(value)
     return _class_attribute(cls, "num_graphs") is not None or "num_graphs" in stored  # type: ignore[operator]

@@ -17,7 +17,10 @@ from lightning_gpustats._log import warn_once
 
 #: A window's FLOPs are left out if their relative error may be larger than this.
 _WORTH_LOGGING = 0.25
-_FEW_KEYS = (keys.SAMPLE_RATE, keys.TOKEN_RATE, keys.TRAIN_BATCH_RATE, keys.EVAL_BATCH_RATE, keys.TFLOPS, keys.MFU)
+_FEW_KEYS = (
+    *(keys.SAMPLE_RATE, keys.TOKEN_RATE, keys.TRAIN_BATCH_RATE, keys.EVAL_BATCH_RATE),
+    *(keys.FLOPS_PER_BATCH, keys.TFLOPS, keys.MFU),
+)
 _REMEDY = "Pass MFUMonitor(flops_per_batch=...) for exact figures."
 
 
@@ -193,7 +196,7 @@ class MFUMonitor(Monitor):
         every_n_steps: Log training metrics at the first logging step on or after each multiple of this many optimizer
             steps, and at the end. The default, None, logs whenever the Trainer does.
         keys: What the loggers get: "all", or glob patterns such as ["flops/*"]. The default, None, is samples, tokens
-            and batches a second, TFLOP/s and MFU. The run files get every key.
+            and batches a second, FLOPs a batch, TFLOP/s and MFU. The run files get every key.
     """
 
     __module__ = "lightning_gpustats"  # Pickles name the public path, which outlasts a change of layout.
