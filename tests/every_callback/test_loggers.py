@@ -6,8 +6,9 @@ import struct
 import pytest
 from lightning.pytorch.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger, WandbLogger
 
+import lightning_gpustats
 from lightning_gpustats import load_report
-from tests.every_callback.kit import Model, assert_logged, data, monitors
+from tests.every_callback.kit import EVERY_NAME, Model, assert_logged, data, monitors
 from tests.support import make_trainer, read_csv, read_run_file, read_tensorboard
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -46,23 +47,6 @@ def read_mlflow(logger):
     return {key: {point.step: point.value for point in client.get_metric_history(run, key)} for key in keys}
 
 
-@pytest.fixture
-def mlflow_logger(tmp_path, monkeypatch):
-    pytest.importorskip("mlflow")
-    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
-    return MLFlowLogger(save_dir=str(tmp_path / "mlruns"), tracking_uri=None)
-
-
-@pytest.fixture
-def wandb(tmp_path, monkeypatch):
-    wandb = pytest.importorskip("wandb")
-    for variable in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
-        monkeypatch.setenv(variable, str(tmp_path / "wandb-home"))
-    yield wandb
-    wandb.finish()
-    wandb.teardown()
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_every_logger_gets_every_point(tmp_path, wandb, mlflow_logger, accelerator, messages):
@@ -75,7 +59,8 @@ def test_every_logger_gets_every_point(tmp_path, wandb, mlflow_logger, accelerat
     model = Model()
     model.network.add_module("an odd name (%) <é>", type(model.network[2])(4, 512))
     try:
-        make_trainer(tmp_path, monitors(), logger=loggers, accelerator=accelerator).fit(model, data(12), data(3))
+        every_key = [getattr(lightning_gpustats, name)(keys="all") for name in EVERY_NAME]
+        make_trainer(tmp_path, every_key, logger=loggers, accelerator=accelerator).fit(model, data(12), data(3))
     finally:
         wandb.finish()
         wandb.teardown()
@@ -104,7 +89,7 @@ def test_each_mlflow_run_has_a_folder_of_its_name_under_default_root_dir(tmp_pat
         (folder,) = (tmp_path / "root" / "gpustats").glob(f"{name.replace(' ', '_')}-*{logger.run_id}")
         assert read_run_file(folder)["loggers"] == [{"class": "MLFlowLogger", "name": name, "id": logger.run_id}]
         assert read_run_file(folder)["status"] == "finished"
-    assert not list((tmp_path / "mlruns").rglob("gpustats"))
+    assert not list((tmp_path / "mlruns").rglob("run.json"))
 
 
 @pytest.mark.slow

@@ -53,6 +53,58 @@ def test_the_samples_of_a_graph_batch_are_its_graphs():
         assert BatchSizes(model_embeds_ids=True).of(batch, shapes_of(batch)) == (samples, None)
 
 
+class Graphs:
+    """Thirty nodes in any number of graphs, so that the shapes never change."""
+
+    def __init__(self, graphs, device="cpu"):
+        self.x, self.sizes = torch.zeros(30, 8, device=device), [30 // graphs] * graphs
+        self.owners = torch.arange(graphs).repeat_interleave(30 // graphs).to(device)
+
+    @property
+    def num_graphs(self):
+        return len(self.sizes)
+
+
+class GraphsCountedOnTheDevice(Graphs):
+    @property
+    def num_graphs(self):
+        return int(self.owners.max()) + 1
+
+
+class OnGraphs(Task):
+    def loss(self, batch):
+        graphs = batch[0] if isinstance(batch, list | tuple) else batch
+        return super().loss(graphs["x"] if isinstance(graphs, dict) else graphs.x)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        Graphs,
+        GraphsCountedOnTheDevice,
+        lambda graphs: (Graphs(graphs), torch.zeros(30)),
+        lambda graphs: types.SimpleNamespace(x=torch.zeros(30, 8), num_graphs=graphs),
+        lambda graphs: {"x": torch.zeros(30, 8), "num_graphs": graphs},
+    ],
+    ids=["property", "computed", "in a tuple", "attribute", "dict"],
+)
+def test_a_batch_that_states_num_graphs_has_that_many_samples(make):
+    run = fit(OnGraphs(), Batches(map(make, [2, 3, 5, 6, 10, 15])), log_every_n_steps=3)
+    assert [row["samples"] for row in run.rows] == [2 + 3 + 5, 6 + 10 + 15]
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize(("kind", "samples"), [(Graphs, 6), (GraphsCountedOnTheDevice, None)])
+def test_num_graphs_never_waits_for_the_device(kind, samples):
+    import simgpu
+
+    batch = kind(6, "cuda")
+    batch.edge_index = torch.zeros(2, 30, dtype=torch.long, device="cuda")
+    waits = simgpu.counter("sync")
+    assert BatchSizes(model_embeds_ids=False).of(batch, shapes_of(batch)) == (samples, None)
+    assert simgpu.counter("sync") == waits
+
+
 @pytest.mark.parametrize(
     "collate",
     [
