@@ -2,10 +2,12 @@
 
 import inspect
 import re
+from fnmatch import fnmatchcase
 from typing import get_args
 
 import pytest
 import torch
+from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.checkpoint import checkpoint
 
@@ -127,6 +129,28 @@ def test_each_callback_declares_the_keys_that_the_metrics_page_gives_it():
     assert sorted(documented) == sorted(DECLARED.items())
 
 
+def test_the_metrics_page_marks_the_keys_that_are_logged_by_default():
+    marked = re.findall(r"^\| `(.+?)` \|.* ● \|$", text_of(ROOT / "docs" / "metrics.md"), re.MULTILINE)
+    patterns = {name: getattr(lightning_gpustats, name)()._Monitor__patterns for name in get_args(Callback)}
+    by_default = [key for key, name in DECLARED.items() if any(fnmatchcase(key, glob) for glob in patterns[name])]
+    assert sorted(marked) == sorted(by_default)
+
+
+@pytest.mark.simulator
+def test_the_readmes_lines_of_pandas_plot_the_loss_utilisation_and_memory(tmp_path, monkeypatch):
+    monkeypatch.setenv("MPLBACKEND", "agg")
+    model = Model()
+    model.on_train_batch_end = lambda *_: model.log("loss", 2.0)
+    trainer = make_trainer(tmp_path, monitors(), accelerator="cuda", logger=CSVLogger("."))
+    trainer.fit(model, Repeat(tokens(1), 15, 0.02))
+
+    (sample,) = re.findall(r"^```py\n(.*?)^```", text_of(README), re.MULTILINE | re.DOTALL)
+    *lines, plot = sample.splitlines()
+    exec("\n".join(lines), namespace := {})
+    drawn = {line.get_label(): list(line.get_xdata()) for axes in eval(plot, namespace) for line in axes.lines}
+    assert drawn == {key: [4, 9, 14] for key in ("loss", "gpu0/utilization.gpu_pct", "gpu0/memory.used_mib")}
+
+
 class Padded(Model):
     """It recomputes its activations, and its batches have a mask, so that every key has a reason to be logged."""
 
@@ -135,7 +159,8 @@ class Padded(Model):
 
 
 def fit_with_everything(folder, **options):
-    callbacks = [lightning_gpustats.GPUStatsMonitor(all_ranks=True, sample_interval_s=0.02), *monitors(EVERY_NAME[1:])]
+    callbacks = [lightning_gpustats.GPUStatsMonitor(all_ranks=True, sample_interval_s=0.02, keys="all")]
+    callbacks += [getattr(lightning_gpustats, name)(keys="all") for name in EVERY_NAME[1:]]
     callbacks.append(lightning_gpustats.TimeTracerCallback(warmup=3, steps=1))
     batch = {"input_ids": tokens(1), "attention_mask": torch.ones_like(tokens(1))}
     make_trainer(folder, callbacks, **options).fit(Padded(), Repeat(batch, 15, 0.02), Repeat(batch, 3))

@@ -59,9 +59,9 @@ def _argument_for(key: str) -> str | None:
 class GPUStatsMonitor(Monitor):
     """Logs what the GPU is doing through the Trainer's loggers. It is a callback, not a logger.
 
-    Every `log_every_n_steps` it logs each card's utilisation, memory, temperature and power, a batch's times, goodput,
-    and the host's CPU and memory. Rates, times and readings are means since the last row. Nothing waits for the device
-    or the driver during training. What cannot be read on this machine is left out.
+    Every `log_every_n_steps` it logs each card's utilisation, memory, temperature and power under `gpu<i>/`, and
+    `batch_time/*`, `time/goodput`, `host/cpu_pct` and `host/rss_mib`. Rates, times and readings are means since the
+    last row. Nothing waits for the device or the driver during training. What cannot be read is left out.
 
     Each flag from `memory_utilization` to `host` stands for a group of keys. True gives the loggers the whole group,
     and False stops measuring it. With None the run files get the group, and the loggers get what `keys` says.

@@ -37,6 +37,7 @@ def logged_and_stored(folder, *callbacks, **options):
 @pytest.mark.cuda
 def test_one_card_gets_fifteen_keys_from_one_monitor_and_at_most_thirty_from_three(tmp_path):
     def keys_of(folder, *others):
+        torch.cuda.reset_peak_memory_stats()
         batches = Repeat({"input_ids": torch.zeros(4, 6, dtype=torch.long)}, 20, 0.02)
         model = Model()
         model.loss = lambda batch: Task.loss(model, batch["input_ids"])
