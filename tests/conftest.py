@@ -121,6 +121,12 @@ def messages(request):
 
 
 @pytest.fixture
+def debug_level():
+    """`messages` also gets the notices that the user cannot act on. `_own_folder_and_log` puts the level back."""
+    log.set_log_level("DEBUG")
+
+
+@pytest.fixture
 def clock(monkeypatch):
     """`time.sleep` returns at once, and only it moves `time.perf_counter` and `time.time`."""
     return ScriptedClock(monkeypatch)

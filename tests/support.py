@@ -17,6 +17,8 @@ from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from lightning_gpustats import get_log_level, set_log_level
+
 ROOT = Path(__file__).parent.parent
 
 # A process has one fork server, and whichever test starts it decides what all later ones must import for themselves.
@@ -149,7 +151,7 @@ def read_run_file(folder, name="run.json"):
 
 
 def in_new_process(function, *arguments, **environment):
-    """Call a module-level function where CUDA has not started, with more environment variables.
+    """Call a module-level function where CUDA has not started, with more environment variables and our log level.
 
     Returns its result and the package's messages. The process is forked from a server that has imported torch and
     Lightning, which saves ten seconds a call. Torch picks its allocator as it is imported, so a process that is given
@@ -158,16 +160,17 @@ def in_new_process(function, *arguments, **environment):
     read_on_import = {name: str(value) for name, value in environment.items() if name.endswith("ALLOC_CONF")}
     context = multiprocessing.get_context("spawn" if read_on_import else "forkserver")
     with mock.patch.dict(os.environ, read_on_import), ProcessPoolExecutor(1, mp_context=context) as pool:
-        result, records = pool.submit(_call, function, arguments, environment, os.getcwd()).result()
+        result, records = pool.submit(_call, function, arguments, environment, os.getcwd(), get_log_level()).result()
     messages = Messages()
     messages.records = records
     assert not messages.containing("failed and is off")
     return result, messages
 
 
-def _call(function, arguments, environment, folder):
+def _call(function, arguments, environment, folder, level):
     os.environ.update({name: str(value) for name, value in environment.items()})
     os.chdir(folder)
+    set_log_level(level)
     messages = Messages()
     logging.getLogger("lightning_gpustats").addHandler(messages)
     return function(*arguments), messages.records

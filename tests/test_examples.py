@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 
+from tests.loops.kit import curves
 from tests.support import ROOT, read_csv, read_run_file
 
 pytestmark = pytest.mark.slow
@@ -66,6 +67,6 @@ def test_on_a_cpu_it_reports_and_trains_the_same_weights(example, capfd, message
 
 @pytest.mark.simulator
 def test_on_the_simulator_it_reports(example, capfd, messages):
-    curves = read_csv(run_and_check(*example, capfd).log_dir)
-    assert set(curves["flops/peak_tflops"].values()) == {989.4}
+    folder = run_and_check(*example, capfd).log_dir
+    assert set(curves(folder)["flops/peak_tflops"].values()) == {989.4}
     assert not messages.warnings

@@ -7,6 +7,7 @@ import pytest
 from lightning.pytorch.callbacks import TQDMProgressBar
 
 from lightning_gpustats import GPUStatsMonitor, MemoryTracerCallback, get_log_level, log_to_file, set_log_level
+from lightning_gpustats._log import forget_messages
 from tests.support import Task, loader, make_trainer
 
 
@@ -31,14 +32,16 @@ def test_the_level_silences_a_run(tmp_path, messages):
     assert messages.records == []
 
 
+@pytest.mark.usefixtures("debug_level")
 def test_log_to_file_writes_each_message_once_until_it_is_stopped(tmp_path):
     log_to_file(tmp_path / "first")
     log_to_file(tmp_path / "second")
     make_trainer(tmp_path / "a", [GPUStatsMonitor()]).fit(Task(), loader())
     log_to_file(None)
+    forget_messages()  # Otherwise the second run would have no such notice to write.
     make_trainer(tmp_path / "b", [GPUStatsMonitor()]).fit(Task(), loader())
     assert not list((tmp_path / "first").iterdir())
-    assert (tmp_path / "second" / "gpustats-rank0.log").read_text().count("INFO Running on cpu") == 1
+    assert (tmp_path / "second" / "gpustats-rank0.log").read_text().count("DEBUG Running on cpu") == 1
 
 
 def test_log_to_file_refuses_a_path_that_is_no_folder(tmp_path):
@@ -54,6 +57,7 @@ def test_a_message_reaches_the_console_once(setup):
     assert (done.stdout, done.stderr.count("hello")) == ("", 1)
 
 
+@pytest.mark.usefixtures("debug_level")
 def test_a_message_does_not_begin_at_the_end_of_the_progress_bar(tmp_path, monkeypatch):
     screen = io.StringIO()
     monkeypatch.setattr(sys, "stdout", screen)

@@ -17,6 +17,14 @@ from tests.report.support import STORED_RUN, command, report
 from tests.test_docs import documented_metrics
 
 RELEASED = json.loads(Path(__file__).with_name("release-0.1.0.json").read_text(encoding="utf-8"))
+#: These defaults became None on purpose, so that the loggers get only a few keys. Each still measures what it did.
+NOW_NONE = {
+    "GPUStatsMonitor": (
+        *("memory_utilization", "gpu_utilization", "intra_step_time", "inter_step_time", "fan_speed", "temperature"),
+        *("power", "clocks", "host"),
+    ),
+    "MemoryTracerCallback": ("top_modules",),
+}
 
 
 def fields_of(value, path=""):
@@ -31,8 +39,11 @@ def fields_of(value, path=""):
 
 @pytest.mark.parametrize(("name", "signature"), RELEASED["signatures"].items())
 def test_every_call_that_worked_means_the_same(name, signature):
-    released = inspect.signature(eval(f"lambda {signature[1:-1]}: None")).parameters
+    released = dict(inspect.signature(eval(f"lambda {signature[1:-1]}: None")).parameters)
     current = inspect.signature(functools.reduce(getattr, name.split("."), lightning_gpustats)).parameters
+    for argument in NOW_NONE.get(name, ()):
+        assert getattr(getattr(lightning_gpustats, name)(), argument) == released[argument].default
+        released[argument] = released[argument].replace(default=None)
 
     def positional(parameters):
         return [name for name, parameter in parameters.items() if parameter.kind != parameter.KEYWORD_ONLY]

@@ -96,7 +96,7 @@ def planted_trainer(folder, plan, *, hook="on_train_batch_end", position=0, othe
             plan.spend("logging")
             super().log_metrics(metrics, step)
 
-    callbacks = monitors(THREE)
+    callbacks = monitors(THREE, keys="all")
     callbacks.insert(position, Slow(lambda: plan.spend("hooks"), hook))
     defaults = {
         "logger": Logger(folder, name="", version=""),

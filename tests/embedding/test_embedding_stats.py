@@ -48,6 +48,7 @@ def at_both_steps(value):
         (True, torch.optim.SparseAdam, 3),
     ],
 )
+@pytest.mark.usefixtures("debug_level")
 def test_rows_and_memory(tmp_path, messages, layer, sparse, optimizer, slots):
     assert fit(tmp_path, Task(layer(1024, 64, sparse=sparse), optimizer)) == {
         "network/rows": at_both_steps(1024),
@@ -130,6 +131,7 @@ def test_a_subclass_that_maps_its_ids_is_read_from_its_gradient(tmp_path, sparse
 
 
 @pytest.mark.parametrize("padding_idx", [None, 99])
+@pytest.mark.usefixtures("debug_level")
 def test_a_penalty_on_the_whole_weight_is_not_taken_for_lookups(tmp_path, messages, padding_idx):
     class Penalised(Task):
         def loss(self, batch):
@@ -270,6 +272,7 @@ def test_compiled_code_is_unchanged_and_rows_come_from_the_gradient(tmp_path, co
     assert read_csv(tmp_path / "1")["embedding/network.0/active_rows"] == SEEN
 
 
+@pytest.mark.usefixtures("debug_level")
 def test_a_compiled_table_tied_to_the_head_gets_no_made_up_count(tmp_path, messages):
     network = nn.Sequential(nn.Embedding(100, 4), nn.Linear(4, 100))
     network[1].weight = network[0].weight

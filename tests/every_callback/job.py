@@ -67,6 +67,7 @@ def collectives():
 def main(folder, settings):
     os.environ.pop("PL_GLOBAL_SEED", None)  # An earlier test may have set it, and only some jobs would inherit it.
     gpustats.log_to_file(folder)
+    gpustats.set_log_level("DEBUG")
     strategies = {
         "ddp": lambda: DDPStrategy(process_group_backend="gloo"),
         "spawn": lambda: DDPStrategy(process_group_backend="gloo", start_method="spawn"),
@@ -74,7 +75,8 @@ def main(folder, settings):
     }
     callbacks = []
     if settings.get("monitored", True):
-        callbacks = [gpustats.GPUStatsMonitor(all_ranks=settings.get("all_ranks", False)), *monitors(EVERY_NAME[1:])]
+        callbacks = monitors(EVERY_NAME[:1], all_ranks=settings.get("all_ranks", False), keys="all")
+        callbacks += monitors(EVERY_NAME[1:], keys="all")
     if settings.get("leaves_early"):
         callbacks.append(LeavesEarly())
     trainer = make_trainer(

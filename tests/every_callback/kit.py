@@ -27,8 +27,8 @@ alone_and_together = pytest.mark.parametrize(
 )
 
 
-def monitors(names=EVERY_NAME):
-    return [getattr(gpustats, name)() for name in names]
+def monitors(names=EVERY_NAME, **options):
+    return [getattr(gpustats, name)(**options) for name in names]
 
 
 def network():

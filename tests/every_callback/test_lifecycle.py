@@ -54,7 +54,7 @@ both_import_paths = pytest.mark.parametrize(("package", "model"), [(pl, Model), 
 
 def fit(folder, names, model=None, loaders=None, extra=(), **options):
     model = model or Model()
-    trainer = make_trainer(folder, [*monitors(names), *extra], **options)
+    trainer = make_trainer(folder, [*monitors(names, keys="all"), *extra], **options)
     trainer.fit(model, *(loaders or [data()]))
     assert_nothing_attached(model)
     curves = read_csv(folder)
@@ -87,7 +87,7 @@ trainer:
     - class_path: lightning_gpustats.GPUStatsMonitor
       init_args: {{host: false, sample_interval_s: 0.2}}
     - class_path: lightning_gpustats.MFUMonitor
-      init_args: {{peak_tflops: 2, causal_attention: half}}
+      init_args: {{peak_tflops: 2, causal_attention: half, keys: all}}
     - class_path: lightning_gpustats.MemoryTracerCallback
       init_args: {{warmup: 1}}
     - class_path: lightning_gpustats.EmbeddingStatsMonitor
@@ -227,7 +227,7 @@ def test_an_iterable_dataset_and_several_validation_loaders(tmp_path, names):
     loaders = [DataLoader(Stream(), batch_size=BATCH_SIZE), [data(2), data(4)]]
     curves = fit(tmp_path, names, loaders=loaders, num_sanity_val_steps=2)
     if "GPUStatsMonitor" in names:
-        assert (list(curves[STEP_TIME]), list(curves[f"val/{STEP_TIME}"])) == ([4, 9, 11], [4, 5])
+        assert (list(curves[STEP_TIME]), list(curves[f"val/{STEP_TIME}"])) == ([4, 9, 11], [11])
 
 
 @alone_and_together

@@ -16,6 +16,9 @@ def test_counting_and_tracing_wait_until_reserved_steps_have_passed(tmp_path):
                 slowed.append(step.group)
 
     class Reserves(Monitor):
+        def __init__(self):
+            self._select_keys(())
+
         def _make_probe(self, session):
             session.schedule.reserve("trace time", range(2, 7))
             return Looks()

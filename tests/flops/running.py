@@ -22,7 +22,7 @@ class Run(NamedTuple):
 
 def fit(module, batches, monitor=None, *, validation=None, others=(), ckpt_path=None, **options):
     with tempfile.TemporaryDirectory() as folder:
-        trainer = make_trainer(folder, [monitor or MFUMonitor(), *others], **options)
+        trainer = make_trainer(folder, [monitor or MFUMonitor(keys="all"), *others], **options)
         trainer.fit(module, batches, validation, ckpt_path=ckpt_path)
         return read_run(folder)
 

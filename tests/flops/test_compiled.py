@@ -126,7 +126,8 @@ def test_inductor_with_dropout_and_changing_lengths(tmp_path):
 
 @pytest.mark.parametrize("compile_it", [submodule, regional], ids=["checkpoints inside", "checkpoints outside"])
 def test_recomputation_in_compiled_code_is_not_model_work(compile_it, tmp_path):
-    train(tmp_path, compile_it, [MFUMonitor(peak_tflops=100)], model={"reentrant": False}, backend="aot_eager")
+    monitor = MFUMonitor(peak_tflops=100, keys="all")
+    train(tmp_path, compile_it, [monitor], model={"reentrant": False}, backend="aot_eager")
     run = read_run(tmp_path)
     assert run.flops == [GPT(width=16).flops(2, 16)]
     assert run.values("flops/hfu")[0] > 1.15 * run.values("flops/mfu")[0]

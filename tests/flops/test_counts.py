@@ -109,14 +109,16 @@ def test_half_halves_only_causal_attention(backend, causal, reentrant):
 
 
 def test_hfu_equals_mfu_without_recomputation():
-    run = fit_case(cases.gpt(backend=SDPBackend.MATH), MFUMonitor(peak_tflops=100))
+    run = fit_case(cases.gpt(backend=SDPBackend.MATH), MFUMonitor(peak_tflops=100, keys="all"))
     assert hardware_over_model(run) == 1
 
 
 def test_hfu_adds_the_scores_that_fused_attention_recomputes():
     case = cases.gpt(backend=SDPBackend.FLASH_ATTENTION)
     scores = case.module.network.attention_flops(2, 48) / 2
-    assert hardware_over_model(fit_case(case, MFUMonitor(peak_tflops=100))) == pytest.approx(1 + scores / case.flops)
+    assert hardware_over_model(fit_case(case, MFUMonitor(peak_tflops=100, keys="all"))) == pytest.approx(
+        1 + scores / case.flops
+    )
 
 
 @pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -126,7 +128,7 @@ def test_hfu_adds_checkpointed_blocks(reentrant, accelerator):
     again = case.module.network.block_flops(2, 48)
     if not reentrant:  # It stops once the inputs of each block's last matmul are saved.
         again -= 2 * (2 * 96 * 256 * 64)
-    run = fit_case(case, MFUMonitor(peak_tflops=100), accelerator=accelerator)
+    run = fit_case(case, MFUMonitor(peak_tflops=100, keys="all"), accelerator=accelerator)
     assert hardware_over_model(run) == pytest.approx(1 + again / case.flops)
 
 
@@ -144,7 +146,9 @@ class CheckpointedFunction(Task):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpointed_function_that_calls_no_module(reentrant):
     flops = mlp_flops(4, 8, 32, 32)
-    run = fit_case(Case(CheckpointedFunction(reentrant), torch.randn(4, 8), flops), MFUMonitor(peak_tflops=100))
+    run = fit_case(
+        Case(CheckpointedFunction(reentrant), torch.randn(4, 8), flops), MFUMonitor(peak_tflops=100, keys="all")
+    )
     assert run.flops == [flops]
     assert hardware_over_model(run) == pytest.approx(1 + 2 * 4 * 32 * 32 / flops)
 
@@ -174,7 +178,7 @@ def test_another_librarys_checkpoint(accelerator):
 
     flops = mlp_flops(4, 8, 32, 32)
     case = Case(Checkpointing(mlp(8, 32, 32)), torch.randn(4, 8), flops)
-    run = fit_case(case, MFUMonitor(peak_tflops=100), accelerator=accelerator)
+    run = fit_case(case, MFUMonitor(peak_tflops=100, keys="all"), accelerator=accelerator)
     assert run.flops == [flops]
     assert hardware_over_model(run) == pytest.approx(1 + 2 * 4 * 32 * 32 / flops)
 

@@ -59,7 +59,7 @@ def test_each_kind_of_mask(masks, share):
 
 def test_slow_steps_are_all_counted_and_weighted_by_their_size(clock):
     batches = [padded([2, 2]), padded([10, 2]), padded([4, 1]), padded([1, 1])] * 2
-    run = fit(Text(0.025), Batches(batches), MFUMonitor(every_n_steps=4), log_every_n_steps=2)
+    run = fit(Text(0.025), Batches(batches), MFUMonitor(every_n_steps=4, keys="all"), log_every_n_steps=2)
     assert run.values(PADDING) == 2 * [pytest.approx((8 + 3) / (4 + 20 + 8 + 2))]
 
 
@@ -76,7 +76,7 @@ def test_the_users_profiler_sees_no_operator_of_ours():
     def operators(name):
         batches = Batches([{"input_ids": torch.zeros(4, 8).long(), name: MASK}] * 5)
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-            run = fit(Text(), batches, MFUMonitor(flops_per_batch=1))
+            run = fit(Text(), batches, MFUMonitor(flops_per_batch=1, keys="all"))
         assert (PADDING in run.curves) == (name == "attention_mask")
         return sorted(event.name for event in profile.events() if event.name.startswith("aten::"))
 

@@ -166,6 +166,7 @@ def test_a_mixture_takes_each_part_at_its_own_rate():
     assert mixed_peak({"bf16": 1e6, "fp64": 1}, {"bf16": 100}) == 100
 
 
+@pytest.mark.usefixtures("debug_level")
 def test_a_cpu_gets_flops_but_no_mfu_and_one_message(messages):
     run = fit(Task(), loader(20))
     assert {key for key in run.curves if key.startswith("flops/")} == {"flops/per_batch", "flops/tflops"}
@@ -194,10 +195,11 @@ def test_mfu_above_one_is_logged_with_one_warning(messages):
     assert run.description["peak_source"] == "given"
 
 
+@pytest.mark.usefixtures("debug_level")
 def test_measuring_a_cpu_leaves_the_random_stream_and_says_so(messages):
     module, batches = Task(), Repeat(torch.ones(4, 8), 5)
     before = torch.get_rng_state()
-    run = fit(module, batches, MFUMonitor(peak_tflops="measure"))
+    run = fit(module, batches, MFUMonitor(peak_tflops="measure", keys="all"))
     assert torch.equal(torch.get_rng_state(), before)
     assert 1e-4 < run.description["peak_tflops"] < 100
     assert run.values("flops/peak_tflops") == [pytest.approx(run.description["peak_tflops"])]

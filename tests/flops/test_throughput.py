@@ -75,7 +75,7 @@ def assert_constant(run, key, value, points):
 
 
 def test_rates_cover_the_wait_and_leave_out_warm_up_and_counted_steps():
-    run = fit(Timed(), Slow(60), MFUMonitor(peak_tflops=1e-6))
+    run = fit(Timed(), Slow(60), MFUMonitor(peak_tflops=1e-6, keys="all"))
     assert run.description["counted_steps"] == 3
     assert list(run.curves[RATE]) == list(run.curves["loss"])
     assert_constant(run, RATE, 20, 12)
@@ -91,14 +91,14 @@ def test_rates_cover_the_wait_and_leave_out_warm_up_and_counted_steps():
 def test_each_stage_has_its_own_clock():
     run = fit(Timed(), Slow(20), validation=Slow(10, 0.015), val_check_interval=7, num_sanity_val_steps=2)
     assert_constant(run, RATE, 20, 4)
-    assert_constant(run, "throughput/eval_batches_per_s", 40, 4)
+    assert run.curves["throughput/eval_batches_per_s"] == pytest.approx({6: 40, 13: 40})
     with_validation = (5 + 10) / (5 * 0.05 + 10 * 0.025)
     assert run.values("throughput/batches_per_s") == pytest.approx([20, with_validation, with_validation, 20])
 
 
 @pytest.mark.parametrize("function", ["validate", "test", "predict"])
 def test_evaluation_alone(function, tmp_path):
-    getattr(make_trainer(tmp_path, [MFUMonitor()]), function)(Timed(), Slow(10, 0.015))
+    getattr(make_trainer(tmp_path, [MFUMonitor(keys="all")]), function)(Timed(), Slow(10, 0.015))
     assert read_csv(tmp_path) == {"throughput/eval_batches_per_s": pytest.approx({4: 40, 9: 40})}
 
 
@@ -280,7 +280,7 @@ class SetsItLate(Timed):
     [(Timed, 7e9, 7e9), (WithAttribute, None, 5e9), (WithAttribute, 7e9, 7e9), (SetsItLate, None, 5e9)],
 )
 def test_given_flops_replace_counting(module, given, flops):
-    run = fit(module(), Slow(10), MFUMonitor(flops_per_batch=given, peak_tflops=1))
+    run = fit(module(), Slow(10), MFUMonitor(flops_per_batch=given, peak_tflops=1, keys="all"))
     assert_constant(run, "flops/mfu", 20 * flops / 1e12, 2)
     assert "flops/hfu" not in run.curves
     assert (run.description["source"], run.description["counted_steps"]) == ("given", 0)

@@ -207,7 +207,7 @@ def test_an_operator_that_is_defined_in_the_counted_step_is_not_missed():
 
 
 def test_zero_is_never_logged(messages):
-    run = fit(Task(nn.LayerNorm(8)), loader(10), MFUMonitor(peak_tflops=1))
+    run = fit(Task(nn.LayerNorm(8)), loader(10), MFUMonitor(peak_tflops=1, keys="all"))
     assert not [key for key in run.curves if key.startswith("flops/")]
     assert "throughput/samples_per_s" in run.curves
     assert len(messages.warnings) == len(messages.containing("ran no matmul")) == 1

@@ -47,7 +47,8 @@ def test_bad_arguments_are_named(name, value):
 @pytest.mark.parametrize("argument", KEYS_BY_ARGUMENT)
 def test_each_argument_gives_its_keys(tmp_path, monkeypatch, argument):
     monkeypatch.setenv("SIMGPU_FAN_PCT", "55")
-    monitor = GPUStatsMonitor(**{name: name == argument for name in KEYS_BY_ARGUMENT}, sample_interval_s=QUICK_S)
+    flags = {name: name == argument for name in KEYS_BY_ARGUMENT}
+    monitor = GPUStatsMonitor(**flags, sample_interval_s=QUICK_S, keys="all")
     expected = set(KEYS_BY_ARGUMENT[argument].split())
     if any(key.startswith("gpu0/") for key in expected):
         expected |= ERROR_KEYS
@@ -75,8 +76,9 @@ def test_legacy_names_are_exactly_those_of_lightning_1_6(tmp_path, monkeypatch):
     assert "gpu0/power.draw_w" in read_run_file(tmp_path, "metrics.jsonl")[-1]["metrics"]
 
 
+@pytest.mark.usefixtures("debug_level")
 def test_on_a_cpu_it_logs_times_and_host_and_says_once_what_is_missing(tmp_path, messages):
-    trainer = make_trainer(tmp_path, [GPUStatsMonitor()])
+    trainer = make_trainer(tmp_path, [GPUStatsMonitor(keys="all")])
     trainer.fit(Task(), loader())
     trainer.test(Task(), loader())
     assert {key.split("/")[0] for key in read_csv(tmp_path)} == {"loss", "batch_time", "time", "host", "test"}
@@ -97,7 +99,7 @@ def test_with_no_logger_it_warns_once_and_trains(tmp_path, messages):
 def test_a_new_key_is_logged_stored_prefixed_and_switched_with_no_other_change(tmp_path, monkeypatch, host):
     batch_times, new = callback._batch_times, {"host/threads": 3.0, "new/figure": 4.0}
     monkeypatch.setattr(callback, "_batch_times", lambda times, **options: batch_times(times, **options) | new)
-    make_trainer(tmp_path, [GPUStatsMonitor(host=host)]).fit(Task(), loader(5), loader(2))
+    make_trainer(tmp_path, [GPUStatsMonitor(host=host, keys="all")]).fit(Task(), loader(5), loader(2))
 
     stored = {key for row in read_run_file(tmp_path, "metrics.jsonl") for key in row["metrics"]}
     for keys in (stored, read_csv(tmp_path)):

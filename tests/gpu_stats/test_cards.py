@@ -16,7 +16,7 @@ def run_on(folder, device, batches=2):
 
 
 def test_csv_header_holds_the_keys_that_people_know(tmp_path):
-    idle_run(tmp_path, 2)
+    idle_run(tmp_path, 2, monitor=GPUStatsMonitor())
     header = (tmp_path / "metrics.csv").read_text().splitlines()[0]
     for name in ("utilization.gpu", "memory.used", "memory.free", "utilization.memory"):
         assert name in header
@@ -55,6 +55,7 @@ def test_cards_are_matched_by_uuid(tmp_path, environment, device, nvml_index):
 
 @pytest.mark.parametrize("cuda_gives_parent", [0, 1])
 @pytest.mark.parametrize("visible", [f"MIG-c1{TAIL}", f"MIG-GPU-a1{TAIL}/1/0", "1"])
+@pytest.mark.usefixtures("debug_level")
 def test_a_mig_slice_has_its_own_memory_and_its_boards_sensors(tmp_path, visible, cuda_gives_parent):
     environment = {"SIMGPU_MIG": 3, "SIMGPU_MIG_PARENT_UUID": cuda_gives_parent, "CUDA_VISIBLE_DEVICES": visible}
     curves, messages = in_new_process(run_on, tmp_path, 0, ENOUGH, SIMGPU_COUNT=2, **environment)
@@ -97,6 +98,7 @@ def test_an_undecodable_name_costs_nothing(tmp_path):
     assert not messages.warnings
 
 
+@pytest.mark.usefixtures("debug_level")
 def test_on_amd_it_logs_times_and_the_allocator(tmp_path, monkeypatch, messages):
     import simgpu
 

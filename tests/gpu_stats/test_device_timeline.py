@@ -55,7 +55,10 @@ class Truth(pl.Callback):
 def run(folder, loading_s, layers=1):
     truth = Truth()
     trainer = make_trainer(
-        folder, [GPUStatsMonitor(sample_interval_s=INTERVAL_S), truth], accelerator="cuda", log_every_n_steps=WINDOW
+        folder,
+        [GPUStatsMonitor(sample_interval_s=INTERVAL_S, keys="all"), truth],
+        accelerator="cuda",
+        log_every_n_steps=WINDOW,
     )
     trainer.fit(square_task(layers), square_batches(3 * WINDOW, loading_s))
     return read_csv(folder), truth
@@ -116,7 +119,7 @@ def test_validation_has_its_own_nvml_window(tmp_path):
 
     trainer = make_trainer(
         tmp_path,
-        [GPUStatsMonitor(sample_interval_s=INTERVAL_S)],
+        [GPUStatsMonitor(sample_interval_s=INTERVAL_S, keys="all")],
         accelerator="cuda",
         log_every_n_steps=200,
         max_epochs=2,
@@ -139,7 +142,7 @@ def test_throttling_is_a_share_of_the_window(tmp_path, monkeypatch):
     def note():
         times.append(time.monotonic())
 
-    monitor = GPUStatsMonitor(sample_interval_s=0.01)
+    monitor = GPUStatsMonitor(sample_interval_s=0.01, keys="all")
     curves = idle_run(tmp_path, 80, {0: note, 60: heat, 79: note}, monitor, log_every_n_steps=80)
     share = (times[2] - times[1]) / (times[2] - times[0])
     assert curves["gpu0/throttle.thermal_pct"][79] == pytest.approx(100 * share, abs=5)
@@ -239,7 +242,9 @@ def test_allocator_figures_are_torchs_own_and_its_peak_is_not_reset(tmp_path):
             seen.update(allocated=torch.cuda.memory_allocated(), reserved=torch.cuda.memory_reserved())
             seen.update(peak_allocated=torch.cuda.max_memory_allocated())
 
-    make_trainer(tmp_path, [GPUStatsMonitor(), Looks()], accelerator="cuda").fit(Task(), Repeat(torch.ones(4, 8), 5))
+    make_trainer(tmp_path, [GPUStatsMonitor(keys="all"), Looks()], accelerator="cuda").fit(
+        Task(), Repeat(torch.ones(4, 8), 5)
+    )
     curves = read_csv(tmp_path)
     assert {name: curves[f"gpu0/torch.{name}_mib"][4] * 2**20 for name in seen} == seen
     assert seen["peak_allocated"] >= 2**30

@@ -53,8 +53,9 @@ def absent(curves, step):
     return {key.removeprefix("gpu0/") for key in NVML_KEYS if step not in curves.get(key, {})}
 
 
+@pytest.mark.usefixtures("debug_level")
 def test_no_fan_is_explained_once_and_is_no_warning(tmp_path, messages):
-    curves = idle_run(tmp_path, 30, monitor=GPUStatsMonitor())
+    curves = idle_run(tmp_path, 30, monitor=GPUStatsMonitor(keys="all"))
     assert not absent(curves, 29)
     assert "gpu0/fan.speed_pct" not in curves
     assert len(messages.containing("gpu0/fan.speed_pct")) == 1
@@ -75,6 +76,7 @@ def test_no_fan_is_explained_once_and_is_no_warning(tmp_path, messages):
         ("nvmlGpmSampleGet", "sm.active_pct tensor.active_pct"),
     ],
 )
+@pytest.mark.usefixtures("debug_level")
 def test_a_failing_reading_takes_only_its_own_keys(tmp_path, fault, messages, functions, lost, code):
     for function in functions.split():
         fault(function, code)
@@ -87,7 +89,7 @@ def test_a_card_that_reports_no_memory_has_no_memory_keys(tmp_path, fault, monke
     idle_run(tmp_path / "warm", 2)  # So that the run below needs no new memory.
     monkeypatch.setenv("SIMGPU_MEMORY_MIB", "0")
     trainer = make_trainer(
-        tmp_path, [GPUStatsMonitor(sample_interval_s=QUICK_S)], accelerator="cuda", log_every_n_steps=ENOUGH
+        tmp_path, [GPUStatsMonitor(sample_interval_s=QUICK_S, keys="all")], accelerator="cuda", log_every_n_steps=ENOUGH
     )
     trainer.fit(Task(), Repeat(batch, ENOUGH, 0.02))
     assert absent(read_csv(tmp_path), ENOUGH - 1) == {"memory.used_mib", "memory.free_mib"}
@@ -103,6 +105,7 @@ def test_an_old_driver_is_served_by_the_older_calls(tmp_path, fault):
     assert curves["gpu0/energy_j"][59] == pytest.approx(100 * (run["ended"] - run["started"]), rel=0.15)
 
 
+@pytest.mark.usefixtures("debug_level")
 def test_an_old_binding_is_served_by_the_older_calls(tmp_path, fault, monkeypatch, messages):
     for newer in ("Memory_v2", "DeviceGetTemperatureV", "DeviceGetCurrentClocksEventReasons", "GpmQueryDeviceSupport"):
         monkeypatch.delattr(pynvml, f"nvml{newer}")
@@ -162,7 +165,7 @@ def hang(folder, function, from_batch, batches):
 
     if from_batch is None:
         plant()
-    callbacks = [GPUStatsMonitor(sample_interval_s=QUICK_S), At({from_batch: plant}), Ends()]
+    callbacks = [GPUStatsMonitor(sample_interval_s=QUICK_S, keys="all"), At({from_batch: plant}), Ends()]
     trainer = make_trainer(folder, callbacks, accelerator="cuda", log_every_n_steps=10)
     trainer.fit(Task(), Repeat(torch.ones(4, 8), batches, 0.02))
     return read_csv(folder), time.monotonic() - times[0]

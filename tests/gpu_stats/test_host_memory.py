@@ -101,7 +101,7 @@ def test_workers_are_counted_and_what_they_share_is_counted_once(tmp_path, monke
     with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as rank:
         rank.stdout.readline()
         loader = DataLoader(Data(), batch_size=None, num_workers=2, multiprocessing_context="fork")
-        make_trainer(tmp_path, [GPUStatsMonitor()]).fit(Scripted(step), loader)
+        make_trainer(tmp_path, [GPUStatsMonitor(keys="all")]).fit(Scripted(step), loader)
     curves = read_csv(tmp_path)
 
     # Pages that we have written to since the fork leave their old copies to the workers, who share them.
@@ -126,6 +126,7 @@ def test_it_is_read_off_the_training_thread(tmp_path, monkeypatch):
     assert "gpustats-host" not in [thread.name for thread in threading.enumerate()]
 
 
+@pytest.mark.usefixtures("debug_level")
 def test_a_system_without_these_figures_is_told_so_once(tmp_path, monkeypatch, messages):
     monkeypatch.setattr(host_memory, "read_table", lambda path: {"Rss": 1})
     curves = idle_run(tmp_path, 10, accelerator="cpu")
@@ -162,7 +163,9 @@ def fit_growing(folder, where):
     workers = {"num_workers": 2, "multiprocessing_context": "fork"} if "workers" in where else {}
     loader = DataLoader(Growing(mapped), batch_size=None, **workers)
     host_memory._LAST_REST_PER_COST = 0  # Workers are costly to read, and would be read too seldom for so short a run.
-    make_trainer(folder, [GPUStatsMonitor()]).fit(Scripted(lambda *_: time.sleep(0.04 if workers else 0.03)), loader)
+    make_trainer(folder, [GPUStatsMonitor(keys="all")]).fit(
+        Scripted(lambda *_: time.sleep(0.04 if workers else 0.03)), loader
+    )
 
 
 @pytest.mark.parametrize("where", ["the training process", "the loader's workers"])

@@ -39,7 +39,7 @@ class TwoOptimizers(Task):
     ],
 )
 def test_steps_equal_those_of_self_log(tmp_path, task, batches, options, steps):
-    make_trainer(tmp_path, [GPUStatsMonitor()], **options).fit(task(), loader(batches))
+    make_trainer(tmp_path, [GPUStatsMonitor(keys="all")], **options).fit(task(), loader(batches))
     curves = read_csv(tmp_path)
     assert list(curves["loss"]) == steps
     assert {key: list(curve) for key, curve in curves.items()} == dict.fromkeys(curves, steps)
@@ -67,30 +67,31 @@ def test_steps_line_up_after_resume(tmp_path, saved_at):
 
 @pytest.mark.parametrize(("function", "prefix"), [("validate", "val/"), ("test", "test/"), ("predict", "predict/")])
 def test_evaluation_is_logged_and_throttled(tmp_path, function, prefix):
-    getattr(make_trainer(tmp_path, [GPUStatsMonitor()]), function)(Task(), loader(12))
+    getattr(make_trainer(tmp_path, [GPUStatsMonitor(keys="all")]), function)(Task(), loader(12))
     curves = read_csv(tmp_path)
     names = [STEP_TIME, "batch_time/inter_step_ms", "host/cpu_pct"]
     names += [f"host/{name}_mib" for name in ("rss", "total", "private", "workers", "shm", "limit", "available")]
     assert {key: list(curve) for key, curve in curves.items()} == {prefix + name: [4, 9, 11] for name in names}
 
 
-def test_validation_in_fit_counts_its_own_batches_and_sanity_checks_log_nothing(tmp_path):
+def test_validation_in_fit_is_one_row_at_the_training_step_and_sanity_checks_log_nothing(tmp_path):
     class LogsEachBatch(Task):
         def validation_step(self, batch, batch_idx):
             self.log("val_loss", self.loss(batch), on_step=True, on_epoch=False)
 
-    trainer = make_trainer(tmp_path, [GPUStatsMonitor()], max_epochs=2, num_sanity_val_steps=2)
+    trainer = make_trainer(tmp_path, [GPUStatsMonitor(keys="all")], max_epochs=2, num_sanity_val_steps=2)
     trainer.fit(LogsEachBatch(), loader(5), loader(3))
     curves = read_csv(tmp_path)
     assert list(curves["val_loss"]) == [0, 1, 2, 3, 4, 5]
-    assert list(curves["val/" + STEP_TIME]) == [2, 4, 5]
+    assert list(curves["val/" + STEP_TIME]) == [4, 9]
     assert list(curves[STEP_TIME]) == [4, 9]
+    assert [row["batches"] for row in read_run_file(tmp_path, "metrics.jsonl") if row["stage"] != "train"] == [3, 3]
 
 
 @pytest.mark.slow
 def test_tensorboard_holds_what_the_csv_holds(tmp_path):
     loggers = [CSVLogger(tmp_path, name="csv", version=""), TensorBoardLogger(tmp_path, name="events", version="")]
-    make_trainer(tmp_path, [GPUStatsMonitor()], logger=loggers).fit(Task(), loader(12))
+    make_trainer(tmp_path, [GPUStatsMonitor(keys="all")], logger=loggers).fit(Task(), loader(12))
     events = read_tensorboard(tmp_path / "events")
     curves = read_csv(tmp_path / "csv")
     assert STEP_TIME in curves

@@ -38,7 +38,7 @@ class At(pl.Callback):
 
 def idle_run(folder, batches=40, actions=None, monitor=None, **options):
     """Batches of 20 ms or a little more, with next to no work. Returns the curves."""
-    callbacks = [monitor or GPUStatsMonitor(sample_interval_s=QUICK_S), At(actions or {})]
+    callbacks = [monitor or GPUStatsMonitor(sample_interval_s=QUICK_S, keys="all"), At(actions or {})]
     trainer = make_trainer(folder, callbacks, **{"accelerator": "cuda", "log_every_n_steps": 10, **options})
     trainer.fit(Task(), Repeat(torch.ones(4, 8), batches, 0.02))
     return read_csv(folder)

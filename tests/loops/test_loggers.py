@@ -8,12 +8,16 @@ import pytest
 import torch
 from lightning.pytorch import loggers as trainer_loggers
 
-from lightning_gpustats import load_report, monitor
+from lightning_gpustats import GPUStatsMonitor, MemoryTracerCallback, MFUMonitor, load_report, monitor
 from tests.every_callback.test_loggers import mlflow_logger, read_mlflow, read_wandb  # noqa: F401
 from tests.loops.kit import FLOPS, batches, curves, loss_of, network, train
 from tests.support import read_csv, read_run_file, read_tensorboard
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
+
+
+def logging_every_key():
+    return [GPUStatsMonitor(keys="all"), MFUMonitor(keys="all"), MemoryTracerCallback(keys="all")]
 
 
 def assert_has_every_point(logged, folder):
@@ -30,7 +34,8 @@ def test_fabrics_loggers_get_our_rows_beside_the_loops_own(tmp_path, package, me
     fabric = importlib.import_module(package).Fabric(accelerator="cpu", loggers=[csv, events], precision="bf16-mixed")
     model = network()
     model, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), 0.1))
-    with monitor(model, optimizer, fabric=fabric, loggers=[csv], log_every_n_steps=5) as run:
+    callbacks = logging_every_key()
+    with monitor(model, optimizer, fabric=fabric, loggers=[csv], callbacks=callbacks, log_every_n_steps=5) as run:
         for step, batch in enumerate(batches(12)):
             with run.step(batch):
                 loss = loss_of(model, batch)
@@ -65,7 +70,14 @@ def test_a_trainers_loggers_have_every_row_when_the_block_ends(tmp_path, monkeyp
     ]
     model = network()
     try:
-        train(None, model, torch.optim.SGD(model.parameters(), 0.1), batches(12), loggers=loggers)
+        train(
+            None,
+            model,
+            torch.optim.SGD(model.parameters(), 0.1),
+            batches(12),
+            loggers=loggers,
+            callbacks=logging_every_key(),
+        )
     finally:
         wandb.finish()
         wandb.teardown()
@@ -79,7 +91,14 @@ def test_a_csv_logger_does_not_take_our_files_for_an_earlier_runs(tmp_path):
     model, logger = network(), trainer_loggers.CSVLogger(tmp_path)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        train(None, model, torch.optim.SGD(model.parameters(), 0.1), batches(12), loggers=logger)
+        train(
+            None,
+            model,
+            torch.optim.SGD(model.parameters(), 0.1),
+            batches(12),
+            loggers=logger,
+            callbacks=logging_every_key(),
+        )
 
     assert [str(warning.message) for warning in caught if "not empty" in str(warning.message)] == []
     assert_has_every_point(read_csv(logger.log_dir), Path(logger.log_dir))
@@ -94,6 +113,8 @@ def test_any_object_that_logs_metrics_will_do(tmp_path):
                 logged.setdefault(key, {})[step] = value
 
     model = network()
-    train(None, model, torch.optim.SGD(model.parameters(), 0.1), batches(12), loggers=Own())
+    train(
+        None, model, torch.optim.SGD(model.parameters(), 0.1), batches(12), loggers=Own(), callbacks=logging_every_key()
+    )
     (folder,) = (tmp_path / "gpustats").iterdir()  # Under the working directory.
     assert_has_every_point(logged, folder)

@@ -239,7 +239,7 @@ def test_the_precision_follows_the_weights(tmp_path, dtype, name):
     assert read_run_file(tmp_path)["precision"] == f"{name}-true"
 
 
-def test_other_stages_have_their_own_keys_and_steps_and_look_up_no_rows(tmp_path):
+def test_other_stages_have_their_own_keys_at_the_training_step_and_look_up_no_rows(tmp_path):
     model = nn.Sequential(nn.Embedding(100, 8), nn.Linear(8, 8))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     ids = iter(torch.arange(100).view(-1, 1, 1))
@@ -255,9 +255,9 @@ def test_other_stages_have_their_own_keys_and_steps_and_look_up_no_rows(tmp_path
     logged = curves(tmp_path)
     assert logged["embedding/0/active_rows"] == {3: 4, 7: 8, 11: 12}
     assert {stage: list(logged[f"{stage}/batch_time/intra_step_ms"]) for stage in ("val", "test", "predict")} == {
-        "val": [3, 7],
+        "val": [0, 3],
         "test": [3],
-        "predict": [3],
+        "predict": [7],
     }
     assert not model[0]._forward_hooks
 

@@ -108,7 +108,7 @@ def test_accumulation_traces_the_first_two_batches_and_the_last(tmp_path, device
 
 def test_metrics_reach_every_logger_at_the_next_logging_step(tmp_path):
     loggers = [CSVLogger(tmp_path, name="", version=""), TensorBoardLogger(tmp_path / "tb", name="", version="")]
-    tracer = MemoryTracerCallback(every_n_steps=10, top_modules=2)
+    tracer = MemoryTracerCallback(every_n_steps=10, top_modules=2, keys="all")
     trace = fit(tmp_path, mlp(8, 512, 256, 4), BATCH, 20, tracer, logger=loggers)
     kinds = {*KINDS, "model_data", "non_model_data"} - {"kept"}  # A CPU's allocator does not say what it holds.
     expected = {f"memory/{kind}_mib": trace["kinds"][kind] / MIB for kind in kinds}

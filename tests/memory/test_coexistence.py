@@ -23,6 +23,7 @@ def history():
 
 @pytest.mark.cuda
 @pytest.mark.usefixtures("_history_off_afterwards")
+@pytest.mark.usefixtures("debug_level")
 def test_the_users_history_is_left_alone_and_the_trace_falls_back(tmp_path, messages):
     def run(folder, callbacks):
         torch.cuda.memory._record_memory_history(stacks="python")

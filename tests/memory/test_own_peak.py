@@ -96,7 +96,9 @@ def test_emptying_the_cache_hides_no_peak_where_nothing_is_tuned(tmp_path):
 
 def test_a_later_trial_logs_no_figure_of_an_earlier_one(tmp_path):
     def trial(folder, start):
-        trainer = make_trainer(folder, [GPUStatsMonitor(), At(start=start)], accelerator="cuda", benchmark=False)
+        trainer = make_trainer(
+            folder, [GPUStatsMonitor(keys="all"), At(start=start)], accelerator="cuda", benchmark=False
+        )
         trainer.fit(Task(), Repeat(torch.ones(4, 8), 10))
         return read_csv(folder)
 
