@@ -71,6 +71,8 @@ class Window:
     step: int = 0
     #: Outside training, the step for keys that have no stage prefix. It counts the batches of all evaluation stages.
     shared_step: int = 0
+    #: The epoch that the loop's own rows carry at this step. None if it does not count epochs.
+    epoch: int | None = None
     batches: int = 0
     steady_batches: int = 0
     #: The Unix time at which the host closed the window.
