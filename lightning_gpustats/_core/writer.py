@@ -102,6 +102,7 @@ class Writer:
                 time=window.time,
                 stage=window.stage,
                 step=window.step,
+                epoch=window.epoch,
                 batches=window.batches,
                 steady_batches=window.steady_batches,
                 samples=window.samples,

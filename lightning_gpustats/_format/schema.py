@@ -66,8 +66,10 @@ class Row(Struct, omit_defaults=True, kw_only=True):
     #: When the host closed the window.
     time: Amount | None = None
     stage: Stage
-    #: The loggers' step, which can repeat after a resume.
+    #: The loggers' step, which can repeat after a resume. A validation inside `fit` has the training step at which it
+    #: ran. Releases up to 0.2.0 stored several rows for it, with steps that count validation batches.
     step: Count
+    epoch: Count | None = None
     batches: Count | None = None
     #: The batches that warm-up, compiling, counting or tracing did not slow.
     steady_batches: Count | None = None
