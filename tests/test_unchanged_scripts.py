@@ -14,8 +14,10 @@ import pytest
 import torch
 import yaml
 
-from lightning_gpustats import GPUStatsMonitor, MFUMonitor
+from lightning_gpustats import GPUStatsMonitor, MFUMonitor, load_report
+from lightning_gpustats._format import options
 from tests.console import only_light_dependencies, run_forked
+from tests.report.support import refusal
 from tests.support import ROOT, Task, loader, make_trainer, read_csv, read_run_file
 
 ALL_THREE = ["GPUStatsMonitor", "MFUMonitor", "MemoryTracerCallback"]
@@ -43,6 +45,7 @@ def _installed(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(record.parent)
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(record.parent), str(ROOT), os.environ.get("PYTHONPATH", "")]))
     monkeypatch.delenv("GPUSTATS", raising=False)
+    monkeypatch.delenv("GPUSTATS_RUN", raising=False)
 
 
 @pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
@@ -190,3 +193,192 @@ def test_every_rank_is_monitored(tmp_path, launcher):
     assert status == 0, output
     description = read_run_file(tmp_path)
     assert [description[name] for name in ("status", "world_size", "callbacks")] == ["finished", 2, ALL_THREE]
+
+
+# Options
+
+
+def added_by(monkeypatch, setting):
+    monkeypatch.setenv("GPUSTATS", setting)
+    return {type(callback).__name__: callback for callback in make_trainer(".", []).callbacks}
+
+
+def test_an_option_reaches_every_monitor_that_takes_it_or_the_one_that_it_names(monkeypatch, messages):
+    setting = (
+        "every_n_steps=4, steps=2,trace-time,peak-tflops=5e2,all_ranks=True,MemoryTracerCallback.every_n_steps=none"
+    )
+    stats, flops, memory, time = added_by(monkeypatch, setting).values()
+
+    assert (flops.peak_tflops, time.steps) == (500, 2)
+    assert (flops.every_n_steps, memory.every_n_steps, time.every_n_steps) == (4, None, 4)
+    assert stats.all_ranks is memory.all_ranks is time.all_ranks is True
+    assert messages.warnings == []
+
+
+@pytest.mark.parametrize(
+    ("text", "keys"),
+    [
+        ("keys=all", "all"),
+        ("keys=gpu*/power.*", ["gpu*/power.*"]),
+        ("keys=host/*,flops/*,trace-time,warmup=1", ["host/*", "flops/*"]),
+        ("keys=host/*,warmup=1,keys=Flops/*", ["host/*", "Flops/*"]),
+    ],
+)
+def test_several_patterns_follow_one_another_or_repeat_the_name(text, keys):
+    given = options.parse(text)
+
+    assert (given.arguments["keys"], given.strays) == (keys, [])
+
+
+BAD_OPTIONS = [
+    ("peak_tflop=500", "No monitor takes 'peak_tflop'. Did you mean peak_tflops?"),
+    ("colour=red", "Choose from all_ranks, causal_attention, "),
+    ("peak_tflops=fast", "peak_tflops must be a number, 'measure' or None, not 'fast'"),
+    ("peak_tflops=-1", "peak_tflops must be positive"),
+    ("fan_speed=2", "fan_speed must be True"),
+    ("top_modules=1,000", "'000' is neither NAME=VALUE nor trace-time"),
+    ("batch_size_fn=len", "the script must add MFUMonitor(batch_size_fn=...) itself"),
+    ("keep_trace=false", "so it needs trace-time"),
+]
+
+
+@pytest.mark.parametrize(("option", "cause"), BAD_OPTIONS)
+def test_a_bad_option_in_the_variable_costs_one_warning_and_no_other_option(monkeypatch, messages, option, cause):
+    monkeypatch.setenv("GPUSTATS", f"flops_per_batch=7,{option}")
+    make_trainer(".", []).fit(Task(), loader(10))
+
+    assert [cause in warning for warning in messages.warnings] == [True]
+    assert (read_run_file(".")["status"], read_run_file(".")["callbacks"]) == ("finished", ALL_THREE)
+    assert read_run_file(".")["flops"]["source"] == "given"
+
+
+@pytest.mark.parametrize(("option", "cause"), [*BAD_OPTIONS, ("all_ranks", "takes NAME=VALUE"), ("=1", "NAME=VALUE")])
+def test_run_refuses_a_bad_option_before_the_script_starts(tmp_path, monkeypatch, option, cause):
+    (tmp_path / "train.py").touch()
+    monkeypatch.setattr(os, "execve", lambda *_: pytest.fail("The script was started."))
+
+    assert cause in refusal("run", "--set", option, "train.py")
+
+
+def test_an_option_that_the_scripts_own_monitor_keeps_out_is_named(monkeypatch, messages):
+    monkeypatch.setenv("GPUSTATS", "peak_tflops=500,top_modules=1")
+    make_trainer(".", [MFUMonitor(peak_tflops=123)]).fit(Task(), loader(10))
+
+    assert load_report(".").summary["peak_tflops"] == pytest.approx(123)
+    assert messages.warnings == [
+        "The script has its own MFUMonitor, which keeps its settings. Give it peak_tflops there."
+    ]
+
+
+@pytest.mark.slow
+def test_run_adds_its_options_to_those_of_the_variable(tmp_path):
+    (tmp_path / "train.py").write_text(TRAIN.replace("devices=2", "devices=1"))
+    command = ["lightning-gpustats", "run", "--set", "peak_tflops=500", "train.py", "auto"]
+
+    status, output = run_forked(["GPUSTATS=peak_tflops=1,flops_per_batch=7", *command])
+
+    assert status == 0, output
+    description = read_run_file(tmp_path)
+    assert (description["flops"]["peak_tflops"], description["flops"]["source"]) == (500, "given")
+    assert description["launcher"] == "run"
+
+
+@pytest.mark.parametrize(
+    ("variables", "own", "spelling"),
+    [
+        ({"GPUSTATS": "1", "GPUSTATS_RUN": ""}, [], "`--set peak_tflops=measure`"),
+        ({"GPUSTATS": "1"}, [GPUStatsMonitor], "`GPUSTATS=peak_tflops=measure`"),
+        ({"GPUSTATS": "1", "GPUSTATS_RUN": ""}, [MFUMonitor], 'MFUMonitor(peak_tflops="measure")'),
+        ({}, [MFUMonitor], 'MFUMonitor(peak_tflops="measure")'),
+    ],
+)
+def test_the_reports_advice_is_spelled_as_the_monitor_was_added(monkeypatch, variables, own, spelling):
+    with monkeypatch.context() as patch:
+        for name, value in variables.items():
+            patch.setenv(name, value)
+        make_trainer(".", [kind() for kind in own]).fit(Task(), loader(20))
+
+    assert f"The device has no known peak: {spelling} gives MFU." in load_report(".").to_dict()["notes"]
+
+
+def test_advice_never_offers_a_function_as_an_option():
+    under_run, in_script = options.Spelling("run"), options.Spelling("run", ["MFUMonitor"])
+
+    assert (
+        in_script.function("MFUMonitor", "batch_size_fn", "tokens_fn") == "MFUMonitor(batch_size_fn=..., tokens_fn=...)"
+    )
+    assert "the script must add" in under_run.function("MFUMonitor", "tokens_fn")
+
+
+# Nothing to monitor
+
+NOTHING = "gpustats: Nothing was monitored"
+OWN_LOOP = """
+import torch
+from lightning_gpustats import monitor
+model = torch.nn.Linear(2, 2)
+with monitor(model, None) as run, run.step(torch.ones(1, 2), "predict"):
+    pass
+"""
+
+
+def run_script(tmp_path, script, *arguments, **variables):
+    (tmp_path / "train.py").write_text(script)
+    (tmp_path / "temporary").mkdir(exist_ok=True)
+    variables = {**os.environ, "TMPDIR": str(tmp_path / "temporary"), **variables}
+    done = subprocess.run([*RUN, "train.py", *arguments], capture_output=True, text=True, env=variables)
+    assert list(tmp_path.glob("temporary/gpustats-run-*")) == []
+    return done
+
+
+def test_a_script_with_no_trainer_is_told_once_whatever_processes_it_starts(tmp_path):
+    script = """
+import multiprocessing, os, subprocess, sys
+if __name__ == "__main__":
+    subprocess.run([sys.executable, "-c", "pass"])
+    for method in ("fork", "spawn"):
+        (worker := multiprocessing.get_context(method).Process()).start()
+        worker.join()
+    if not os.fork():
+        sys.exit()
+    os.wait()
+    print("last", file=sys.stderr)
+    sys.exit(3)
+"""
+    done = run_script(tmp_path, script)
+
+    assert (done.returncode, done.stdout) == (3, "")
+    first, second = done.stderr.splitlines()
+    assert first == "last"
+    assert second.startswith(NOTHING)
+    assert "monitor(" in second
+
+
+def test_another_rank_is_silent(tmp_path):
+    assert run_script(tmp_path, "", SLURM_PROCID="1").stderr == ""
+
+
+@pytest.mark.parametrize("has_own", [False, True])
+def test_the_script_sees_what_it_would_under_python_and_ends_with_its_own_traceback(tmp_path, has_own):
+    script = """
+import os, sys
+print(sys.path, os.environ.get("PYTHONPATH"), sys.modules.get("sitecustomize"), __spec__, __file__, sorted(globals()))
+raise KeyError(1)
+"""
+    if has_own:
+        (tmp_path / "site" / "sitecustomize.py").touch()
+    done = run_script(tmp_path, script)
+    plain = subprocess.run([sys.executable, "train.py"], capture_output=True, text=True)
+
+    assert (done.returncode, done.stdout, done.stderr) == (1, plain.stdout, plain.stderr)
+    assert (str(tmp_path / "site" / "sitecustomize.py") in done.stdout) == has_own
+
+
+@pytest.mark.slow
+def test_monitoring_in_a_process_that_the_script_starts_counts(tmp_path):
+    (tmp_path / "trial.py").write_text(OWN_LOOP)
+    done = run_script(tmp_path, "import subprocess, sys; subprocess.run([sys.executable, 'trial.py'], check=True)")
+
+    assert done.returncode == 0, done.stderr
+    assert NOTHING not in done.stderr
+    assert load_report(tmp_path).to_dict()["run"]["stage"] == "predict"

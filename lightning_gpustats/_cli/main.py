@@ -1,4 +1,4 @@
-"""The `lightning-gpustats` command: its arguments, its exit statuses, and `report`, `compare` and `run`.
+"""The `lightning-gpustats` command: its arguments, its exit statuses, and `report`, `runs` and `compare`.
 
 A module that only one command needs is imported inside that command, so that `report` starts quickly and without torch.
 """
@@ -99,8 +99,16 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     run = add("run", _run, "Run an unchanged Lightning script with the monitors that it lacks")
-    run.usage = "%(prog)s [--trace-time] SCRIPT [ARGS ...]"
+    run.usage = "%(prog)s [--trace-time] [--set NAME=VALUE] SCRIPT [ARGS ...]"
     run.add_argument("--trace-time", action="store_true", help="also profile a few steps, for time by module")
+    run.add_argument(
+        "--set",
+        metavar="NAME=VALUE",
+        action="append",
+        default=[],
+        help="give an argument to the monitors that take it, as in peak_tflops=500 or 'keys=gpu*/power.*,flops/*'; "
+        "may be repeated",
+    )
     run.add_argument("script", metavar="SCRIPT", nargs=argparse.REMAINDER, help="a Python file, and its own arguments")
 
     compare = add("compare", _compare, "Show what changed between two runs")
@@ -181,28 +189,10 @@ def _watch(path: str, interval_s: float, *, repeats: bool) -> Iterator[Diagnosis
 
 
 def _run(options: argparse.Namespace) -> int:
-    """Start the script with the environment variable that makes each of its Trainers add our monitors."""
-    import importlib.metadata
-    import subprocess
-
-    from lightning_gpustats._loops import environment
+    from lightning_gpustats._cli.launch import launch
 
     command = options.script[1:] if options.script[:1] == ["--"] else options.script
-    if not command:
-        raise ReportError("run needs a script, as in: lightning-gpustats run train.py --epochs 3")
-    if not os.path.exists(command[0]):
-        raise ReportError(
-            f"{command[0]} does not exist. For a module or another launcher, set {environment.VARIABLE}=1 instead."
-        )
-    factories = importlib.metadata.entry_points(group="lightning.pytorch.callbacks_factory")
-    if not any(factory.module == environment.__name__ for factory in factories):
-        raise ReportError("Lightning finds our monitors only once the package is installed. Install it with pip.")
-    arguments = [sys.executable, "--", *command]
-    variables = {**os.environ, environment.VARIABLE: environment.TRACE_TIME if options.trace_time else "1"}
-    if os.name == "nt":  # On Windows, `exec` starts a second process and returns to the shell at once.
-        return subprocess.call(arguments, env=variables)
-    # The script replaces this process, so there is no need to forward signals or the exit status.
-    os.execve(sys.executable, arguments, variables)
+    return launch(command, options.set, traces_time=options.trace_time)
 
 
 def _compare(options: argparse.Namespace) -> int:

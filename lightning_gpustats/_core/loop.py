@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import torch
 
 from lightning_gpustats._format.keys import Bucket
+from lightning_gpustats._format.options import Spelling
 from lightning_gpustats._format.schema import Function, LoopKind
 
 
@@ -19,6 +20,8 @@ class Loop(Protocol):
     device: torch.device
     #: The id and folder of the run that the loop continues. The session sets it, and a Trainer's checkpoints keep it.
     run_mark: str | None
+    #: How advice names a callback's arguments to this loop's user.
+    spelling: Spelling
 
     @property
     def module(self) -> torch.nn.Module:

@@ -8,7 +8,7 @@ import os
 import re
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -17,8 +17,10 @@ from torch.compiler import is_dynamo_compiling
 
 from lightning_gpustats._core.guard import never_raises
 from lightning_gpustats._core.session import Session
+from lightning_gpustats._format import options
 from lightning_gpustats._format.keys import Bucket
 from lightning_gpustats._format.schema import Function, LoopKind
+from lightning_gpustats._log import warn_once
 from lightning_gpustats._torch import lightning
 from lightning_gpustats._torch.lightning import MODULES_OF_EMPTY_HOOKS
 
@@ -55,6 +57,18 @@ class TrainerLoop:
         self.rank = int(trainer.global_rank)
         self.world_size = int(trainer.world_size)
         self.device: torch.device = trainer.strategy.root_device
+        self.spelling = options.Spelling()
+
+    def note_own_monitors(self, monitors: Mapping[str, object]) -> None:
+        """Take note of the monitors that the script made itself, by name. Options reach only the others."""
+        if (launcher := options.launcher()) is None:
+            return
+        self.spelling = options.Spelling(launcher, list(monitors))
+        given = options.in_force().arguments
+        for name, monitor in monitors.items() if self.rank == 0 else ():
+            if lost := [option for option in given if hasattr(monitor, option.removeprefix(f"{name}."))]:
+                message = f"The script has its own {name}, which keeps its settings. Give it {', '.join(lost)} there."
+                warn_once(f"own:{name}", message)
 
     @property
     def module(self) -> Any:

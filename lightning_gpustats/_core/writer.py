@@ -22,7 +22,7 @@ from lightning_gpustats._core.modules import model_checksum
 from lightning_gpustats._core.probe import Metrics, Window
 from lightning_gpustats._core.ranks import announce_log_dir, announced_log_dir
 from lightning_gpustats._core.run_home import RunHome, base_folder
-from lightning_gpustats._format import runfiles
+from lightning_gpustats._format import options, runfiles
 from lightning_gpustats._format.runfiles import RunFolder
 from lightning_gpustats._format.schema import Heartbeat, Loader, Row, RunFile, Status, Tf32, Versions
 from lightning_gpustats._log import warn_of_failure, warn_once
@@ -52,6 +52,7 @@ class Writer:
         self._rows_flushed_at = -math.inf
         self._thread: threading.Thread | None = None
         self._stopping = threading.Event()
+        options.tell_run_of_monitoring()
         self.claim_folder(loop.optimizer_steps)
 
     def claim_folder(self, step: int) -> None:
@@ -195,6 +196,7 @@ def _describe_loop(run: RunFile, loop: Loop) -> None:
         python=platform.python_version(),
     )
     run.loop = loop.kind
+    run.launcher, run.own_callbacks = loop.spelling.launcher, list(loop.spelling.own_callbacks)
     run.model = type(loop.module).__name__
     run.model_checksum = model_checksum(loop.module)
     run.accelerator = loop.device.type

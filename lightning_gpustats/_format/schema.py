@@ -20,6 +20,7 @@ from msgspec import Meta, Struct, field, structs
 
 from lightning_gpustats._format import keys
 from lightning_gpustats._format.keys import Bucket
+from lightning_gpustats._format.options import Launcher
 from lightning_gpustats._format.units import MIB
 
 #: No measurement comes near this, and products of a few values below it stay finite.
@@ -356,6 +357,9 @@ class RunFile(Struct, omit_defaults=True):
     functions: list[Function] = []
     #: Names of this package's callbacks that the run used.
     callbacks: list[str] = _always([])
+    #: What added the monitors that the script lacked, if anything did, and then those that the script made itself.
+    launcher: Launcher | None = None
+    own_callbacks: list[str] = []
     #: The arguments of `GPUStatsMonitor` that were False, each with the metric keys that it turns off.
     switched_off: dict[str, list[str]] | None = None
     versions: Versions = Versions()

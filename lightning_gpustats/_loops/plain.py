@@ -17,6 +17,7 @@ import torch.distributed as dist
 from lightning_gpustats._core import trainer
 from lightning_gpustats._core.tensors import tensors_in
 from lightning_gpustats._format.keys import Bucket
+from lightning_gpustats._format.options import Spelling
 from lightning_gpustats._format.schema import Function, LoopKind
 from lightning_gpustats._torch.autograd import SavedTensors, nodes_behind, result_dtypes
 
@@ -70,6 +71,7 @@ class PlainLoop:
     async_checkpoints = None
     lightning_version: str | None = None
     run_mark: str | None = None
+    spelling = Spelling()
     epoch = None
     is_last_batch = False
     train_loaders = ()

@@ -210,7 +210,8 @@ def _remedy_for(bucket: str, run: Run) -> str:
     """Advice to add to the verdict if startup or monitoring has lowered the goodput. No rule covers those buckets."""
     remedy = " A longer run spends a far smaller share on that." if bucket in ("startup", "monitoring") else ""
     if bucket == "monitoring" and (steps := run.description.flops.counted_steps):
-        remedy += f" FLOPs were counted in {units.counted(steps, 'step')}; MFUMonitor(flops_per_batch=...) avoids that."
+        given = run.spelling.argument("MFUMonitor", "flops_per_batch")
+        remedy += f" FLOPs were counted in {units.counted(steps, 'step')}; {given} avoids that."
     return remedy
 
 
@@ -258,7 +259,8 @@ def _notes_on_flops(run: Run, summary: Mapping[str, float]) -> list[str]:
         rate = "" if "samples_per_s" in summary else "samples a second, "
         notes.append(f"Add MFUMonitor() for {rate}FLOP/s and MFU.")
     elif "tflops" in summary and "mfu" not in summary:
-        notes.append('The device has no known peak: MFUMonitor(peak_tflops="measure") gives MFU.')
+        measure = run.spelling.argument("MFUMonitor", "peak_tflops", "measure")
+        notes.append(f"The device has no known peak: {measure} gives MFU.")
     if summary.get("mfu", 0) > 1:
         notes.append(
             f"An MFU of {units.percent(summary['mfu'])} cannot be right: the {flops.peak_source or 'logged'} "

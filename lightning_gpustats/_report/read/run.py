@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from lightning_gpustats._format import keys, schema
+from lightning_gpustats._format.options import Spelling
 from lightning_gpustats._format.units import MIB
 from lightning_gpustats._report.fit import CUDA_CONTEXT_MIB
 from lightning_gpustats._report.read.description import RecordedError, RunDescription, RunEnding, StoredBudget
@@ -198,6 +199,11 @@ class Run:
             return set(described.callbacks)
         logged = set().union(*(window.metrics for window in self.log.windows))
         return set(filter(None, map(callback_of, logged)))
+
+    @property
+    def spelling(self) -> Spelling:
+        described = self.unread_description or self.description
+        return Spelling(described.launcher, described.own_callbacks)
 
     @cached_property
     def stage(self) -> str:

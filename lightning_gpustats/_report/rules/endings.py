@@ -8,6 +8,7 @@ from lightning_gpustats._format import keys, runfiles, units
 from lightning_gpustats._format.schema import Failure, OomReport, RankEvent, Stall
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.rules.finding import (
+    GPU_STATS,
     MEMORY_TRACER,
     NOT_APPLICABLE,
     Evidence,
@@ -248,7 +249,7 @@ def _stall_advice(run: Run, stall: Stall, ranks: int) -> list[str]:
             "Look for code that only some ranks run, such as a synchronised metric under a condition, and for "
             "loaders of unequal length."
         ]
-    return ["If such a wait is normal for this run, raise GPUStatsMonitor(stall_after_s=...)."]
+    return [f"If such a wait is normal for this run, raise {run.spelling.argument(GPU_STATS, 'stall_after_s')}."]
 
 
 def _last_sign_of_life(run: Run) -> float | None:

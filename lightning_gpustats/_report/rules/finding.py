@@ -90,6 +90,11 @@ def needs(callback: str, run: Run, *wanted_keys: str) -> Unchecked:
     return Unchecked(f"add {callback}()")
 
 
+def all_ranks(run: Run) -> str:
+    """The setting that makes every rank report its figures."""
+    return run.spelling.argument(GPU_STATS, "all_ranks", True)
+
+
 def why_no_trace(run: Run) -> str:
     """Why the report has no trace although the run had the time tracer, as the end of a sentence."""
     if run.is_bare_csv:

@@ -18,6 +18,7 @@ from lightning_gpustats._report.rules.finding import (
     Outcome,
     Severity,
     Unchecked,
+    all_ranks,
     needs,
 )
 
@@ -46,7 +47,7 @@ def hardware_errors(run: Run) -> Outcome:
     if not run.cards or any(keys.XID_ERRORS.format(i=card) not in run.keys for card in run.cards):
         return needs(GPU_STATS, run, keys.XID_ERRORS)
     if (run.description.world_size or 1) > len(run.cards) and not run.log.ranks:
-        return Unchecked("rank zero's node had none; GPUStatsMonitor(all_ranks=True) watches the other nodes")
+        return Unchecked(f"rank zero's node had none; {all_ranks(run)} watches the other nodes")
     return None
 
 

@@ -18,6 +18,7 @@ from lightning_gpustats._report.rules.finding import (
     Loss,
     Outcome,
     Unchecked,
+    all_ranks,
     needs,
     speedup_without,
     why_no_trace,
@@ -155,7 +156,7 @@ def straggler(run: Run) -> Outcome:
     if not any(keys.SLOWEST_LAG in row.metrics for row in run.log.ranks):
         if (run.description.world_size or len(run.cards)) <= 1:
             return NOT_APPLICABLE
-        return TOO_SHORT if run.log.ranks else Unchecked("add GPUStatsMonitor(all_ranks=True)")
+        return TOO_SHORT if run.log.ranks else Unchecked(f"add {all_ranks(run)}")
     rows = [row for row in run.settled_ranks.all if {keys.SLOWEST_LAG, keys.SLOWEST_RANK} <= row.metrics.keys()]
     times = [(ms, window.batches) for window in run.settled.all if (ms := window.batch_ms)]
     if len(rows) < STRAGGLER_FEWEST_WINDOWS or not (batch_ms := weighted_mean(times)):
@@ -400,7 +401,7 @@ def low_mfu(run: Run) -> Outcome:
     waterfall = run.waterfall
     if waterfall is not None and waterfall.rest.name == "mfu":
         return _low_mfu_from_trace(run, title, mfu, waterfall)
-    advice = f"Add {TIME_TRACER}(), or use `lightning-gpustats run --trace-time`, to see which modules take the time."
+    advice = f"Add {run.spelling.time_tracer()} to see which modules take the time."
     if TIME_TRACER in run.callbacks:
         advice = f"{TIME_TRACER} could show why, but {why_no_trace(run)}."
     explanation = f"No fault was found, yet {units.percent(1 - mfu)} of the peak goes unused."

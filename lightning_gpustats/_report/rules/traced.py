@@ -24,6 +24,7 @@ from lightning_gpustats._report.rules.finding import (
     Loss,
     Outcome,
     Unchecked,
+    all_ranks,
     needs,
     why_no_trace,
 )
@@ -261,7 +262,7 @@ def _host_bound_advice(run: Run, syncs: list[SyncPlace] | None) -> list[str]:
         if TIME_TRACER in run.callbacks:
             advice.append(f"{TIME_TRACER} could show which modules launch the most kernels, but {why_no_trace(run)}.")
         else:
-            advice.append(f"{TIME_TRACER}() shows which modules launch the most kernels.")
+            advice.append(f"{run.spelling.time_tracer()} shows which modules launch the most kernels.")
     return advice or ["Replay the step's kernels as a CUDA graph, which launches them all at once."]
 
 
@@ -384,7 +385,7 @@ def exposed_communication(run: Run) -> Outcome:
     else:
         advice.append("Start it early with async_op=True, and wait only where its result is needed.")
     if not run.log.ranks:
-        advice.append("A collective also waits for the slowest rank: GPUStatsMonitor(all_ranks=True) would name one.")
+        advice.append(f"A collective also waits for the slowest rank: {all_ranks(run)} would name one.")
     return found.finding(
         "Communication is not hidden behind compute",
         f"For {units.duration(found.avoidable_ms)} of {found.each_batch} a collective runs and nothing is "
