@@ -321,6 +321,7 @@ class Attachment:
         #: Whether the stage's step takes `dataloader_iter`, so that its batch is known only when it ends.
         self.training_fetches = self._evaluation_fetches = False
         self._loop = TrainerLoop(trainer, is_set_up=is_set_up)
+        self._loop.note_own_monitors({_name_of(monitor): monitor for monitor in monitors if monitor._saved_as is None})
         self.session = Session(self._loop, probe_factories(monitors), _evaluated_batches[trainer])
         self._spans = SpanListener(trainer, self.session, self.failed)
 
