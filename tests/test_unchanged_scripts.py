@@ -230,7 +230,19 @@ def test_several_patterns_follow_one_another_or_repeat_the_name(text, keys):
     assert (given.arguments["keys"], given.strays) == (keys, [])
 
 
+def test_each_pattern_goes_to_the_monitor_whose_keys_it_matches(monkeypatch, messages):
+    monkeypatch.setenv("GPUSTATS", "keys=host/cpu*,memory/peak_mib")
+    make_trainer("set", []).fit(Task(), loader(10))
+    monkeypatch.setenv("GPUSTATS", "0")
+    make_trainer("usual", [MFUMonitor()]).fit(Task(), loader(10))
+
+    assert read_csv("set").keys() == read_csv("usual").keys() | {"host/cpu_pct", "memory/peak_mib"}
+    assert messages.warnings == []
+
+
 BAD_OPTIONS = [
+    ("keys=host/*,nothing/*", "keys=nothing/* can match no key"),
+    ("power=false,keys=gpu*/power.*", "other arguments leave out"),
     ("peak_tflop=500", "No monitor takes 'peak_tflop'. Did you mean peak_tflops?"),
     ("colour=red", "Choose from all_ranks, causal_attention, "),
     ("peak_tflops=fast", "peak_tflops must be a number, 'measure' or None, not 'fast'"),

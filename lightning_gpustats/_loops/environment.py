@@ -76,8 +76,8 @@ def _made(kind: type["Monitor"], given: dict[str, object], problems: list[str]) 
         if (value := given.get(f"{kind.__name__}.{name}", given.get(name, ...))) is ...:
             continue
         if isinstance(value, list):  # A monitor whose keys no pattern can match keeps its usual ones.
-            accepted[name] = _matching(kind, value) or None
-        elif _takes_only_functions(parameter):
+            value = _matching(kind, value) or None
+        if _takes_only_functions(parameter):
             problems.append(f"{name} takes a function, so the script must add {kind.__name__}({name}=...) itself.")
         elif refusal := _refusal(kind, {**accepted, name: value}):
             problems.append(refusal)
