@@ -28,7 +28,7 @@ _WATCH_INTERVAL_S = 2
 # `--watch` sleeps at least this many times as long as its last read took. Reading a long run takes seconds of CPU time,
 # which the job may need if it is on the same machine.
 _REST_PER_SECOND_OF_READING = 4
-_RUN_HELP = "a run's folder, a folder of runs (the newest is used), a metrics.csv, or a torch.profiler trace"
+_RUN_HELP = "a run's folder, a folder of runs (the newest training is used), a metrics.csv, or a torch.profiler trace"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -97,6 +97,16 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument(
         "--interval", metavar="SECONDS", type=float, help=f"how often --watch looks (default: {_WATCH_INTERVAL_S})"
     )
+
+    runs = add("runs", _runs, "List many runs, with the hyperparameters and settings that differ")
+    runs.add_argument("folders", metavar="FOLDER", nargs="+", help="a folder with runs anywhere below it")
+    runs.add_argument(
+        "--sort",
+        metavar="FIGURE",
+        default="name",
+        help="speed, mfu or any other figure, best first; or name (the default), status, a hyperparameter or a setting",
+    )
+    runs.add_argument("--html", metavar="FILE", help="also write a sortable page that works offline")
 
     run = add("run", _run, "Run an unchanged Lightning script with the monitors that it lacks")
     run.usage = "%(prog)s [--trace-time] [--set NAME=VALUE] SCRIPT [ARGS ...]"
@@ -179,13 +189,32 @@ def _watch(path: str, interval_s: float, *, repeats: bool) -> Iterator[Diagnosis
                 write(sys.stderr, f"Waiting for a run in {printable(path)}.\n")
                 shown = ""
         else:
-            state = diagnosis.run.ending.status, diagnosis.summary.get("steps"), list(diagnosis.findings)
+            status, goes_on = diagnosis.run.ending.status, diagnosis.run.is_followed_by_live_job
+            state = status, goes_on, diagnosis.summary.get("steps"), list(diagnosis.findings)
             if repeats or state != shown:
                 yield diagnosis
                 shown = state
-            if diagnosis.run.ending.status not in ("", "running"):
+            if status not in ("", "running") and not goes_on:
                 return
         time.sleep(max(interval_s, _REST_PER_SECOND_OF_READING * (time.monotonic() - started)))
+
+
+def _runs(options: argparse.Namespace) -> int:
+    from lightning_gpustats._report.render.page import save_page
+    from lightning_gpustats._report.render.sweep import render_sweep, show_sweep
+    from lightning_gpustats._report.sweep import Sweep
+
+    with progress_bar("Reading runs") as on_progress:
+        sweep = Sweep(options.folders, options.sort, on_progress)
+    if options.html is not None:
+        save_page(render_sweep(sweep), options.html)
+
+    def show(screen: Screen) -> None:
+        show_sweep(sweep, screen)
+        screen.paragraph(options.html or "", label="Page: ", style="bold")
+
+    _print(options, sweep.as_json, show)
+    return OK
 
 
 def _run(options: argparse.Namespace) -> int:

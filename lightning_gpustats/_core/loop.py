@@ -1,6 +1,6 @@
 """What the session needs to know of a training loop, whoever runs it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -22,10 +22,16 @@ class Loop(Protocol):
     run_mark: str | None
     #: How advice names a callback's arguments to this loop's user.
     spelling: Spelling
+    #: The user's object by which `load_report` finds the run, if there is one. See `_format/handles.py`.
+    handle: object
 
     @property
     def module(self) -> torch.nn.Module:
         """The user's model, without any strategy's wrapper."""
+
+    @property
+    def hyperparameters(self) -> Mapping[Any, Any]:
+        """Those that the loop would give its loggers, as the user gave them."""
 
     @property
     def optimizers(self) -> list[torch.optim.Optimizer]: ...

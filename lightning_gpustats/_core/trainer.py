@@ -58,6 +58,7 @@ class TrainerLoop:
         self.world_size = int(trainer.world_size)
         self.device: torch.device = trainer.strategy.root_device
         self.spelling = options.Spelling()
+        self.handle: object = trainer.state
 
     def note_own_monitors(self, monitors: Mapping[str, object]) -> None:
         """Take note of the monitors that the script made itself, by name. Options reach only the others."""
@@ -73,6 +74,10 @@ class TrainerLoop:
     @property
     def module(self) -> Any:
         return self._trainer.lightning_module
+
+    @property
+    def hyperparameters(self) -> Mapping[Any, Any]:
+        return lightning.logged_hyperparameters(self.module, self._trainer.datamodule)
 
     @property
     def optimizers(self) -> list[torch.optim.Optimizer]:

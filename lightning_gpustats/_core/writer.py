@@ -22,7 +22,7 @@ from lightning_gpustats._core.modules import model_checksum
 from lightning_gpustats._core.probe import Metrics, Window
 from lightning_gpustats._core.ranks import announce_log_dir, announced_log_dir
 from lightning_gpustats._core.run_home import RunHome, base_folder
-from lightning_gpustats._format import options, runfiles
+from lightning_gpustats._format import handles, hyperparameters, options, runfiles
 from lightning_gpustats._format.runfiles import RunFolder
 from lightning_gpustats._format.schema import Heartbeat, Loader, Row, RunFile, Status, Tf32, Versions
 from lightning_gpustats._log import warn_of_failure, warn_once
@@ -75,6 +75,7 @@ class Writer:
         if home is None:
             if loop.root_dir is not None and (log_dir := announced_log_dir()) is not None:
                 self.folder = RunFolder(log_dir)
+                self._attach_to_handle(self.folder)
             return
         self.folder = home.folder
         if not loop.loggers and loop.kind == "trainer" and not has_failed:
@@ -95,6 +96,11 @@ class Writer:
         home.write_heartbeat(Heartbeat(every_s=0.0))
         self.flush()
         home.release()
+        self._attach_to_handle(self.folder)
+
+    def _attach_to_handle(self, folder: RunFolder) -> None:
+        path = folder.path if folder.is_local else folder.log_dir
+        handles.attach(self._loop.handle, handles.Address(path, self.run.run, self._loop.function == "fit"), self)
 
     def write_window(self, window: Window) -> None:
         self._write(
@@ -202,6 +208,10 @@ def _describe_loop(run: RunFile, loop: Loop) -> None:
     run.accelerator = loop.device.type
     run.devices = [describe_device(device) for device in loop.node_devices]
     run.strategy = loop.strategy
+    parameters = list(loop.module.parameters())
+    is_countable = not (run.is_sharded or any(map(torch.nn.parameter.is_lazy, parameters)))
+    run.parameters = sum(parameter.numel() for parameter in parameters) if is_countable else None
+    run.hyperparameters = hyperparameters.flattened(loop.hyperparameters)
     run.precision = loop.precision
     run.world_size = loop.world_size
     run.num_nodes = loop.num_nodes

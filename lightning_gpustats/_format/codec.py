@@ -150,7 +150,7 @@ def _salvage(value: Any, annotation: Any, section: str, losses: list[str]) -> An
     try:
         return msgspec.convert(value, annotation)
     except msgspec.ValidationError:
-        if get_origin(annotation) in (Union, types.UnionType):  # The schema's only unions are those with None.
+        if get_origin(annotation) in (Union, types.UnionType):  # Only a union with None can hold a record.
             annotation = get_args(annotation)[0]
         origin, arguments = get_origin(annotation), get_args(annotation)
         if annotation == Count and isinstance(value, float) and 0 <= value < 2**63:

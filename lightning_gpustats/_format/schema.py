@@ -49,6 +49,9 @@ TIME_KINDS: tuple[TimeKind, ...] = get_args(TimeKind)
 OomCause = Literal["size", "growth", "fragmentation", "cache", "other-process"]
 CardErrorKind = Literal["ecc", "xid", "lost"]
 
+Plain = bool | int | float | str | None
+Hyperparameter = Plain | list[Plain]
+
 _T = TypeVar("_T")
 
 
@@ -367,6 +370,10 @@ class RunFile(Struct, omit_defaults=True):
     loop: LoopKind = _always("trainer")
     #: The module's class.
     model: str = ""
+    #: The model's number of parameters. None if it is sharded or has lazy ones.
+    parameters: Count | None = None
+    #: What Lightning would log, as `hyperparameters.flattened` gives it. None in the runs of 0.2.0 and before.
+    hyperparameters: dict[str, Hyperparameter] | None = None
     #: The device's type, such as "cuda".
     accelerator: str = ""
     strategy: str | None = _always(None)
@@ -401,6 +408,11 @@ class RunFile(Struct, omit_defaults=True):
     @property
     def has_trained(self) -> bool:
         return "fit" in self.functions
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether the strategy may have replaced the model's parameters with flat or empty pieces."""
+        return any(word in (self.strategy or "") for word in ("FSDP", "FullySharded", "DeepSpeed"))
 
 
 # heartbeat.json and starting-*.json

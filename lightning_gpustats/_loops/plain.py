@@ -8,7 +8,7 @@ import itertools
 import numbers
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +19,7 @@ from lightning_gpustats._core.tensors import tensors_in
 from lightning_gpustats._format.keys import Bucket
 from lightning_gpustats._format.options import Spelling
 from lightning_gpustats._format.schema import Function, LoopKind
+from lightning_gpustats._torch import lightning
 from lightning_gpustats._torch.autograd import SavedTensors, nodes_behind, result_dtypes
 
 _BITS = {torch.float16: "16", torch.bfloat16: "bf16", torch.float32: "32", torch.float64: "64"}
@@ -72,6 +73,7 @@ class PlainLoop:
     lightning_version: str | None = None
     run_mark: str | None = None
     spelling = Spelling()
+    handle: object = None
     epoch = None
     is_last_batch = False
     train_loaders = ()
@@ -98,6 +100,10 @@ class PlainLoop:
         if dist.is_available() and dist.is_initialized():
             return dist.get_rank(), dist.get_world_size(), device
         return 0, 1, device
+
+    @property
+    def hyperparameters(self) -> Mapping[Any, Any]:
+        return lightning.logged_hyperparameters(self.module)
 
     @property
     def log_dir(self) -> str | None:

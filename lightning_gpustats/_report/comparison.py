@@ -2,15 +2,17 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from lightning_gpustats._format import units
-from lightning_gpustats._format.schema import TimeBudget
+from lightning_gpustats._format.schema import Hyperparameter, TimeBudget
 from lightning_gpustats._report import ReportError
 from lightning_gpustats._report.diagnosis import JSON_FORMAT_VERSION, Diagnosis
 from lightning_gpustats._report.read.files import CSV
+from lightning_gpustats._report.read.hparams_yaml import hyperparameters_of
 from lightning_gpustats._report.read.profile import Waterfall
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.read.spellings import recognise
@@ -23,7 +25,7 @@ _NOTABLE_PHASE_MS = 0.1
 _NOTABLE_BUCKET_S = 0.1
 
 #: The verdict uses the first of these figures that both runs have.
-_SPEEDS = ("tokens_per_s", "samples_per_s", "batches_per_s")
+SPEEDS = ("tokens_per_s", "samples_per_s", "batches_per_s")
 _RISE_WITH_LOAD = ("power_w", "temperature_c")
 _GROW_WITH_LENGTH = ("duration_s", "energy_j")
 _BUCKETS_IN_VERDICT = 3
@@ -83,7 +85,8 @@ class Comparison:
     def __init__(self, a: Diagnosis, b: Diagnosis, limits: list[tuple[str, float]]) -> None:
         """`limits` come from `parse_gate`. Raises ReportError if the runs cannot be compared or decide a gate."""
         if a.run.stage != b.run.stage:
-            raise ReportError(f"A is a {a.run.stage} run and B a {b.run.stage} run: they cannot be compared.")
+            why = "".join(f" {side.run.choice}" for side in (a, b) if side.run.choice)
+            raise ReportError(f"A is a {a.run.stage} run and B a {b.run.stage} run: they cannot be compared.{why}")
         if limits:
             _check_gates([metric for metric, _ in limits], a, b)
         self.a, self.b = a, b
@@ -103,7 +106,7 @@ class Comparison:
         if change.name in _GROW_WITH_LENGTH and (a_steps != b_steps or is_unfinished):
             return ""
         # A card that does less work is cooler and draws less power, which is no gain. Nor is the reverse a loss.
-        loads = {self._change(metric).judgement for metric in (*_SPEEDS, "gpu_utilization_pct", "goodput")}
+        loads = {self._change(metric).judgement for metric in (*SPEEDS, "gpu_utilization_pct", "goodput")}
         if change.name in _RISE_WITH_LOAD and loads - {"", change.judgement}:
             return ""
         return change.judgement
@@ -122,10 +125,35 @@ class Comparison:
         }
 
     @property
-    def settings(self) -> dict[str, tuple[object, object]]:
+    def settings(self) -> dict[str, tuple[Hyperparameter, Hyperparameter]]:
         """The settings that both runs record, and in which they differ."""
-        a, b = _settings(self.a.run), _settings(self.b.run)
-        return {name: (a[name], b[name]) for name in a if name in b and a[name] != b[name]}
+        a, b = settings_of(self.a.run), settings_of(self.b.run)
+        return {name: (a[name], b[name]) for name in differing([a, b], absence_counts=False)}
+
+    @cached_property
+    def hyperparameters(self) -> dict[str, tuple[Hyperparameter, Hyperparameter]]:
+        """Those in which the runs differ, if both record theirs. None stands for one that a run lacks."""
+        a, b = hyperparameters_of(self.a.run), hyperparameters_of(self.b.run)
+        return {} if a is None or b is None else {name: (a.get(name), b.get(name)) for name in differing([a, b])}
+
+    @property
+    def model_difference(self) -> str | None:
+        """How the two models differ, as the end of a sentence. None if nothing shows that they do."""
+        a, b = (side.run.unread_description or side.run.description for side in (self.a, self.b))
+        if a.model and b.model and a.model != b.model:
+            return f"A is {a.model}, and B is {b.model}"
+        if a.parameters is not None and b.parameters is not None:  # Unlike the checksum, this survives compiling.
+            return (
+                f"A has {a.parameters:,} parameters, and B {b.parameters:,}" if a.parameters != b.parameters else None
+            )
+        if (a.is_sharded or b.is_sharded) and (a.strategy, a.world_size) != (b.strategy, b.world_size):
+            return None
+        _, a_mib, b_mib = size = self._change("parameters_mib")
+        if a_mib and b_mib and size.judgement and a.precision == b.precision:
+            return f"the parameters of A take {units.memory(a_mib)}, and those of B {units.memory(b_mib)}"
+        if a.model_checksum and b.model_checksum and a.model_checksum != b.model_checksum:
+            return "their parameters have other names or shapes"
+        return None
 
     @property
     def verdict(self) -> str:
@@ -133,7 +161,8 @@ class Comparison:
         endings = [f"{name} {_how_it_ended(run)}." for name, run in runs.items() if run.ending.is_unfinished]
         duration, speed = self._verdict_on_duration(), self._verdict_on_speed()
         both = f"{duration} In steady steps, {speed}" if duration and speed else duration or speed
-        return " ".join([*endings, both or "The two runs have no measure of speed in common."])
+        models = [f"The models differ: {self.model_difference}."] if self.model_difference else []
+        return " ".join([*models, *endings, both or "The two runs have no measure of speed in common."])
 
     def _verdict_on_duration(self) -> str | None:
         _, a_s, b_s = duration = self._change("duration_s")
@@ -153,7 +182,7 @@ class Comparison:
 
     def _verdict_on_speed(self) -> str | None:
         a_size, b_size = _job_batch_size(self.a.run), _job_batch_size(self.b.run)
-        for metric in _SPEEDS:
+        for metric in SPEEDS:
             change, basis = self._change(metric), FIGURES[metric].label.lower()
             # Batches of different sizes are not the same amount of work.
             if metric == "batches_per_s" and change.a and change.b and a_size and b_size and a_size != b_size:
@@ -175,11 +204,13 @@ class Comparison:
         return {
             "format_version": JSON_FORMAT_VERSION,
             "verdict": self.verdict,
+            "models_differ": self.model_difference is not None,
             "passed": self.passed,
             "gates": [{**gate._asdict(), "passed": gate.passed} for gate in self.gates],
             "metrics": {c.name: {"a": c.a, "b": c.b, "ratio": c.ratio} for c in self.changes},
             "buckets": {name: {"a": a, "b": b} for name, a, b in self.buckets},
             "settings": {name: {"a": a, "b": b} for name, (a, b) in self.settings.items()},
+            "hyperparameters": {name: {"a": a, "b": b} for name, (a, b) in self.hyperparameters.items()},
             "findings": self.findings,
             "profile": profile or None,
             "a": self.a.as_json(),
@@ -187,10 +218,22 @@ class Comparison:
         }
 
 
-def _settings(run: Run) -> dict[str, object]:
+def differing(runs: Sequence[Mapping[str, Hyperparameter]], *, absence_counts: bool = True) -> list[str]:
+    """The names whose value is not the same in all of the runs. `absence_counts` makes a missing one differ too."""
+    values = defaultdict(list)
+    for run in runs:
+        for name, value in run.items():
+            values[name].append(value)
+    return [
+        name for name, found in values.items() if found.count(found[0]) < (len(runs) if absence_counts else len(found))
+    ]
+
+
+def settings_of(run: Run) -> dict[str, Hyperparameter]:
     description = run.description
-    settings = {
+    settings: dict[str, Hyperparameter] = {
         "model": description.model,
+        "parameters": description.parameters,
         "devices": ", ".join(sorted({device.name for device in description.devices})),
         "world_size": description.world_size,
         "strategy": description.strategy,

@@ -5,9 +5,13 @@ import html
 import os
 from typing import Any
 
+from lightning_gpustats._format import handles
 from lightning_gpustats._report import ReportError
 from lightning_gpustats._report.diagnosis import Diagnosis, diagnose
-from lightning_gpustats._report.read.load import load_run
+from lightning_gpustats._report.read.files import folder_of_run, local_path
+from lightning_gpustats._report.read.history import read_history
+from lightning_gpustats._report.read.load import load_run, read_run
+from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.render.page import render_page, write_page
 from lightning_gpustats._report.render.terminal import Screen
 from lightning_gpustats._report.render.text import show_report
@@ -18,6 +22,7 @@ class Report:
 
     def __init__(self, diagnosis: Diagnosis) -> None:
         self._diagnosis = diagnosis
+        self._history: list[dict[str, Any]] | None = None
 
     @property
     def verdict(self) -> str:
@@ -41,6 +46,17 @@ class Report:
         faster the run could be with this alone fixed. The last two are None where no lost time can be measured.
         """
         return list(self.to_dict()["findings"])
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """Every row of the run as a flat dict, ready for `pandas.DataFrame`. The files are read on first use.
+
+        A row has `step`, `stage`, `time` (Unix), `epoch` where that is known, and each key that was stored, whether or
+        not the loggers got it. Rows from a CSV file have all its columns, and their `time` is None.
+        """
+        if self._history is None:
+            self._history = read_history(self._diagnosis.run)
+        return self._history
 
     def to_dict(self) -> dict[str, Any]:
         """Return the whole report as plain data, which is what `lightning-gpustats report --json` prints."""
@@ -73,24 +89,32 @@ class Report:
         )
 
 
-def load_report(path: str | os.PathLike[str]) -> Report:
+def load_report(path: str | os.PathLike[str] | object) -> Report:
     """Diagnose a run, finished or not, as `lightning-gpustats report` does. Torch is not imported.
 
     Args:
-        path: A run's log folder, a folder of runs (the newest is used), a `metrics.csv`, or a trace of
-            `torch.profiler`, plain or gzipped.
+        path: A Trainer, or what `monitor()` returned, for its own run. Or the path of a run's log folder, a folder of
+            runs (the newest training is used), a `metrics.csv`, or a trace of `torch.profiler`, plain or gzipped.
 
     Returns:
-        An object with `verdict`, `summary`, `findings`, `to_dict()` and `save_html(file)`. It prints as the text
-        report, and a notebook draws it as the page.
+        An object with `verdict`, `summary`, `findings`, `history`, `to_dict()` and `save_html(file)`. It prints as the
+        text report, and a notebook draws it as the page.
 
     Raises:
-        ValueError: If the path holds no readable run. The message gives the cause.
+        ValueError: If there is no readable run. The message gives the cause.
     """
-    return Report(diagnose(load_run(_as_text("path", path))))
+    # Classes are matched by name, which needs no torch and works for both of Lightning's import paths.
+    if not any(kind.__name__ in ("Trainer", "MonitoredRun") for kind in type(path).__mro__):
+        return Report(diagnose(load_run(_as_text("path", path, hint=". It may also be a Trainer."))))
+    if (address := handles.flushed_address(path)) is None:
+        raise ReportError(
+            f"This {type(path).__name__} has no run. It gets one once it starts with a monitor such as "
+            "GPUStatsMonitor(), unless that is a fast_dev_run. If spawned workers have failed, give their log folder."
+        )
+    return Report(diagnose(read_run(Run(folder_of_run(local_path(address.folder), address.run)))))
 
 
-def _as_text(name: str, path: object) -> str:
+def _as_text(name: str, path: object, hint: str = "") -> str:
     if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"{name} must be a string or a path, not {path!r}")
+        raise TypeError(f"{name} must be a string or a path, not {path!r}{hint}")
     return os.fsdecode(path)

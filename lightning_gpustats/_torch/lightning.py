@@ -4,6 +4,8 @@ Classes and modules are matched by name, which works for both `lightning.pytorch
 drops an attribute that is read here, monitoring stops with one warning.
 """
 
+import collections
+from collections.abc import Mapping
 from typing import Any
 
 #: The class that `Fabric.setup` wraps a model in.
@@ -35,6 +37,12 @@ def key_prefix(logger: Any) -> str:
 def spawns_workers(trainer: Any) -> bool:
     """Whether the strategy trains in processes that `multiprocessing` starts, as `ddp_spawn` and `ddp_fork` do."""
     return hasattr(trainer.strategy.launcher, "_start_method")
+
+
+def logged_hyperparameters(*owners: Any) -> Mapping[Any, Any]:
+    """What Lightning logs of a module and a data module. The public `hparams_initial` would copy every tensor in it."""
+    logged = (getattr(owner, "_hparams_initial", {}) for owner in owners if getattr(owner, "_log_hyperparams", False))
+    return collections.ChainMap(*reversed(list(logged)))  # It reads no value yet, and reading one may raise.
 
 
 def train_loaders(trainer: Any) -> list[Any]:

@@ -1,9 +1,14 @@
 import json
+import re
 
 import pytest
+import torch
 
+from lightning_gpustats import GPUStatsMonitor
+from tests.report.records import rows, store
 from tests.report.support import budget, command, refusal, window, write_run
 from tests.report.workloads import all_callbacks, fit_sleeping
+from tests.support import Task, loader, make_trainer
 
 
 def run(name, samples_per_s=100, peak_mib=9000, **description):
@@ -158,3 +163,45 @@ def test_less_power_is_better_only_under_the_same_load(utilization, judged):
     a, b = drawing("a", 700, 98), drawing("b", 300, utilization)
 
     assert (judgements(a, b).get("power_w"), judgements(b, a).get("power_w")) == judged
+
+
+def compared_models(a, b):
+    for name, description in (("a", a), ("b", b)):
+        store(name, rows(), **description)
+    result = json.loads(command("compare", "a", "b", "--json").out)
+    assert " ".join(command("compare", "a", "b").out.split()).startswith(result["verdict"])
+    return result
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "how"),
+    [
+        ({"model": "Small"}, {"model": "Large"}, "A is Small, and B is Large"),
+        (
+            {"model_checksum": "1"},
+            {"model_checksum": "2", "parameters": 5},
+            "their parameters have other names or shapes",
+        ),
+        ({"model_checksum": "1", "parameters": 5}, {"model_checksum": "2", "parameters": 5}, None),
+        ({"model_checksum": "1", "parameters": 5}, {"model_checksum": "2", "strategy": "FSDPStrategy"}, None),
+        ({"model": "Small", "parameters": 5}, {}, None),
+    ],
+    ids=["class", "older run", "compiled", "sharded", "unknown"],
+)
+def test_the_verdict_begins_by_saying_that_the_models_differ(a, b, how):
+    result = compared_models(a, b)
+
+    assert result["models_differ"] is (how is not None)
+    assert result["verdict"].startswith(f"The models differ: {how}. B is as fast" if how else "B is as fast")
+
+
+def test_two_sizes_of_one_class_are_different_models():
+    for name, width in (("a", 200), ("b", 4)):
+        model = Task(torch.nn.Linear(8, width))
+        model.save_hyperparameters({"width": width, "lr": 0.1})
+        make_trainer(name, [GPUStatsMonitor()]).fit(model, loader(10))
+
+    result = json.loads(command("compare", "a", "b", "--json").out)
+    assert result["verdict"].startswith("The models differ: A has 1,800 parameters, and B 36. ")
+    assert result["hyperparameters"] == {"width": {"a": 200, "b": 4}}
+    assert re.search(r"\nwidth +200 +4\n", command("compare", "a", "b").out)

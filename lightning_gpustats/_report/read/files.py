@@ -7,12 +7,14 @@ import itertools
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from lightning_gpustats._format import codec, runfiles, schema
 from lightning_gpustats._report import NoRunYet, ReportError
+from lightning_gpustats._report.read.description import Liveness, RunDescription, RunEnding
 from lightning_gpustats._report.read.run import Run
 
 CSV = "metrics.csv"
@@ -20,6 +22,9 @@ CSV = "metrics.csv"
 # Deep enough for <save_dir>/<name>/<version>/<sub_dir>, and bounded in case the path is a home folder or a data set.
 _LEVELS = 3
 _MOST_ENTRIES = 20_000
+# Hydra's runs are five levels down, in multirun/<date>/<time>/<job>/lightning_logs/<version>.
+_SWEEP_LEVELS = 8
+_MOST_SWEEP_ENTRIES = 500_000
 
 LARGEST_FILE = 16 * 2**30
 LARGEST_DOCUMENT = 16 * 2**20
@@ -31,14 +36,21 @@ _PROBES = 8
 _PROBE_BYTES = 2**15
 _BLOCK_BYTES = 2**16
 
+_RankRecord = TypeVar("_RankRecord", schema.Failure, schema.Stall, schema.OomReport)
 
-def locate(given: str) -> Run:
-    """The run that a path means, with nothing read yet. Its path is a run's folder, a CSV file or a trace."""
+
+def local_path(given: str) -> Path:
     if re.match(r"\w{2,}://", given := given.removeprefix("file://")):
         raise ReportError(f"{given} is a URL. Copy the run's folder to this machine, and give its path.")
     path = Path(os.path.expanduser(given))
     if not given or not os.path.exists(path):
         raise ReportError(f"{given or 'An empty path'} does not exist.")
+    return path
+
+
+def locate(given: str) -> Run:
+    """The run that a path means, with nothing read yet. Its path is a run's folder, a CSV file or a trace."""
+    path = local_path(given)
     if not path.is_dir():
         if is_run_file(path.name):
             return Run(path.parent, later_attempt=_later_claim(path.parent, [path.parent]))
@@ -50,7 +62,10 @@ def locate(given: str) -> Run:
     if not any(map(_holds_run, folders)):
         if _has_run_files(path):
             return Run(path, later_attempt=_later_claim(path, [path]))
-        folders += _folders_below(path)
+        folders += _folders_below(path, _holds_run)
+    elif not _holds_run(path) and not any(map(_has_trained, folders)):
+        # A Trainer with no logger that only predicts has its run here, while the training's is in lightning_logs.
+        folders = list(dict.fromkeys(folders + _folders_below(path, _has_trained)))
     runs = list(filter(_holds_run, folders))
     if not runs:
         has_events = any(path.glob("events.out.tfevents*"))
@@ -60,13 +75,60 @@ def locate(given: str) -> Run:
             + "Train with GPUStatsMonitor(), and give the first logger's folder, or else default_root_dir."
         )
     newest = _newest(runs)
-    chosen = _trained_before(newest, runs) or newest
-    name = chosen.relative_to(path) if chosen != path else runfiles.FOLDER
-    kind = "newest" if chosen == newest else "last that trained"
-    note = f"{name} is the {kind} of {len(runs)} runs in {path}." if len(runs) > 1 else None
+    run = _choose(path, newest, runs)
+    run.was_picked = run.path != path
     later = _later_claim(newest, [folder / runfiles.FOLDER for folder in folders])
-    later = later or (_later_version(chosen) if chosen != path else None)
-    return Run(chosen, choice=note, later_attempt=later, was_picked=chosen != path)
+    run.later_attempt = later or run.later_attempt or (_later_version(run.path) if run.was_picked else None)
+    return run
+
+
+def _choose(path: Path, newest: Path, runs: list[Path]) -> Run:
+    """The newest run, or the last training if that run only evaluates. An evaluation that ended badly is not hidden."""
+
+    def name(run: Path) -> object:
+        return run.relative_to(path) if run != path else runfiles.FOLDER
+
+    among, last = f"of {len(runs)} runs in {path}", described(newest)
+    is_newest = f"{name(newest)} is the newest {among}."
+    if not last.functions or last.has_trained or not (trained := list(filter(_has_trained, runs))):
+        return Run(newest, choice=is_newest if len(runs) > 1 else None)
+    training, calls = _newest(trained), " and ".join(last.functions)
+    ending = _ending(newest)
+    if ending.status not in ("finished", "running") and _ending(training).status != "running":
+        return Run(newest, choice=f"{is_newest} Its {calls} did not finish. The last training is {name(training)}.")
+    choice = f"{name(training)} is the last that trained {among}. The newest, {name(newest)}, only ran {calls}."
+    unfinished = f"A later {calls}, {name(newest)}, has not finished: its status is {ending.in_words}."
+    later = unfinished if ending.is_unfinished else None
+    return Run(training, choice=choice, later_attempt=later, is_followed_by_live_job=ending.status == "running")
+
+
+def folder_of_run(folder: Path, run_id: str) -> Path:
+    """The folder of the run that began in `folder`, from which a later run may have moved it to `previous-N`."""
+    if not run_id or described(folder).run == run_id:
+        return folder
+    for inner in _subfolders([run_files_folder(folder) or folder]):
+        if described(inner).run == run_id:
+            return inner
+    raise ReportError(f"The run's files are no longer in {folder}.")
+
+
+def every_run_in(folder: Path) -> Iterator[Path]:
+    """The runs in a folder and at any usual depth below it, those that were set aside included."""
+    waiting, seen, entries = deque([(folder, 0)]), set(), 0
+    while waiting:
+        inner, depth = waiting.popleft()
+        if depth > _SWEEP_LEVELS or (real := os.path.realpath(inner)) in seen:
+            continue
+        seen.add(real)
+        if is_run := _holds_run(inner) or (_has_run_files(inner) and (inner.name != runfiles.FOLDER or not depth)):
+            yield inner
+        if (entries := entries + len(below := _entries(inner))) > _MOST_SWEEP_ENTRIES:
+            raise ReportError(f"{folder} holds over {_MOST_SWEEP_ENTRIES:,} files. Give folders nearer the runs.")
+        for entry in (entry for entry in below if not entry.name.startswith(".") and os.path.isdir(entry)):
+            if not entry.is_symlink():
+                waiting.appendleft((Path(entry), depth + 1))
+            elif not is_run:  # Links are followed last, so that a run has its own name and not `latest`.
+                waiting.append((Path(entry), depth + 1))
 
 
 def run_files_folder(folder: Path) -> Path | None:
@@ -106,12 +168,12 @@ def _folders_in(folder: Path) -> list[Path]:
     return [folder, *(run for run in inner if not runfiles.SET_ASIDE_FOLDER.fullmatch(run.name))]
 
 
-def _folders_below(parent: Path) -> list[Path]:
-    """All the folders on the first level below `parent` that has a run. Empty if none of `_LEVELS` levels has one."""
+def _folders_below(parent: Path, is_wanted: Callable[[Path], bool]) -> list[Path]:
+    """All the folders on the first level below `parent` that has a wanted one. Empty if none of `_LEVELS` has."""
     level = [parent]
     for _ in range(_LEVELS):
         level = _subfolders(level)
-        if any(map(_holds_run, folders := [inner for folder in level for inner in _folders_in(folder)])):
+        if any(map(is_wanted, folders := [inner for folder in level for inner in _folders_in(folder)])):
             return folders
     return []
 
@@ -121,29 +183,13 @@ def _newest(runs: list[Path]) -> Path:
     # A second logger's folder has only a CSV file of the same run, so folders with run files are preferred.
     groups = {run.parent for run in runs if run_files_folder(run)}
     runs = [run for run in runs if run.parent in groups] or runs
-    began = {run: _described(run).call_started for run in runs}
+    began = {run: described(run).call_started for run in runs}
     latest = max(runs, key=lambda run: (began[run] or _changed(run), run))
     siblings = [run for run in runs if run.parent == latest.parent]
     if all(began[run] for run in siblings):
         return latest
     # Copying a folder changes its files' times, but not Lightning's numbering.
     return max(siblings, key=_version) if all(_version(run) >= 0 for run in siblings) else latest
-
-
-def _trained_before(newest: Path, runs: list[Path]) -> Path | None:
-    """The run that trained the model, if `newest` only evaluated it. Without a logger, each Trainer is its own run."""
-    last = _described(newest)
-    if newest.parent.name != runfiles.FOLDER or last.has_trained:
-        return None
-    siblings = {run: _described(run) for run in runs if run.parent == newest.parent}
-    for run, described in sorted(siblings.items(), key=lambda entry: -(entry[1].call_started or 0)):
-        if described.model != last.model:
-            break
-        if described.has_trained:
-            return run
-        if described.status != "finished":
-            break
-    return None
 
 
 def _record(path: Path, kind: type[codec.RecordT]) -> codec.RecordT:
@@ -153,8 +199,18 @@ def _record(path: Path, kind: type[codec.RecordT]) -> codec.RecordT:
     return kind()
 
 
-def _described(run: Path) -> schema.RunFile:
+def described(run: Path) -> schema.RunFile:
     return _record((run_files_folder(run) or run) / runfiles.RUN, schema.RunFile)
+
+
+def _has_trained(folder: Path) -> bool:
+    return _holds_run(folder) and described(folder).has_trained
+
+
+def _ending(run: Path) -> RunEnding:
+    with contextlib.suppress(OSError, ValueError):
+        return load_ending(run_files_folder(run) or run, 1, [])[1]
+    return RunEnding()
 
 
 def _version(folder: Path) -> int:
@@ -174,7 +230,7 @@ def _later_version(run: Path) -> str | None:
 def _later_claim(run: Path, folders: list[Path]) -> str | None:
     """A note if a later job's claim (starting-*.json) is in `folders`. A job that dies in setup leaves that file."""
     claims = [entry for folder in folders for entry in _entries(folder) if runfiles.CLAIM_FILE.fullmatch(entry.name)]
-    began = (_described(run).call_started or 0.0) if claims else 0.0
+    began = (described(run).call_started or 0.0) if claims else 0.0
     for claim in map(Path, claims):
         if (record := _record(claim, schema.Claim)).time > began:
             if record.has_failed:
@@ -239,6 +295,45 @@ def read_document(path: Path, kind: type[codec.RecordT], notes: list[str]) -> co
         notes.append(f"{path.name} is damaged or not ours, and was left out.")
     notes += [f"`{section}` in {path.name} is damaged, and what could not be read was left out." for section in damaged]
     return record
+
+
+def by_number(folder: Path, pattern: str) -> dict[int, Path]:
+    """The files whose names fit a pattern with one number, such as `{rank}`. The lowest number is first."""
+    name = re.compile("([0-9]{1,9})".join(map(re.escape, re.split(r"\{\w+\}", pattern))))
+    return dict(sorted((int(match[1]), path) for path in folder.iterdir() if (match := name.fullmatch(path.name))))
+
+
+def read_ranks(folder: Path, pattern: str, kind: type[_RankRecord], most: int, notes: list[str]) -> list[_RankRecord]:
+    records = []
+    for rank, path in itertools.islice(by_number(folder, pattern).items(), most):
+        if record := read_document(path, kind, notes):
+            record.rank = rank
+            records.append(record)
+    return records
+
+
+def load_ending(folder: Path, most_rank_files: int, notes: list[str]) -> tuple[RunDescription, RunEnding]:
+    # A job that ends writes run.json and then removes its heartbeat. Read in this order, it never seems to have died.
+    heartbeat = read_document(folder / runfiles.HEARTBEAT, schema.Heartbeat, notes)
+    description = read_document(folder / runfiles.RUN, RunDescription, notes) or RunDescription(exists=False)
+    failures = read_ranks(folder, runfiles.FAILURE, schema.Failure, most_rank_files, notes)
+    stalls = read_ranks(folder, runfiles.STALL, schema.Stall, most_rank_files, notes)
+    failures.sort(key=lambda failure: (failure.lost_a_peer, failure.time))
+    ending = RunEnding(description.status or "", failures, stalls)
+    if ending.status == "running" and heartbeat:
+        ending.heartbeat = Liveness(heartbeat, ending.now, runfiles.inode_of(folder))
+        if ending.heartbeat.has_stopped:
+            ending.status = "unknown" if ending.heartbeat.is_copy else "killed"
+    if failures:  # When another rank fails, rank zero is often killed before it can say so.
+        ending.status = "failed"
+    return description, ending
+
+
+def metrics_parts(folder: Path) -> list[Path]:
+    """A run's files of rows, in order. `folder` is the run's, or its gpustats/."""
+    files = run_files_folder(folder) or folder
+    first = [files / runfiles.METRICS] if os.path.exists(files / runfiles.METRICS) else []
+    return first + list(by_number(files, runfiles.MORE_METRICS).values())
 
 
 class _JoinedFiles(io.RawIOBase):

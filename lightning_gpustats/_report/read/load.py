@@ -1,12 +1,13 @@
 """Loads a `Run` from a path. Its files may be unfinished or cut short, and the memory snapshot is never unpickled."""
 
+import contextlib
 import itertools
 import math
 import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import msgspec
 
@@ -15,18 +16,19 @@ from lightning_gpustats._format.blocks import shortened
 from lightning_gpustats._format.card_errors import CardError
 from lightning_gpustats._report import NoRunYet, ReportError
 from lightning_gpustats._report.read.description import (
-    Liveness,
     RecordedError,
     RunDescription,
-    RunEnding,
 )
 from lightning_gpustats._report.read.files import (
     CSV,
     RowLimit,
     blocks_of_lines,
+    by_number,
+    load_ending,
     locate,
-    read_document,
+    metrics_parts,
     read_excerpt,
+    read_ranks,
     read_tail,
     run_files_folder,
 )
@@ -42,8 +44,6 @@ _ERROR_BYTES = 2**20
 _UNCOUNTED_ROW_BYTES = 2**20
 
 _LONGEST_MODULE_NAME = 500
-
-_RankRecord = TypeVar("_RankRecord", schema.Failure, schema.Stall, schema.OomReport)
 
 
 class ReadLimits(NamedTuple):
@@ -70,18 +70,29 @@ QUICK = ReadLimits(RowLimit(rows=500, bytes=2**19), trace_bytes=2**20, oom_repor
 
 def load_run(given: str, limits: ReadLimits = THOROUGH, on_progress: Callable[[float], None] | None = None) -> Run:
     """Find and read the run at `given`. `on_progress` is called only for a profiler's trace, with the fraction read."""
+    with as_report_errors(given):
+        return read_run(locate(given), limits, on_progress)
+
+
+@contextlib.contextmanager
+def as_report_errors(path: object) -> Iterator[None]:
     try:
-        run = locate(given)
+        yield
+    except OSError as error:
+        raise ReportError(f"Cannot read {error.filename or path}: {error.strerror or error}.") from None
+    except codec.NewerFormatError as error:
+        raise ReportError(str(error)) from None
+
+
+def read_run(run: Run, limits: ReadLimits = THOROUGH, on_progress: Callable[[float], None] | None = None) -> Run:
+    """Read the run at exactly `run.path`, whatever other runs lie beside or inside it."""
+    with as_report_errors(run.path):
         if _is_profiler_trace(run.path):
             return _load_profiler_trace(run.path, on_progress)
         if run.path.is_dir():
             _load_folder(run, limits)
         else:
             _load_csv(run, limits)
-    except OSError as error:
-        raise ReportError(f"Cannot read {error.filename or given}: {error.strerror or error}.") from None
-    except codec.NewerFormatError as error:
-        raise ReportError(str(error)) from None
     run.notes = [*filter(None, [run.choice]), *run.notes, *run.log.notes]
     has_rows = run.log.windows or run.log.ranks
     if not (has_rows or run.traces or run.oom_reports or run.description.exists or run.ending.failures):
@@ -117,9 +128,10 @@ def _load_profiler_trace(path: Path, on_progress: Callable[[float], None] | None
 
 def _load_csv(run: Run, limits: ReadLimits) -> None:
     run.log, run.is_bare_csv = read_csv(run.path, limits.rows, "trainer", exact_totals=limits.exact_totals), True
+    run.csv_file = run.path
     # The run's status is read even for a CSV file, or a failed run would pass `compare --fail-below`.
     if (folder := run.path.parent / runfiles.FOLDER).is_dir():
-        run.unread_description, run.ending = _load_ending(folder, limits, run.notes)
+        run.unread_description, run.ending = load_ending(folder, limits.rank_files, run.notes)
 
 
 def _load_folder(run: Run, limits: ReadLimits) -> None:
@@ -129,6 +141,7 @@ def _load_folder(run: Run, limits: ReadLimits) -> None:
     if not run.log.windows and os.path.exists(run.path / CSV):
         try:
             run.log = read_csv(run.path / CSV, limits.rows, run.description.loop, exact_totals=limits.exact_totals)
+            run.csv_file = run.path / CSV
         except ReportError:
             # With run.json or an OOM report there is still a run to report, one that has logged no row.
             if not (run.description.exists or run.oom_reports):
@@ -136,12 +149,11 @@ def _load_folder(run: Run, limits: ReadLimits) -> None:
 
 
 def _load_run_files(run: Run, folder: Path, limits: ReadLimits) -> None:
-    run.description, run.ending = _load_ending(folder, limits, run.notes)
+    run.description, run.ending = load_ending(folder, limits.rank_files, run.notes)
     flops = run.description.flops
-    first_part = [folder / runfiles.METRICS] if os.path.exists(folder / runfiles.METRICS) else []
-    if parts := first_part + list(_by_number(folder, runfiles.MORE_METRICS).values()):
+    if parts := metrics_parts(folder):
         run.log = _read_rows(parts, run.description, limits.rows)
-    if path := next(iter(_by_number(folder, runfiles.MEMORY).values()), None):
+    if path := next(iter(by_number(folder, runfiles.MEMORY).values()), None):
         traces = codec.decode_lines(read_tail(path, limits.trace_bytes), schema.MemoryTrace, path)
         run.traces = [trace for trace in traces if trace.peak_bytes]
     is_long = run.log.share_read < 1
@@ -153,57 +165,25 @@ def _load_run_files(run: Run, folder: Path, limits: ReadLimits) -> None:
     _drop_earlier_peak(run)
     if flops.absent_because:
         run.notes.append(f"FLOPs and MFU are absent, because {flops.absent_because}.")
-    if path := next(iter(_by_number(folder, runfiles.TIME).values()), None):
+    if path := next(iter(by_number(folder, runfiles.TIME).values()), None):
         profiles = codec.decode_lines(reversed(read_tail(path, _PROFILE_BYTES)), TimeProfile, path)
         run.profile = next((profile for profile in profiles if profile.span_ms), None)
     if run.profile:
         run.profile.own_peak_tflops = flops.peak_tflops if flops.peak_source in ("given", "measured") else None
         run.notes += run.profile.limits
     run.card_errors = _read_card_errors(folder)
-    run.oom_reports = _read_ranks(folder, runfiles.OOM, schema.OomReport, limits.oom_reports, run.notes)
-    run.ranks_out_of_memory = len(_by_number(folder, runfiles.OOM))
+    run.oom_reports = read_ranks(folder, runfiles.OOM, schema.OomReport, limits.oom_reports, run.notes)
+    run.ranks_out_of_memory = len(by_number(folder, runfiles.OOM))
     for trace in run.traces:
         trace.peak_module = trace.peak_module and shortened(trace.peak_module, _LONGEST_MODULE_NAME)
     for module in itertools.chain(*(trace.modules for trace in run.traces), *(oom.modules for oom in run.oom_reports)):
         module.name = shortened(module.name, _LONGEST_MODULE_NAME) or "(root)"
 
 
-def _by_number(folder: Path, pattern: str) -> dict[int, Path]:
-    """The files whose names fit a pattern with one number, such as `{rank}`. The lowest number is first."""
-    name = re.compile("([0-9]{1,9})".join(map(re.escape, re.split(r"\{\w+\}", pattern))))
-    return dict(sorted((int(match[1]), path) for path in folder.iterdir() if (match := name.fullmatch(path.name))))
-
-
-def _read_ranks(folder: Path, pattern: str, kind: type[_RankRecord], most: int, notes: list[str]) -> list[_RankRecord]:
-    records = []
-    for rank, path in itertools.islice(_by_number(folder, pattern).items(), most):
-        if record := read_document(path, kind, notes):
-            record.rank = rank
-            records.append(record)
-    return records
-
-
-def _load_ending(folder: Path, limits: ReadLimits, notes: list[str]) -> tuple[RunDescription, RunEnding]:
-    # A job that ends writes run.json and then removes its heartbeat. Read in this order, it never seems to have died.
-    heartbeat = read_document(folder / runfiles.HEARTBEAT, schema.Heartbeat, notes)
-    description = read_document(folder / runfiles.RUN, RunDescription, notes) or RunDescription(exists=False)
-    failures = _read_ranks(folder, runfiles.FAILURE, schema.Failure, limits.rank_files, notes)
-    stalls = _read_ranks(folder, runfiles.STALL, schema.Stall, limits.rank_files, notes)
-    failures.sort(key=lambda failure: (failure.lost_a_peer, failure.time))
-    ending = RunEnding(description.status or "", failures, stalls)
-    if ending.status == "running" and heartbeat:
-        ending.heartbeat = Liveness(heartbeat, ending.now, runfiles.inode_of(folder))
-        if ending.heartbeat.has_stopped:
-            ending.status = "unknown" if ending.heartbeat.is_copy else "killed"
-    if failures:  # When another rank fails, rank zero is often killed before it can say so.
-        ending.status = "failed"
-    return description, ending
-
-
 def _read_card_errors(folder: Path) -> list[RecordedError]:
     """The first occurrence of each different error on each card, the earliest first."""
     found: dict[tuple[str, str, int | None], RecordedError] = {}
-    for rank, path in _by_number(folder, runfiles.ERRORS).items():
+    for rank, path in by_number(folder, runfiles.ERRORS).items():
         for row in codec.decode_lines(read_tail(path, _ERROR_BYTES), schema.CardErrorRow, path):
             error = CardError(row.card, row.kind, row.xid)
             recorded = RecordedError(error, row.step, rank, row.uuid, row.time or math.inf)

@@ -9,11 +9,18 @@ import re
 import statistics
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lightning_gpustats._format import keys, schema, units
 from lightning_gpustats._report import NoRunYet, ReportError
-from lightning_gpustats._report.read.files import Excerpt, RowLimit, blocks_of_lines, checked_size, read_excerpt
+from lightning_gpustats._report.read.files import (
+    LARGEST_FILE,
+    Excerpt,
+    RowLimit,
+    blocks_of_lines,
+    checked_size,
+    read_excerpt,
+)
 from lightning_gpustats._report.read.run import LoggedWindow, MetricsLog, measurement
 from lightning_gpustats._report.read.spellings import ParsedKey, has_only_counts, recognise, recognise_lightning_columns
 
@@ -82,6 +89,12 @@ def read_csv(path: Path, limit: RowLimit, loop: schema.LoopKind, *, exact_totals
         log.totals.add_readings(window.stage, window.metrics, loop)
     _count_steps(log.windows)
     return log
+
+
+def read_every_row(path: Path) -> list[dict[str, Any]]:
+    """Each row's cells that are not empty, by their headings. The stage is None in a row with no key of ours."""
+    lines = _lines_of(_read_excerpt(path, RowLimit(LARGEST_FILE, LARGEST_FILE)))
+    return list(_Table(path, _find_header(lines, path), lines, is_whole=True).flat_rows())
 
 
 def _as_text(content: bytes) -> str:
@@ -196,6 +209,25 @@ class _Table:
                         yield LoggedWindow(stage, step, metrics)
         if stepless:
             self.notes.append(f"Left out {units.counted(stepless, 'row')} of {self._path.name} with no step.")
+
+    def flat_rows(self) -> Iterator[dict[str, Any]]:
+        names = self._header.names
+        for row in self._rows:
+            is_cut = self._ends_mid_line and row is self._rows[-1] and len(row.cells) < len(names)
+            if is_cut or (step := self._step(row)) is None:
+                continue
+            flat: dict[str, Any] = {"step": step, "stage": next(iter(self._by_stage(row, False)), None), "time": None}
+            for column, (name, cell) in enumerate(zip(names, row.cells, strict=False)):
+                if cell and column != self._header.step:
+                    flat[name] = self._any_value(name, cell)
+            yield flat
+
+    def _any_value(self, name: str, cell: str) -> float | str | None:
+        try:
+            number = _read_number(cell, self._mark)
+        except ValueError:  # The user's own columns may hold text.
+            return cell
+        return int(number) if name == "epoch" and number is not None and number.is_integer() else number
 
     def _step(self, row: _CsvRow) -> int | None:
         cell = row.cells[self._header.step] if self._header.step < len(row.cells) else ""

@@ -180,6 +180,8 @@ class Run:
     choice: str | None = None
     #: A note that a later job started in the same place but left no run, if one did.
     later_attempt: str | None = None
+    #: Whether a later evaluation, which this run was preferred to, is still running.
+    is_followed_by_live_job: bool = False
     #: Whether the run was picked from a folder of runs, and not named by the user.
     was_picked: bool = False
     #: The latest time profile, from TimeTracerCallback or from a profiler's trace.
@@ -188,6 +190,8 @@ class Run:
     is_bare_trace: bool = False
     #: Whether the path is a CSV file, or a folder that has one and no gpustats/.
     is_bare_csv: bool = False
+    #: The CSV file that the rows are from, if they are from one.
+    csv_file: Path | None = None
     #: What run.json says, where the path is a CSV file and that file's gpustats/ was left unread.
     unread_description: RunDescription | None = None
 

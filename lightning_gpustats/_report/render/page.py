@@ -31,10 +31,14 @@ _SCRIPTS = ("modules.js", "figures.js", "charts.js")
 
 
 def write_page(diagnosis: Diagnosis, target: str) -> None:
+    save_page(render_page(diagnosis), target, source=diagnosis.run.path)
+
+
+def save_page(page: str, target: str, source: Path | None = None) -> None:
+    """`source` is what the page was made from, which it must not replace."""
     path = Path(os.path.expanduser(target))
-    if path.name == CSV or is_run_file(path.name) or os.path.realpath(path) == os.path.realpath(diagnosis.run.path):
+    if path.name == CSV or is_run_file(path.name) or (source and os.path.realpath(path) == os.path.realpath(source)):
         raise ReportError(f"The page {target} would replace a run's own file or folder. Name a new .html file.")
-    page = render_page(diagnosis)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(page, encoding="utf-8", errors="backslashreplace")
@@ -46,21 +50,21 @@ def render_page(diagnosis: Diagnosis) -> str:
     try:
         from plotly.offline import get_plotlyjs
 
-        template = _template()
+        page = template("report.html.j2")
     except ImportError as error:
         raise ReportError(f"The page needs two more packages: pip install plotly jinja2 ({error})") from None
     content = _content(diagnosis)
     # Plotly is nearly all of a page's size and of its time to load, so a page with no charts goes without.
     plotly = [get_plotlyjs()] if has_charts(content["charts"]) else []
-    return template.render(content, style=_asset("report.css"), scripts=[*plotly, *map(_asset, _SCRIPTS)])
+    return page.render(content, style=asset("report.css"), scripts=[*plotly, *map(asset, _SCRIPTS)])
 
 
 @functools.cache  # Compiling takes longer than rendering, and `--watch` renders again and again.
-def _template() -> "jinja2.Template":
+def template(name: str) -> "jinja2.Template":
     import jinja2
 
     environment = jinja2.Environment(
-        loader=jinja2.FunctionLoader(_asset),
+        loader=jinja2.FunctionLoader(asset),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
@@ -76,10 +80,10 @@ def _template() -> "jinja2.Template":
         figure=units.figure,
     )
     environment.globals.update(waterfall_heading=waterfall_heading, rate=rate_of_peak, MIB=units.MIB)
-    return environment.get_template("report.html.j2")
+    return environment.get_template(name)
 
 
-def _asset(name: str) -> str:
+def asset(name: str) -> str:
     return (resources.files("lightning_gpustats._report.render") / "assets" / name).read_text(encoding="utf-8")
 
 

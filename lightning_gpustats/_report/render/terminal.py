@@ -11,12 +11,11 @@ import re
 import shutil
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import TextIO
 
 from rich.cells import cell_len
 from rich.console import Console
-from rich.table import Column, Table
 from rich.text import Text
 from rich.theme import Theme
 
@@ -40,7 +39,14 @@ class OutputError(Exception):
 
 def printable(text: str) -> str:
     """Escape what a terminal would obey: control sequences, line breaks, and the marks that reverse text."""
+    if text.isprintable():
+        return text
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+
+
+def width_of(text: str) -> int:
+    """The columns that the text takes on a `Screen`."""
+    return cell_len(printable(text))
 
 
 def write(stream: TextIO, text: str) -> None:
@@ -65,16 +71,16 @@ class Screen:
 
     def __init__(self, stream: TextIO | None = None) -> None:
         is_terminal = stream is not None and stream.isatty()
-        self._width = max(_NARROWEST, min(_WIDEST, shutil.get_terminal_size().columns)) if is_terminal else _WIDEST
+        self.width = max(_NARROWEST, min(_WIDEST, shutil.get_terminal_size().columns)) if is_terminal else _WIDEST
         self._console = Console(
-            file=io.StringIO(), width=self._width, force_terminal=is_terminal, force_jupyter=False, theme=_THEME
+            file=io.StringIO(), width=self.width, force_terminal=is_terminal, force_jupyter=False, theme=_THEME
         )
         self._lines: list[Text] = []
 
     def paragraph(self, text: str, *, label: str = "", style: str = "", label_style: str = "") -> None:
         """Add wrapped text, indented to the right of `label`. Empty text adds nothing, not even the label."""
         margin = Text.assemble((printable(label), label_style))
-        for line in self._wrap(printable(text), self._width - margin.cell_len):
+        for line in self._wrap(printable(text), self.width - margin.cell_len):
             self._lines.append(Text.assemble(margin, (line, style)))
             margin = Text(" " * margin.cell_len)
 
@@ -88,7 +94,12 @@ class Screen:
             yield from (line.replace(_UNBREAKABLE_SPACE, " ") for line in lines if line)
 
     def table(
-        self, heading: Sequence[str], rows: Sequence[Sequence[str]], *, right: range, styles: Sequence[str] = ()
+        self,
+        heading: Sequence[str],
+        rows: Sequence[Sequence[str]],
+        *,
+        right: Container[int],
+        styles: Sequence[str] = (),
     ) -> None:
         """Add a table, unless it has no rows. A heading, if there is one, comes after a blank line.
 
@@ -98,18 +109,16 @@ class Screen:
         """
         if not rows:
             return
-        columns = [Column(justify="right" if index in right else "left") for index in range(len(rows[0]))]
-        table = Table.grid(*columns, padding=(0, 2))
         if heading:
             self.gap()
-            table.add_row(*(Text(printable(cell)) for cell in heading), style="bold")
+            rows, styles = [heading, *rows], ["bold", *styles]
+        # Rich's `Table` would take seconds for a thousand runs. A table that is wider than the terminal runs over,
+        # since to squeeze it would cut names and figures.
+        widths = [max(map(width_of, column)) for column in zip(*rows, strict=True)]
         for row, style in itertools.zip_longest(rows, styles):
-            table.add_row(*(Text(printable(cell)) for cell in row), style=style)
-        # A table that is wider than the terminal runs over, since to squeeze it would cut names and figures.
-        for segments in self._console.render_lines(table, self._console.options.update_width(2**30), pad=False):
-            line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
-            line.rstrip()
-            self._lines.append(line)
+            cells = ((printable(cell), " " * (width - width_of(cell))) for cell, width in zip(row, widths, strict=True))
+            padded = (pad + cell if index in right else cell + pad for index, (cell, pad) in enumerate(cells))
+            self._lines.append(Text.assemble(("  ".join(padded).rstrip(), style or "")))
 
     def gap(self) -> None:
         """Add a blank line, but never two in a row."""

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from lightning_gpustats._format import units
 from lightning_gpustats._format.blocks import BETWEEN_STEPS, COMMUNICATION, EARLIER, OPTIMIZER, worth_showing
-from lightning_gpustats._format.schema import ModuleTime, kind_label
+from lightning_gpustats._format.schema import Hyperparameter, ModuleTime, kind_label
 from lightning_gpustats._report import ReportError
 from lightning_gpustats._report.comparison import NOTABLE_CHANGE, Change, Comparison
 from lightning_gpustats._report.diagnosis import Diagnosis, diagnose
@@ -240,8 +240,20 @@ def show_comparison(comparison: Comparison, screen: Screen) -> None:
         screen.paragraph(outcome, label=label, label_style=style)
 
 
+def show_setting(value: Hyperparameter) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(show_setting, value))}]"
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
 def _show_changes(comparison: Comparison, screen: Screen) -> None:
-    rows = [[name, str(a), str(b), "", ""] for name, (a, b) in comparison.settings.items()]
+    own = [entry for entry in comparison.hyperparameters.items() if entry not in comparison.settings.items()]
+    rows = [
+        [name, *(_short(show_setting(value), _LONGEST_CELL) for value in pair), "", ""]
+        for name, pair in [*comparison.settings.items(), *own[: 2 * _TABLE_ROWS]]
+    ]
+    if more := len(own[2 * _TABLE_ROWS :]):
+        rows.append([f"and {more} more in --json", "", "", "", ""])
     for change in comparison.changes:
         metric, a, b = change
         relative = f"{b / a - 1:+,.1%}" if a and b is not None and a != b else ""
