@@ -104,6 +104,7 @@ class MonitoredRun:
         log.run_started()
         try:
             loop = PlainLoop(self._settings) if self._fabric is None else FabricLoop(self._settings, self._fabric)
+            loop.handle = self
             self._driver = Driver(loop, self._factories)
         except Exception as error:
             log.warn_of_failure("Monitoring", error)
