@@ -40,10 +40,10 @@ def fixed_metrics():
     return {key: 50 + number / 7 for number, key in enumerate(keys) if key not in (STEP, ENERGY)}
 
 
-def trace(step):
-    names = [f"model.layers.{number // 10}.block.sublayer{number % 10}" for number in range(MODULES)]
+def trace(step, modules=MODULES):
+    names = [f"model.layers.{number // 10}.block.sublayer{number % 10}" for number in range(modules)]
     sizes = {"parameter_bytes": 2**20, "activation_bytes": 2**21, "peak_bytes": 2**34}
-    order = [*range(MODULES), *reversed(range(MODULES))]
+    order = [*range(modules), *reversed(range(modules))]
     levels = [2**33 + 2**21 * module for module in order for _ in range(2)]
     return {
         "format_version": 1,
@@ -51,13 +51,13 @@ def trace(step):
         "batch_size": SAMPLES,
         "start_bytes": levels[0],
         "peak_bytes": max(levels),
-        "kinds": {"parameters": MODULES * 2**20, "activations": MODULES * 2**21},
+        "kinds": {"parameters": modules * 2**20, "activations": modules * 2**21},
         "modules": [{"name": name, "class": "Linear", **sizes} for name in names],
         "events": {
             "time_ms": [number / 8 for number in range(len(levels))],
             "module": [module for module in order for _ in range(2)],
-            "phase": ["forward"] * 2 * MODULES + ["backward"] * 2 * MODULES,
-            "edge": ["before", "after"] * 2 * MODULES,
+            "phase": ["forward"] * 2 * modules + ["backward"] * 2 * modules,
+            "edge": ["before", "after"] * 2 * modules,
             "allocated_bytes": levels,
             "peak_bytes": levels,
             "model_data_bytes": [levels[0]] * len(levels),
