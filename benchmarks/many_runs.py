@@ -60,6 +60,7 @@ def write_run(folder, number):
     description = schema.RunFile(
         run="a1b2c3d4",
         status="finished",
+        ended=row.time,
         functions=["fit"],
         callbacks=["GPUStatsMonitor", "MFUMonitor", "MemoryTracerCallback"],
         model="Task",

@@ -23,7 +23,7 @@ from tests.support import Repeat, Task, loader, make_trainer, read_csv, read_run
 
 
 def test_run_files_describe_the_run_and_hold_the_logged_rows(tmp_path):
-    make_trainer(tmp_path, [GPUStatsMonitor()], precision="bf16-mixed").fit(Task(), loader(10, batch_size=3))
+    make_trainer(tmp_path, [GPUStatsMonitor(keys="all")], precision="bf16-mixed").fit(Task(), loader(10, 3))
     run, rows = read_run_file(tmp_path), read_run_file(tmp_path, "metrics.jsonl")
     assert (run["format_version"], run["status"], run["world_size"]) == (1, "finished", 1)
     assert (run["precision"], run["train_loaders"][0]["batch_size"]) == ("bf16-mixed", 3)

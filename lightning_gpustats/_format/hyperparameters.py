@@ -27,10 +27,10 @@ _LONGEST_TEXT = 120
 _SEARCHED_CHARACTERS = 4096
 
 # These match a name whose words are in lower case and joined by underscores.
-_PASSWORD_NAME = re.compile(r"secret|passw(or)?d|passphrase|credential|(^|_)(pwd|pw|pass)$")
+_PASSWORD_NAME = re.compile(r"secret|passw(or)?d|passphrase|credential|pwd")
 _TOKEN_NAME = re.compile(
     r"(?<!pad_)(?<![be]os_)(?<!unk_)(?<!sep_)(?<!cls_)(?<!mask_)token(?!iz|is|s|_type)|keys?$|api_?key|access_?key"
-    r"|(^|_)(auth|authorization|cookies?|dsn|webhook)(_|$)"
+    r"|(^|_)(auth|authorization|cookies?|dsn|webhook|pass|pw)(_|$)"
 )
 _SECRET_TEXT = re.compile(
     r"://[^/\s]*@|(?i:(token|key|sig|signature|secret|password|pwd)[\"']?\s*[=:]|\bbearer\s)|-----BEGIN"

@@ -28,6 +28,8 @@ UNREADABLE = "unreadable"
 _ROWS, _FEWEST_ROWS = 40_000, 48
 _TRACE_BYTES, _FEWEST_TRACE_BYTES = 64 * 2**20, 2**18
 _MOST_WORKERS, _RUNS_A_WORKER = 8, 50
+#: Beyond this many runs, the slowest work is left out: finding the largest batch that fits, and old runs' totals.
+_FEW_RUNS = 50
 
 
 @dataclass
@@ -84,7 +86,8 @@ class Sweep:
     def notes(self) -> list[str]:
         sampled = sum(row.share_read is not None and row.share_read < 1 for row in self.rows)
         note = f"Of {sampled:,} long runs only a sample of rows was read, so their own reports may differ a little."
-        return [note] if sampled else []
+        unchecked = f"With over {_FEW_RUNS} runs, none is checked for memory-headroom."
+        return [note] * bool(sampled) + [unchecked] * (len(self.rows) > _FEW_RUNS)
 
     def _checked_sort(self, name: str) -> str:
         aliases = {"speed": self.speed, "peak_memory": "peak_memory_mib", "memory": "peak_memory_mib"}
@@ -168,7 +171,7 @@ def _limits_for(runs: int) -> ReadLimits:
     return THOROUGH._replace(
         rows=RowLimit(min(THOROUGH.rows.rows, max(_FEWEST_ROWS, _ROWS // runs)), THOROUGH.rows.bytes),
         trace_bytes=min(THOROUGH.trace_bytes, max(_FEWEST_TRACE_BYTES, _TRACE_BYTES // runs)),
-        exact_totals=runs <= _RUNS_A_WORKER,
+        exact_totals=runs <= _FEW_RUNS,
     )
 
 
@@ -187,7 +190,7 @@ def _read(path: Path, name: str, limits: ReadLimits) -> Listed:
     row = Listed(name, str(path))
     try:
         run = read_run(Run(path), limits)
-        diagnosis = diagnose(run)
+        diagnosis = diagnose(run, without=[] if limits.exact_totals else ["memory-headroom"])
         row.summary, row.settings, row.hyperparameters = diagnosis.summary, settings_of(run), hyperparameters_of(run)
     except Exception as error:  # Whatever is wrong with one run, the others are still listed.
         cause = str(error) if isinstance(error, ReportError) else f"{type(error).__name__}: {error}"
@@ -195,6 +198,8 @@ def _read(path: Path, name: str, limits: ReadLimits) -> Listed:
         row.problem = cause.replace(f"{path}{os.sep}", "").replace(f"{path} ", "The folder ").replace(str(path), name)
         return row
     row.status, row.stage, row.share_read = run.ending.status or None, run.stage, run.log.share_read
+    if not run.windows and (functions := run.description.functions) and "fit" not in functions:
+        row.stage = "val" if functions[0] == "validate" else functions[0]
     # A run that is still going, or was killed, often ends in half a line.
     damage = " is damaged" if run.ending.is_unfinished and run.windows else "damaged"
     row.problem = " ".join(note for note in run.notes if damage in note) or None

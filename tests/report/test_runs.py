@@ -125,6 +125,12 @@ def test_sort_puts_the_best_first_and_runs_without_the_figure_last(sort, order):
     assert names("logs", "--sort", sort) == [*order, "0-empty"]
 
 
+def test_an_evaluation_that_failed_before_its_first_row_is_not_taken_for_training():
+    store("logs/a", [], functions=["predict"], status="failed")
+
+    assert "failed predict" in command("runs", "logs").out
+
+
 def test_a_figure_that_is_sorted_by_gets_a_column():
     stored("logs/a")
 
@@ -231,6 +237,19 @@ def test_dozens_of_hyperparameters_go_on_in_tables_that_fit_a_narrow_terminal(mo
     for number in range(2):
         cells = [cell for line in text.splitlines() if line.startswith(str(number)) for cell in line.split()]
         assert [cell for cell in cells if cell[0] == "v"] == [f"v{n}.{number}." for n in range(40)]
+
+
+def test_long_names_are_given_once_and_further_tables_go_by_number():
+    for number in range(2):
+        stored(f"logs/{'trial_' * 12}{number}", hyperparameters={"lr": number})
+
+    first, second = (table.splitlines() for table in command("runs", "logs").out.split("\n\n"))
+    assert [line.split()[:2] for line in first] == [
+        ["#", "Run"],
+        ["1", "trial_" * 12 + "0"],
+        ["2", "trial_" * 12 + "1"],
+    ]
+    assert [line.split() for line in second] == [["#", "lr"], ["1", "0"], ["2", "1"]]
 
 
 def test_a_users_text_cannot_drive_the_terminal():

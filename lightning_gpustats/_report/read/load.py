@@ -238,7 +238,8 @@ def _complete_totals(log: MetricsLog, last_part: Path, description: RunDescripti
         log.totals.samples = log.totals.tokens = None
         return
     # A kill or a running job may have left rows that run.json does not count yet.
-    rows = codec.decode_lines(reversed(read_tail(last_part, _UNCOUNTED_ROW_BYTES)), schema.Row, last_part)
+    tail = [] if description.ended else read_tail(last_part, _UNCOUNTED_ROW_BYTES)
+    rows = codec.decode_lines(reversed(tail), schema.Row, last_part)
     totals.catch_up((row for row in rows if _is_of_run(row, description)), description.loop)
     log.totals = totals
     # The excerpt may lack a stage's last step and its highest peak. A window without batches stands in for them.

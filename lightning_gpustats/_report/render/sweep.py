@@ -81,19 +81,21 @@ def _tone(row: Listed) -> str:
 
 
 def show_sweep(sweep: Sweep, screen: Screen) -> None:
-    """Columns that do not fit beside the figures go on in further tables, each of which starts with the runs' names."""
+    """Columns that do not fit go on in further tables, by the runs' names or, if those are long, by number."""
     names, *main = _main_columns(sweep)
-    names = names._replace(cells=_without_shared_end(names.cells))
+    names = names._replace(cells=_telling_starts(names.cells))
     # The findings are last, so that the reason why a run is unreadable can run over.
     findings = _words("finding", "First finding", [_finding(row, "id") for row in sweep.rows])
     ids = [row.finding["id"] for row in sweep.rows if row.finding]
-    tables = [[names, *main]]
+    is_numbered = names.width > screen.width // 3 and bool(sweep.hyperparameters or sweep.settings)
+    key = _words("", "#", [str(number) for number in range(1, len(sweep.rows) + 1)]) if is_numbered else names
+    tables = [[key] * is_numbered + [names, *main]]
     room = screen.width - sum(column.width for column in tables[0]) - max(map(len, [findings.heading, *ids]))
     for whole in _differing_columns(sweep):
         column = whole._replace(cells=list(map(_shortened, whole.cells)))
         if column.width > room:
-            tables.append([names])
-            room = screen.width + _GAP - names.width
+            tables.append([key])
+            room = screen.width + _GAP - key.width
         tables[-1].append(column)
         room -= column.width
     tables[0].append(findings)
@@ -107,12 +109,12 @@ def show_sweep(sweep: Sweep, screen: Screen) -> None:
         screen.paragraph(note, style="dim")
 
 
-def _without_shared_end(names: list[str]) -> list[str]:
-    """Hydra and Ray give each run the same path inside its trial's folder, such as lightning_logs/version_0."""
-    parts = [name.split("/") for name in names]
-    while min(map(len, parts)) > 1 and len({each[-1] for each in parts}) == 1:
-        parts = [each[:-1] for each in parts]
-    return list(map("/".join, parts))
+def _telling_starts(names: list[str]) -> list[str]:
+    """As few folders of each path as tell the runs apart. A trial's folder is enough, without its lightning_logs."""
+    for depth in range(1, max(name.count("/") for name in names) + 1):
+        if len(set(starts := ["/".join(name.split("/")[:depth]) for name in names])) == len(names):
+            return starts
+    return names
 
 
 def _shortened(text: str) -> str:

@@ -82,7 +82,8 @@ def needs(callback: str, run: Run, *wanted_keys: str) -> Unchecked:
         return Unchecked(f"{callback} logged no figure for it") if run.windows else TOO_SHORT
     if callback == GPU_STATS and not run.description.exists and not run.log.is_from_lightning:
         if run.cards:
-            return Unchecked("the file lacks the columns; GPUStatsMonitor() logs them, without legacy_names")
+            every_key = run.spelling.argument(GPU_STATS, "keys", "all")
+            return Unchecked(f"the file lacks the columns; {every_key} logs them, without legacy_names")
         if keys.INTRA_STEP in run.keys:
             return Unchecked("the file has no readings of a GPU")
     if callback in run.callbacks:
