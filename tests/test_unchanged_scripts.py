@@ -55,7 +55,7 @@ def test_the_variable_adds_the_three_monitors(tmp_path, monkeypatch, package):
     make_trainer(tmp_path, [], importlib.import_module(package).Trainer, max_steps=10).fit(model)
 
     assert read_run_file(tmp_path)["callbacks"] == ALL_THREE
-    assert {"batch_time/intra_step_ms", "flops/per_batch", "memory/peak_mib"} <= read_csv(tmp_path).keys()
+    assert {"batch_time/intra_step_ms", "throughput/samples_per_s", "memory/peak_mib"} <= read_csv(tmp_path).keys()
 
 
 @pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
@@ -95,7 +95,7 @@ def test_a_scripts_own_monitor_keeps_its_settings_and_is_not_doubled(tmp_path, m
         pass
 
     monkeypatch.setenv("GPUSTATS", "1")
-    model, own = Task(), [MFUMonitor(peak_tflops=123), Mine(intra_step_time=False)]
+    model, own = Task(), [MFUMonitor(peak_tflops=123, keys="all"), Mine(intra_step_time=False)]
     model.configure_callbacks = lambda: own if given_by == "module" else []
     make_trainer(tmp_path, own if given_by == "trainer" else []).fit(model, loader(20))
 
