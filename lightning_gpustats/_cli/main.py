@@ -1,4 +1,4 @@
-"""The `lightning-gpustats` command: its arguments, its exit statuses, and `report`, `compare` and `run`.
+"""The `lightning-gpustats` command: its arguments, its exit statuses, and `report`, `runs` and `compare`.
 
 A module that only one command needs is imported inside that command, so that `report` starts quickly and without torch.
 """
@@ -28,7 +28,7 @@ _WATCH_INTERVAL_S = 2
 # `--watch` sleeps at least this many times as long as its last read took. Reading a long run takes seconds of CPU time,
 # which the job may need if it is on the same machine.
 _REST_PER_SECOND_OF_READING = 4
-_RUN_HELP = "a run's folder, a folder of runs (the newest is used), a metrics.csv, or a torch.profiler trace"
+_RUN_HELP = "a run's folder, a folder of runs (the newest training is used), a metrics.csv, or a torch.profiler trace"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -98,9 +98,27 @@ def _parser() -> argparse.ArgumentParser:
         "--interval", metavar="SECONDS", type=float, help=f"how often --watch looks (default: {_WATCH_INTERVAL_S})"
     )
 
+    runs = add("runs", _runs, "List many runs, with the hyperparameters and settings that differ")
+    runs.add_argument("folders", metavar="FOLDER", nargs="+", help="a folder with runs anywhere below it")
+    runs.add_argument(
+        "--sort",
+        metavar="FIGURE",
+        default="name",
+        help="speed, mfu or any other figure, best first; or name (the default), status, a hyperparameter or a setting",
+    )
+    runs.add_argument("--html", metavar="FILE", help="also write a sortable page that works offline")
+
     run = add("run", _run, "Run an unchanged Lightning script with the monitors that it lacks")
-    run.usage = "%(prog)s [--trace-time] SCRIPT [ARGS ...]"
+    run.usage = "%(prog)s [--trace-time] [--set NAME=VALUE] SCRIPT [ARGS ...]"
     run.add_argument("--trace-time", action="store_true", help="also profile a few steps, for time by module")
+    run.add_argument(
+        "--set",
+        metavar="NAME=VALUE",
+        action="append",
+        default=[],
+        help="give an argument to the monitors that take it, as in peak_tflops=500 or 'keys=gpu*/power.*,flops/*'; "
+        "may be repeated",
+    )
     run.add_argument("script", metavar="SCRIPT", nargs=argparse.REMAINDER, help="a Python file, and its own arguments")
 
     compare = add("compare", _compare, "Show what changed between two runs")
@@ -171,38 +189,39 @@ def _watch(path: str, interval_s: float, *, repeats: bool) -> Iterator[Diagnosis
                 write(sys.stderr, f"Waiting for a run in {printable(path)}.\n")
                 shown = ""
         else:
-            state = diagnosis.run.ending.status, diagnosis.summary.get("steps"), list(diagnosis.findings)
+            status, goes_on = diagnosis.run.ending.status, diagnosis.run.is_followed_by_live_job
+            state = status, goes_on, diagnosis.summary.get("steps"), list(diagnosis.findings)
             if repeats or state != shown:
                 yield diagnosis
                 shown = state
-            if diagnosis.run.ending.status not in ("", "running"):
+            if status not in ("", "running") and not goes_on:
                 return
         time.sleep(max(interval_s, _REST_PER_SECOND_OF_READING * (time.monotonic() - started)))
 
 
-def _run(options: argparse.Namespace) -> int:
-    """Start the script with the environment variable that makes each of its Trainers add our monitors."""
-    import importlib.metadata
-    import subprocess
+def _runs(options: argparse.Namespace) -> int:
+    from lightning_gpustats._report.render.page import save_page
+    from lightning_gpustats._report.render.sweep import render_sweep, show_sweep
+    from lightning_gpustats._report.sweep import Sweep
 
-    from lightning_gpustats._loops import environment
+    with progress_bar("Reading runs") as on_progress:
+        sweep = Sweep(options.folders, options.sort, on_progress)
+    if options.html is not None:
+        save_page(render_sweep(sweep), options.html)
+
+    def show(screen: Screen) -> None:
+        show_sweep(sweep, screen)
+        screen.paragraph(options.html or "", label="Page: ", style="bold")
+
+    _print(options, sweep.as_json, show)
+    return OK
+
+
+def _run(options: argparse.Namespace) -> int:
+    from lightning_gpustats._cli.launch import launch
 
     command = options.script[1:] if options.script[:1] == ["--"] else options.script
-    if not command:
-        raise ReportError("run needs a script, as in: lightning-gpustats run train.py --epochs 3")
-    if not os.path.exists(command[0]):
-        raise ReportError(
-            f"{command[0]} does not exist. For a module or another launcher, set {environment.VARIABLE}=1 instead."
-        )
-    factories = importlib.metadata.entry_points(group="lightning.pytorch.callbacks_factory")
-    if not any(factory.module == environment.__name__ for factory in factories):
-        raise ReportError("Lightning finds our monitors only once the package is installed. Install it with pip.")
-    arguments = [sys.executable, "--", *command]
-    variables = {**os.environ, environment.VARIABLE: environment.TRACE_TIME if options.trace_time else "1"}
-    if os.name == "nt":  # On Windows, `exec` starts a second process and returns to the shell at once.
-        return subprocess.call(arguments, env=variables)
-    # The script replaces this process, so there is no need to forward signals or the exit status.
-    os.execve(sys.executable, arguments, variables)
+    return launch(command, options.set, traces_time=options.trace_time)
 
 
 def _compare(options: argparse.Namespace) -> int:

@@ -1,11 +1,12 @@
 """What the session needs to know of a training loop, whoever runs it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
 
 from lightning_gpustats._format.keys import Bucket
+from lightning_gpustats._format.options import Spelling
 from lightning_gpustats._format.schema import Function, LoopKind
 
 
@@ -19,10 +20,18 @@ class Loop(Protocol):
     device: torch.device
     #: The id and folder of the run that the loop continues. The session sets it, and a Trainer's checkpoints keep it.
     run_mark: str | None
+    #: How advice names a callback's arguments to this loop's user.
+    spelling: Spelling
+    #: The user's object by which `load_report` finds the run, if there is one. See `_format/handles.py`.
+    handle: object
 
     @property
     def module(self) -> torch.nn.Module:
         """The user's model, without any strategy's wrapper."""
+
+    @property
+    def hyperparameters(self) -> Mapping[Any, Any]:
+        """Those that the loop would give its loggers, as the user gave them."""
 
     @property
     def optimizers(self) -> list[torch.optim.Optimizer]: ...

@@ -20,6 +20,7 @@ from msgspec import Meta, Struct, field, structs
 
 from lightning_gpustats._format import keys
 from lightning_gpustats._format.keys import Bucket
+from lightning_gpustats._format.options import Launcher
 from lightning_gpustats._format.units import MIB
 
 #: No measurement comes near this, and products of a few values below it stay finite.
@@ -48,6 +49,9 @@ TIME_KINDS: tuple[TimeKind, ...] = get_args(TimeKind)
 OomCause = Literal["size", "growth", "fragmentation", "cache", "other-process"]
 CardErrorKind = Literal["ecc", "xid", "lost"]
 
+Plain = bool | int | float | str | None
+Hyperparameter = Plain | list[Plain]
+
 _T = TypeVar("_T")
 
 
@@ -66,8 +70,10 @@ class Row(Struct, omit_defaults=True, kw_only=True):
     #: When the host closed the window.
     time: Amount | None = None
     stage: Stage
-    #: The loggers' step, which can repeat after a resume.
+    #: The loggers' step, which can repeat after a resume. A validation inside `fit` has the training step at which it
+    #: ran. Releases up to 0.2.0 stored several rows for it, with steps that count validation batches.
     step: Count
+    epoch: Count | None = None
     batches: Count | None = None
     #: The batches that warm-up, compiling, counting or tracing did not slow.
     steady_batches: Count | None = None
@@ -354,6 +360,9 @@ class RunFile(Struct, omit_defaults=True):
     functions: list[Function] = []
     #: Names of this package's callbacks that the run used.
     callbacks: list[str] = _always([])
+    #: What added the monitors that the script lacked, if anything did, and then those that the script made itself.
+    launcher: Launcher | None = None
+    own_callbacks: list[str] = []
     #: The arguments of `GPUStatsMonitor` that were False, each with the metric keys that it turns off.
     switched_off: dict[str, list[str]] | None = None
     versions: Versions = Versions()
@@ -361,6 +370,10 @@ class RunFile(Struct, omit_defaults=True):
     loop: LoopKind = _always("trainer")
     #: The module's class.
     model: str = ""
+    #: The model's number of parameters. None if it is sharded or has lazy ones.
+    parameters: Count | None = None
+    #: What Lightning would log, as `hyperparameters.flattened` gives it. None in the runs of 0.2.0 and before.
+    hyperparameters: dict[str, Hyperparameter] | None = None
     #: The device's type, such as "cuda".
     accelerator: str = ""
     strategy: str | None = _always(None)
@@ -395,6 +408,11 @@ class RunFile(Struct, omit_defaults=True):
     @property
     def has_trained(self) -> bool:
         return "fit" in self.functions
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether the strategy may have replaced the model's parameters with flat or empty pieces."""
+        return any(word in (self.strategy or "") for word in ("FSDP", "FullySharded", "DeepSpeed"))
 
 
 # heartbeat.json and starting-*.json

@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from lightning_gpustats._format import keys, schema
+from lightning_gpustats._format.options import Spelling
 from lightning_gpustats._format.units import MIB
 from lightning_gpustats._report.fit import CUDA_CONTEXT_MIB
 from lightning_gpustats._report.read.description import RecordedError, RunDescription, RunEnding, StoredBudget
@@ -179,6 +180,8 @@ class Run:
     choice: str | None = None
     #: A note that a later job started in the same place but left no run, if one did.
     later_attempt: str | None = None
+    #: Whether a later evaluation, which this run was preferred to, is still running.
+    is_followed_by_live_job: bool = False
     #: Whether the run was picked from a folder of runs, and not named by the user.
     was_picked: bool = False
     #: The latest time profile, from TimeTracerCallback or from a profiler's trace.
@@ -187,6 +190,8 @@ class Run:
     is_bare_trace: bool = False
     #: Whether the path is a CSV file, or a folder that has one and no gpustats/.
     is_bare_csv: bool = False
+    #: The CSV file that the rows are from, if they are from one.
+    csv_file: Path | None = None
     #: What run.json says, where the path is a CSV file and that file's gpustats/ was left unread.
     unread_description: RunDescription | None = None
 
@@ -198,6 +203,11 @@ class Run:
             return set(described.callbacks)
         logged = set().union(*(window.metrics for window in self.log.windows))
         return set(filter(None, map(callback_of, logged)))
+
+    @property
+    def spelling(self) -> Spelling:
+        described = self.unread_description or self.description
+        return Spelling(described.launcher, described.own_callbacks)
 
     @cached_property
     def stage(self) -> str:

@@ -82,12 +82,18 @@ def needs(callback: str, run: Run, *wanted_keys: str) -> Unchecked:
         return Unchecked(f"{callback} logged no figure for it") if run.windows else TOO_SHORT
     if callback == GPU_STATS and not run.description.exists and not run.log.is_from_lightning:
         if run.cards:
-            return Unchecked("the file lacks the columns; GPUStatsMonitor() logs them, without legacy_names")
+            every_key = run.spelling.argument(GPU_STATS, "keys", "all")
+            return Unchecked(f"the file lacks the columns; {every_key} logs them, without legacy_names")
         if keys.INTRA_STEP in run.keys:
             return Unchecked("the file has no readings of a GPU")
     if callback in run.callbacks:
         return Unchecked(f"{callback} logged no figure for it") if callback == GPU_STATS else NEEDS_RUN_FILES
     return Unchecked(f"add {callback}()")
+
+
+def all_ranks(run: Run) -> str:
+    """The setting that makes every rank report its figures."""
+    return run.spelling.argument(GPU_STATS, "all_ranks", True)
 
 
 def why_no_trace(run: Run) -> str:
