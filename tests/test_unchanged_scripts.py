@@ -17,6 +17,7 @@ import yaml
 from lightning_gpustats import GPUStatsMonitor, MFUMonitor, load_report
 from lightning_gpustats._format import options
 from tests.console import only_light_dependencies, run_forked
+from tests.loops.kit import batches, network, train
 from tests.report.support import refusal
 from tests.support import ROOT, Task, loader, make_trainer, read_csv, read_run_file
 
@@ -311,6 +312,26 @@ def test_the_reports_advice_is_spelled_as_the_monitor_was_added(monkeypatch, var
         make_trainer(".", [kind() for kind in own]).fit(Task(), loader(20))
 
     assert f"The device has no known peak: {spelling} gives MFU." in load_report(".").to_dict()["notes"]
+
+
+def test_a_warning_during_the_run_is_spelled_as_the_monitor_was_added(monkeypatch, messages):
+    monkeypatch.setenv("GPUSTATS", "1")
+    make_trainer(".", []).fit(Task(torch.nn.LayerNorm(8)), loader(10))
+
+    assert messages.warnings == [
+        "A training step ran no matmul, convolution or attention. "
+        "Pass `GPUSTATS=flops_per_batch=...` to log FLOPs and MFU."
+    ]
+
+
+@pytest.mark.parametrize(("callbacks", "peak"), [(None, 500), ([MFUMonitor(peak_tflops=7)], 7)])
+def test_options_reach_a_loops_default_monitors_and_not_its_own(monkeypatch, messages, callbacks, peak):
+    monkeypatch.setenv("GPUSTATS", "peak_tflops=500,keys=all")
+    model = network()
+    train(".", model, torch.optim.SGD(model.parameters()), batches(10), callbacks=callbacks)
+
+    assert load_report(".").summary["peak_tflops"] == pytest.approx(peak)
+    assert len(messages.containing("Give it peak_tflops, keys there")) == (callbacks is not None)
 
 
 def test_advice_never_offers_a_function_as_an_option():

@@ -7,6 +7,7 @@ calls each monitor's `Probe`.
 import contextlib
 import copy
 import importlib
+import inspect
 import sys
 import weakref
 from collections import Counter
@@ -24,6 +25,7 @@ from lightning_gpustats._core.key_selection import KeySelection, Patterns
 from lightning_gpustats._core.probe import Probe, Stage
 from lightning_gpustats._core.session import ProbeFactory, Session
 from lightning_gpustats._core.trainer import SpanListener, TrainerLoop, run_marks
+from lightning_gpustats._format import options
 from lightning_gpustats._torch import lightning
 from lightning_gpustats._torch.operators import uncompiled
 
@@ -304,9 +306,25 @@ def probe_factories(monitors: Sequence[Monitor]) -> list[ProbeFactory]:
     return [(_name_of(monitor), monitor._probe_for) for monitor in monitors if monitor in running]
 
 
+def spelling_beside(own: Sequence[Monitor], rank: int) -> options.Spelling:
+    """How advice is spelled where the script has made these monitors itself. It warns of options that they miss."""
+    if (launcher := options.launcher()) is None:
+        return options.Spelling()
+    for kind in map(_class_of, own if rank == 0 else ()):
+        name, arguments = kind.__name__, inspect.signature(kind).parameters
+        if lost := [each for each in options.in_force().arguments if each.removeprefix(f"{name}.") in arguments]:
+            message = f"The script has its own {name}, which keeps its settings. Give it {', '.join(lost)} there."
+            log.warn_once(f"own:{name}", message)
+    return options.Spelling(launcher, list(dict.fromkeys(map(_name_of, own))))
+
+
+def _class_of(monitor: Monitor) -> type:
+    """A user's subclass goes by our class, whose name the report knows."""
+    return next((kind for kind in type(monitor).__mro__ if Monitor in kind.__bases__), Monitor)
+
+
 def _name_of(monitor: Monitor) -> str:
-    """A user's subclass goes by the name of our class, which the report knows."""
-    return next((kind for kind in type(monitor).__mro__ if Monitor in kind.__bases__), Monitor).__name__
+    return _class_of(monitor).__name__
 
 
 #: How many batches of each evaluation stage a Trainer has run before it has trained. They are those stages' steps.
@@ -337,7 +355,9 @@ class Attachment:
         #: Whether the stage's step takes `dataloader_iter`, so that its batch is known only when it ends.
         self.training_fetches = self._evaluation_fetches = False
         self._loop = TrainerLoop(trainer, is_set_up=is_set_up)
-        self._loop.note_own_monitors({_name_of(monitor): monitor for monitor in monitors if monitor._saved_as is None})
+        self._loop.spelling = spelling_beside(
+            [monitor for monitor in monitors if monitor._saved_as is None], self._loop.rank
+        )
         self.session = Session(self._loop, probe_factories(monitors), _evaluated_batches[trainer])
         self._spans = SpanListener(trainer, self.session, self.failed)
 

@@ -20,7 +20,6 @@ from lightning_gpustats._core.session import Session
 from lightning_gpustats._format import options
 from lightning_gpustats._format.keys import Bucket
 from lightning_gpustats._format.schema import Function, LoopKind
-from lightning_gpustats._log import warn_once
 from lightning_gpustats._torch import lightning
 from lightning_gpustats._torch.lightning import MODULES_OF_EMPTY_HOOKS
 
@@ -59,17 +58,6 @@ class TrainerLoop:
         self.device: torch.device = trainer.strategy.root_device
         self.spelling = options.Spelling()
         self.handle: object = trainer.state
-
-    def note_own_monitors(self, monitors: Mapping[str, object]) -> None:
-        """Take note of the monitors that the script made itself, by name. Options reach only the others."""
-        if (launcher := options.launcher()) is None:
-            return
-        self.spelling = options.Spelling(launcher, list(monitors))
-        given = options.in_force().arguments
-        for name, monitor in monitors.items() if self.rank == 0 else ():
-            if lost := [option for option in given if hasattr(monitor, option.removeprefix(f"{name}."))]:
-                message = f"The script has its own {name}, which keeps its settings. Give it {', '.join(lost)} there."
-                warn_once(f"own:{name}", message)
 
     @property
     def module(self) -> Any:

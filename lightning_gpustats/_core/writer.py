@@ -79,7 +79,7 @@ class Writer:
             return
         self.folder = home.folder
         if not loop.loggers and loop.kind == "trainer" and not has_failed:
-            warn_once("no-logger", f"The Trainer has no logger, so metrics go only to {self.folder.location()}.")
+            warn_once("no-logger", "The Trainer has no logger, so metrics go only to the run files in gpustats/.")
         run = self.run = home.take_over(has_failed=has_failed)
         if not run.functions:  # Once the run has begun, the allocator's high-water mark may be the run's own.
             run.earlier_peak_mib = earlier_peak_mib(loop.device)

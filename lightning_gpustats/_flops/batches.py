@@ -254,7 +254,7 @@ class TrainingBatches:
             inform_once(
                 "throughput:samples",
                 "A batch's tensors do not show its size, so samples a second are not logged. Pass "
-                "MFUMonitor(batch_size_fn=...).",
+                f"{self._loop.spelling.function('MFUMonitor', 'batch_size_fn')}.",
             )
         if self._tokens_fn is not None:
             tokens = _given_figure("tokens_fn", self._tokens_fn, batch)
@@ -299,7 +299,8 @@ class TrainingBatches:
             inform_once(
                 "throughput:fetches",
                 "A step fetches several batches, so samples and tokens a second are not logged. Pass "
-                "MFUMonitor(batch_size_fn=..., tokens_fn=...), which return the figures for a whole step.",
+                f"{self._loop.spelling.function('MFUMonitor', 'batch_size_fn', 'tokens_fn')}, which return the "
+                "figures for a whole step.",
             )
             contents = contents._replace(samples=None)
         return contents if self._tokens_fn is not None else contents._replace(tokens=None)

@@ -21,7 +21,6 @@ _FEW_KEYS = (
     *(keys.SAMPLE_RATE, keys.TOKEN_RATE, keys.TRAIN_BATCH_RATE, keys.EVAL_BATCH_RATE),
     *(keys.FLOPS_PER_BATCH, keys.TFLOPS, keys.MFU),
 )
-_REMEDY = "Pass MFUMonitor(flops_per_batch=...) for exact figures."
 
 
 class EvaluationProbe(Probe):
@@ -44,6 +43,7 @@ class FitProbe(EvaluationProbe):
         self._backlog = session.backlog
         self._batches, self._counting = batches, batches.counting
         self._peak = peak
+        self._remedy = f"Pass {session.loop.spelling.argument('MFUMonitor', 'flops_per_batch')} for exact figures."
         self._interval = interval
         self._data_parallel_size = session.loop.data_parallel_size
         self._unlogged: RatePeriod | None = None
@@ -133,14 +133,15 @@ class FitProbe(EvaluationProbe):
             warn_once(
                 "flops:left-out",
                 "FLOPs and MFU are left out of some rows: the counted steps do not predict the others to within "
-                f"{_WORTH_LOGGING:.0%}, as far as they have been tested. {_REMEDY}",
+                f"{_WORTH_LOGGING:.0%}, as far as they have been tested. {self._remedy}",
             )
         self._largest_error = max(self._largest_error, self._counting.planner.surprise, error if is_enough else 0.0)
         if self._largest_error > keys.FLOPS_TOLERANCE:
             warn_once(
                 "flops:inexact",
                 f"FLOPs and MFU may be off by about {self._largest_error:.0%} in some rows: that is how far steps "
-                f"that were counted have lain from their prediction so far. The report has the last figure. {_REMEDY}",
+                f"that were counted have lain from their prediction so far. The report has the last figure. "
+                + self._remedy,
             )
         return is_enough
 

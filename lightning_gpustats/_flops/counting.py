@@ -146,7 +146,6 @@ class Planner:
         return max((predictor.surprise for predictor in self._by_passes.values()), default=0.0)
 
 
-_REMEDY = "Pass MFUMonitor(flops_per_batch=...) to log FLOPs and MFU."
 #: We warn of compilation only after it has prevented this many counts, and only if no count has succeeded.
 _PATIENCE = 3
 
@@ -157,6 +156,8 @@ class StepCounting:
     ) -> None:
         """`before_change` is called when parameters have been frozen or unfrozen, before the old counts are dropped."""
         self._loop = loop
+        self._argument = loop.spelling.argument("MFUMonitor", "flops_per_batch")
+        self._remedy = f"Pass {self._argument} to log FLOPs and MFU."
         self._schedule = schedule
         self._before_change = before_change
         self.counter = FlopCounter(loop.device, halves_causal=halves_causal)
@@ -222,7 +223,7 @@ class StepCounting:
             return
         if not self.planner.counted_passes:
             self.absent_because = obstacle.value
-            warn_once(f"flops:{obstacle.name}", f"FLOPs are not counted, because {obstacle.value}. {_REMEDY}")
+            warn_once(f"flops:{obstacle.name}", f"FLOPs are not counted, because {obstacle.value}. {self._remedy}")
 
     def _report_gaps(self, count: Count, passes: int) -> None:
         for name, fault in count.faulty_formulas.items():
@@ -231,11 +232,11 @@ class StepCounting:
             warn_once(
                 f"flops:uncounted:{new}",
                 f"No FLOP formula for {', '.join(new)}. If these multiply matrices, FLOPs and MFU are too low: see "
-                "lightning_gpustats.register_flop_formula, or pass MFUMonitor(flops_per_batch=...).",
+                f"lightning_gpustats.register_flop_formula, or pass {self._argument}.",
             )
         self.uncounted |= count.uncounted
         if passes and not count.work.model:
-            warn_once("flops:none", f"A training step ran no matmul, convolution or attention. {_REMEDY}")
+            warn_once("flops:none", f"A training step ran no matmul, convolution or attention. {self._remedy}")
 
     def give_up(self, error: Exception) -> None:
         """Turns counting off. Throughput does not depend on the counts, so it is still logged."""

@@ -4,6 +4,7 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Literal
 
 import torch
@@ -35,6 +36,7 @@ def expected_arithmetic(loop: Loop) -> str:
 class Peak:
     def __init__(self, loop: Loop, setting: float | str | None) -> None:
         self._device_name = describe_device(loop.device).name
+        self._spell = partial(loop.spelling.argument, "MFUMonitor", "peak_tflops")
         self._is_cpu = loop.device.type == "cpu"
         rating = rating_of(loop.device)
         #: TFLOP/s by dtype.
@@ -43,7 +45,7 @@ class Peak:
         self.source: Literal["rated", "given", "measured"] = "rated"
         self.reference = None if rating is None else rating.reference
         if isinstance(setting, float):
-            self._given, self.source, self.reference = setting, "given", "MFUMonitor(peak_tflops=...)"
+            self._given, self.source, self.reference = setting, "given", self._spell()
         elif setting == "measure":
             self._measure(loop)
 
@@ -63,10 +65,10 @@ class Peak:
 
     def explain_absence(self, flops_by_dtype: Mapping[str, float]) -> None:
         missing = " or ".join(sorted(flops_by_dtype.keys() - self._by_dtype.keys()))
-        or_measure = "" if self.source == "measured" else ", or peak_tflops='measure'"
+        or_measure = "" if self.source == "measured" else f", or {self._spell('measure')}"
         message = (
             f"No {missing} peak is known for {self._device_name}, so FLOP/s are logged without MFU. Pass "
-            f"MFUMonitor(peak_tflops=<its TFLOP/s>){or_measure}."
+            f"{self._spell()} with its TFLOP/s{or_measure}."
         )
         if self._is_cpu:  # No CPU has a rating, so this is no news.
             explain_once(message)

@@ -35,7 +35,7 @@ Function = Literal["fit", "validate", "test", "predict"]
 LoopKind = Literal["trainer", "fabric", "plain"]
 Stage = Literal["train", "sanity", "val", "test", "predict"]
 #: "unknown" means that our monitoring stopped before the run did.
-Status = Literal["running", "finished", "failed", "interrupted", "killed", "unknown"]
+Status = Literal["running", "finished", "failed", "interrupted", "pruned", "killed", "unknown"]
 #: Memory that fits several kinds counts as the earliest in this list. "kept" is whatever else stays allocated from one
 #: step to the next, such as a leak, and only a real run shows it.
 MemoryKind = Literal["parameters", "buffers", "gradients", "optimizer", "activations", "temporary", "kept"]

@@ -35,13 +35,19 @@ def monitors_from_environment() -> list[object]:
         # Only the caller's module shows which of Lightning's two import paths the script uses.
         is_standalone = sys._getframe(1).f_globals.get("__name__", "").startswith("lightning_fabric.")
         lightning = importlib.import_module("pytorch_lightning" if is_standalone else "lightning.pytorch")
-        monitors, problems = make_monitors(given)
-        if problems and lightning.utilities.rank_zero_only.rank == 0:  # No session has told our log the rank yet.
-            log.warn_once("variable", f"Part of {VARIABLE} is ignored. {' '.join(problems)}")
+        monitors = default_monitors(lightning.utilities.rank_zero_only.rank)
         return [as_fallback(monitor, lightning.Callback) for monitor in monitors]
     except Exception as error:
         log.warn_of_failure("Monitoring", error)
         return []
+
+
+def default_monitors(rank: int) -> list["Monitor"]:
+    """The three monitors, with whatever options are in force. No session has told our log the rank yet."""
+    monitors, problems = make_monitors(options.in_force())
+    if problems and rank == 0:
+        log.warn_once("variable", f"Part of {VARIABLE} is ignored. {' '.join(problems)}")
+    return monitors
 
 
 def make_monitors(given: Options) -> tuple[list["Monitor"], list[str]]:

@@ -13,14 +13,11 @@ from torch.optim import Optimizer
 
 from lightning_gpustats import _log as log
 from lightning_gpustats._core import arguments
-from lightning_gpustats._core.callback import Monitor, probe_factories
-from lightning_gpustats._core.session import ProbeFactory
-from lightning_gpustats._flops.callback import MFUMonitor
+from lightning_gpustats._core.callback import Monitor, probe_factories, spelling_beside
 from lightning_gpustats._format.keys import BUCKETS, Bucket
-from lightning_gpustats._gpu.callback import GPUStatsMonitor
 from lightning_gpustats._loops.driver import Driver
+from lightning_gpustats._loops.environment import default_monitors
 from lightning_gpustats._loops.plain import FabricLoop, LoopSettings, PlainLoop
-from lightning_gpustats._memory.callback import MemoryTracerCallback
 from lightning_gpustats._torch import lightning, private
 from lightning_gpustats._torch.operators import uncompiled
 
@@ -70,7 +67,8 @@ def monitor(
             none but those of `fabric`.
         fabric: The `Fabric` that runs the loop. Its loggers, rank, device and precision are used. Default: None.
         callbacks: This package's callbacks, with your settings. Lightning hooks that a subclass adds are not called.
-            The default, None, means GPUStatsMonitor, MFUMonitor and MemoryTracerCallback.
+            The default, None, means GPUStatsMonitor, MFUMonitor and MemoryTracerCallback, with any options of
+            `run --set` or `GPUSTATS=`.
         log_every_n_steps: Optimizer steps from one row of metrics to the next. With 0, a stage logs only as it ends.
             Default: 50.
 
@@ -85,14 +83,14 @@ def monitor(
         loggers=_checked_loggers(loggers, _checked_fabric(fabric)),
         log_every_n_steps=arguments.whole_number("log_every_n_steps", log_every_n_steps, minimum=0),
     )
-    return MonitoredRun(settings, fabric, probe_factories(_checked_monitors(callbacks)))
+    return MonitoredRun(settings, fabric, None if callbacks is None else _checked_monitors(callbacks))
 
 
 class MonitoredRun:
     """What `monitor()` returns: a context manager for one run, whose `step` and `section` mark the parts of a loop."""
 
-    def __init__(self, settings: LoopSettings, fabric: Any, factories: list[ProbeFactory]) -> None:
-        self._settings, self._fabric, self._factories = settings, fabric, factories
+    def __init__(self, settings: LoopSettings, fabric: Any, monitors: list[Monitor] | None) -> None:
+        self._settings, self._fabric, self._monitors = settings, fabric, monitors
         self._state: Literal["new", "between steps", "in a step", "ended"] = "new"
         #: None outside the `with` block, and if monitoring could not start.
         self._driver: Driver | None = None
@@ -105,7 +103,9 @@ class MonitoredRun:
         try:
             loop = PlainLoop(self._settings) if self._fabric is None else FabricLoop(self._settings, self._fabric)
             loop.handle = self
-            self._driver = Driver(loop, self._factories)
+            monitors = self._monitors
+            loop.spelling = spelling_beside(monitors or (), loop.rank)
+            self._driver = Driver(loop, probe_factories(default_monitors(loop.rank) if monitors is None else monitors))
         except Exception as error:
             log.warn_of_failure("Monitoring", error)
         return self
@@ -254,8 +254,6 @@ def _checked_loggers(own: Any, fabric: Any) -> list[Any]:
 
 
 def _checked_monitors(callbacks: Any) -> list[Monitor]:
-    if callbacks is None:
-        return [GPUStatsMonitor(), MFUMonitor(), MemoryTracerCallback()]
     for callback in _listed(callbacks):
         if not isinstance(callback, Monitor):
             raise TypeError(

@@ -317,6 +317,7 @@ class MemoryProbe(Probe):
         model = self._model_tensors()
         memory_log = choose_log(
             model.device,
+            self._loop.spelling,
             profile_cpu=self._tracer.profile_cpu,
             is_first_batch=step.number == 0,
             last_log_broke=self._log_broke,

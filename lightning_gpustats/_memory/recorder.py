@@ -11,6 +11,7 @@ from torch import nn
 
 from lightning_gpustats._core.modules import ROOT, TracedModule
 from lightning_gpustats._core.tensors import dense_parts, own_bytes, storages_on, tensors_in
+from lightning_gpustats._format.options import Spelling
 from lightning_gpustats._memory.allocations import (
     BUFFERS,
     GRADIENTS,
@@ -52,7 +53,9 @@ _SAVED_UNSEEN = (
 )
 
 
-def choose_log(device: torch.device, *, profile_cpu: bool, is_first_batch: bool, last_log_broke: bool) -> MemoryLog:
+def choose_log(
+    device: torch.device, spelling: Spelling, *, profile_cpu: bool, is_first_batch: bool, last_log_broke: bool
+) -> MemoryLog:
     """The most exact log that leaves the run undisturbed."""
     if device.type == "cuda":
         if (backend := torch.cuda.get_allocator_backend()) != "native":
@@ -67,7 +70,8 @@ def choose_log(device: torch.device, *, profile_cpu: bool, is_first_batch: bool,
     if device.type != "cpu":
         return StorageLog(f"This device's allocator cannot be followed, so {_LOWER_BOUND}")
     if not profile_cpu:  # The profiler writes to stderr, and attaches CUPTI even when it is asked for the CPU alone.
-        return StorageLog(f"On a CPU, {_LOWER_BOUND} MemoryTracerCallback(profile_cpu=True) includes it.")
+        remedy = spelling.argument("MemoryTracerCallback", "profile_cpu", True)
+        return StorageLog(f"On a CPU, {_LOWER_BOUND} {remedy} includes it.")
     if not profiler_is_free():
         return StorageLog(f"profile_cpu needs torch's profiler, which is in use and is left alone, so {_LOWER_BOUND}")
     if last_log_broke:

@@ -33,6 +33,7 @@ _UNFINISHED = {
     "failed": "ended with an exception",
     "killed": "was killed",
     "interrupted": "was interrupted",
+    "pruned": "was pruned",
     "running": "has not finished",
 }
 

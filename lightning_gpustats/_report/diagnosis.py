@@ -69,7 +69,7 @@ class Diagnosis:
         if run.ending.status == "interrupted":
             after = "" if run.last_step is None else f" after step {run.last_step:,}"
             return f"The run was interrupted{after}. No fault showed until then."
-        if run.ending.is_unfinished:
+        if run.ending.is_unfinished and not run.ending.is_normal:
             return "The run's end was not recorded. No fault shows in the recorded part."
         if "input-bound" in self.unchecked:
             return "Too little was logged to say what holds this run back."
@@ -239,7 +239,7 @@ def _notes_on_progress(run: Run) -> list[str]:
 
 def _notes_on_time(run: Run, findings: Collection[str]) -> list[str]:
     notes = []
-    if run.stage == "train" and run.windows and run.time_budget is None:
+    if run.stage == "train" and run.windows and run.time_budget is None and keys.GOODPUT not in run.keys:
         notes.append(
             "This run has no time budget, as those stored by 0.1.0 have none. The figures are of steady steps "
             "alone, and the wait before a batch also holds hooks and logging."

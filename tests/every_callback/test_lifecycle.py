@@ -147,9 +147,9 @@ def test_fit_twice_then_test(tmp_path, names):
     trainer.fit_loop.max_epochs = 2
     trainer.fit(model, data())
     trainer.test(model, data(3))
+    curves = read_csv(tmp_path)  # A prediction's rate of batches stands at the same step as the test's.
     trainer.predict(model, data(3))
     assert_nothing_attached(model)
-    curves = read_csv(tmp_path)
     assert_logged(curves, names)
     assert all(max(curves[SIGNS[name]]) >= 10 for name in names)
     assert read_run_file(tmp_path)["functions"] == ["fit", "predict", "test"]

@@ -1,5 +1,6 @@
 """How little a healthy run says, alone and as one of a sweep."""
 
+import re
 import time
 
 import lightning.pytorch as pl
@@ -83,3 +84,4 @@ def test_a_pruned_trial_has_not_failed(tmp_path, ending, has_failed):
     assert report.to_dict()["run"]["status"] == ("failed" if has_failed else "pruned")
     assert ("critical" in [finding["severity"] for finding in report.findings]) == has_failed
     assert report.summary["steps"] == 30
+    assert has_failed or not re.search("interrupted|not recorded|pruned", report.verdict)

@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 
-from lightning_gpustats import GPUStatsMonitor, MFUMonitor, monitor
+from lightning_gpustats import GPUStatsMonitor, MFUMonitor, load_report, monitor
 from tests.every_callback.kit import Model, data, monitors, network, tokens
 from tests.support import make_trainer, read_csv, read_run_file
 
@@ -97,6 +97,17 @@ def test_a_call_of_its_own_logs_the_few_keys_under_its_prefix(tmp_path, function
 
     names = "batch_time/intra_step_ms", "batch_time/inter_step_ms", "host/cpu_pct", "host/rss_mib"
     assert {key: list(curve) for key, curve in read_csv(tmp_path).items()} == {prefix + n: [4, 9, 11] for n in names}
+
+
+def test_the_few_keys_of_a_csv_file_give_the_runs_own_speed_and_goodput(tmp_path):
+    make_trainer(tmp_path, monitors(), max_epochs=3, val_check_interval=7).fit(LogsBoth(), data(20), data(7))
+
+    whole, bare = load_report(tmp_path), load_report(tmp_path / "metrics.csv")
+    assert bare.summary["steps"] == 60
+    for name in ("samples_per_s", "batch_ms", "peak_memory_mib"):
+        assert bare.summary[name] == pytest.approx(whole.summary[name], rel=0.1)
+    assert bare.summary["goodput"] == read_csv(tmp_path)["time/goodput"][59]
+    assert "0.1.0" not in str(bare)
 
 
 def test_a_plain_loops_validation_is_one_row_at_the_step_before_it(tmp_path):

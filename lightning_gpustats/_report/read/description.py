@@ -132,6 +132,11 @@ class RunEnding:
         return self.status not in ("", "finished")
 
     @property
+    def is_normal(self) -> bool:
+        """A trial that a sweep has pruned is unfinished, yet nothing went wrong."""
+        return self.status in ("finished", "pruned")
+
+    @property
     def in_words(self) -> str:
         if self.status == "running" and self.heartbeat is None:
             return "running or killed"

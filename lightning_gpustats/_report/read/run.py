@@ -305,7 +305,9 @@ class Run:
         """CUDA indices with any reading, rank zero's first."""
         found = {key.card for key in map(recognise, self.keys) if key and key.card is not None}
         # Only a process's own card has the allocator's figures.
-        own = {card for card in found if keys.TORCH_ALLOCATED.format(i=card) in self.keys}
+        own = {
+            card for card in found if {keys.TORCH_ALLOCATED.format(i=card), keys.TORCH_PEAK.format(i=card)} & self.keys
+        }
         listed = [device.index for device in self.description.devices if device.index is not None]
         if self.description.accelerator == "cuda":
             found.update(listed)

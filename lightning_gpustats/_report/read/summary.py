@@ -85,6 +85,7 @@ def summarise(run: Run) -> dict[str, float]:
     figures["machine_cpu_pct"] = windows.over_time(MACHINE_CPU)
     figures["machine_memory_pct"] = run.windows.highest(MACHINE_MEMORY)
     figures["steps"] = run.windows.all[-1].step + 1 if run.windows else None
+    figures["goodput"] = run.windows.last(keys.GOODPUT)  # By default a CSV file has this, and not the whole budget.
     if budget := run.time_budget:
         figures["duration_s"], figures["goodput"] = budget.total_s, budget.goodput
         figures["wall_clock_batches_per_s"] = budget.batches / budget.total_s if budget.batches else None

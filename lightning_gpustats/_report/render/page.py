@@ -159,7 +159,7 @@ def _banner(diagnosis: Diagnosis) -> tuple[str, str]:
     ]
     if fatal:
         return ", ".join(fatal).capitalize(), "critical"
-    if not (ending := diagnosis.run.ending).is_unfinished:
+    if not (ending := diagnosis.run.ending).is_unfinished or ending.is_normal:
         return "", ""
     return ending.in_words.capitalize(), "info" if ending.in_words == "running" else "warning"
 

@@ -99,7 +99,7 @@ def out_of_memory(run: Run) -> Outcome:
     if not run.oom_reports:
         if run.ending.status == "failed" and run.is_on_gpu and MEMORY_TRACER not in run.description.callbacks:
             return needs(MEMORY_TRACER, run)
-        return None if run.ending.status == "finished" and run.is_on_gpu is not False else NOT_APPLICABLE
+        return None if run.ending.is_normal and run.is_on_gpu is not False else NOT_APPLICABLE
     report = min(run.oom_reports, key=lambda report: report.time or math.inf)
     at_step = "" if report.step is None else f" at step {report.step:,}"
     is_past = _went_on_after(run, report)

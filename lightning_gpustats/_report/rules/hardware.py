@@ -68,7 +68,7 @@ def _error_finding(run: Run, errors: list[RecordedError]) -> Finding:
     sentences = [f"{_describe_error(recorded)}." for recorded in errors[:_MOST_LISTED]]
     if len(errors) > _MOST_LISTED:
         sentences.append(f"There were {len(errors) - _MOST_LISTED:,} more.")
-    severity: Severity = "info" if run.ending.status == "finished" else "warning"
+    severity: Severity = "info" if run.ending.is_normal else "warning"
     which = f"GPU-{first.uuid}" if first.uuid else _card_name(first)
     if error.blame == "program":
         sentences.append("This program or another on the card usually causes that, and the card is likely sound.")
