@@ -10,11 +10,11 @@ from unittest import mock
 
 from lightning.pytorch.trainer import call
 
-from benchmarks.contenders import CONTENDERS, EMPTY, OURS, PAIR
+from benchmarks.contenders import CONTENDERS, OURS, PAIR
 from benchmarks.harness import Spread, Workload, interleave, train, verdict
 
-#: By `log_every_n_steps`: whose hook time ours is compared with, and the most that the ratio may be.
-TARGETS = {50: (EMPTY, 1.6), 1: (PAIR, 0.5)}
+#: By `log_every_n_steps`: the most that our hook time may be, over that of Lightning's pair.
+TARGETS = {50: 1.0, 1: 0.33}
 
 
 @dataclass
@@ -66,15 +66,15 @@ def compare(device: str, names: Sequence[str], steps: int, rounds: int) -> dict[
         return time_steps(Workload(device, steps if name == OURS else steps // 5), CONTENDERS[name](), every).mean_us
 
     figures = {}
-    for every, (reference, target) in TARGETS.items():
+    for every, target in TARGETS.items():
         results = interleave({name: partial(mean_us, name, every) for name in names}, rounds)
         print(f"\nHook time per step at log_every_n_steps={every}: {rounds} rounds, ours of {steps} steps")
-        print(f"  Ratios are over: {reference}")
+        print(f"  Ratios are over: {PAIR}")
         for name, values in results.items():
-            ratio = Spread.of_ratios(values, results[reference])
+            ratio = Spread.of_ratios(values, results[PAIR])
             note = f"  {verdict(ratio, target)}" if name == OURS else ""
             print(f"  {name:40}{statistics.median(values):8.0f} µs   {ratio:.2f}{note}")
-            figures[f"{name}, every {every}"] = {"us": values, "over": reference, "ratio": ratio}
+            figures[f"{name}, every {every}"] = {"us": values, "over": PAIR, "ratio": ratio}
     return figures
 
 
