@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch.loggers import MLFlowLogger
 
 from lightning_gpustats import _log as log
 from lightning_gpustats._estimate import isolation
@@ -130,3 +131,20 @@ def debug_level():
 def clock(monkeypatch):
     """`time.sleep` returns at once, and only it moves `time.perf_counter` and `time.time`."""
     return ScriptedClock(monkeypatch)
+
+
+@pytest.fixture
+def mlflow_logger(tmp_path, monkeypatch):
+    pytest.importorskip("mlflow")
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    return MLFlowLogger(save_dir=str(tmp_path / "mlruns"), tracking_uri=None)
+
+
+@pytest.fixture
+def wandb(tmp_path, monkeypatch):
+    wandb = pytest.importorskip("wandb")
+    for variable in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(variable, str(tmp_path / "wandb-home"))
+    yield wandb
+    wandb.finish()
+    wandb.teardown()

@@ -113,6 +113,8 @@ def test_the_size_is_bounded_and_shallow_names_survive():
         {"login": "20242" + "a" * 35},
         {"argv": ["--token", "hunter2"]},
         {"api_keys": ["hunter2"]},
+        {"wandb_api": "local-hunter2"},
+        {"comet_key": "hunter2"},
     ],
     ids=lambda given: next(iter(given)),
 )
@@ -126,6 +128,7 @@ def test_what_looks_like_a_credential_is_hidden(given):
 
 def test_ordinary_settings_with_similar_names_are_kept():
     given = {"max_tokens": 512, "tokenizer": "gpt2", "pad_token": "<pad>", "pad_token_id": 0, "author": "me"}
+    given |= {"token_mixer": "pooling", "image_key": "rgb", "monitor_key": "val/loss", "forward_pass": "fused"}
     given |= {"use_auth_token": True, "key_dim": 64, "data": "s3://bucket/2024/train", "task": "sk-learn"}
 
     assert flattened(given) == given

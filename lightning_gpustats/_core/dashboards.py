@@ -146,10 +146,6 @@ class _SharedReport:
                     self._diagnosis = diagnose(load_run(path))
             return self._diagnosis
 
-    @property
-    def step(self) -> int:
-        return self.diagnosis.run.last_step or 0
-
     def figures(self) -> dict[str, float]:
         summary = self.diagnosis.summary
         return {f"{_GROUP}/{name}": summary[name] for name in _FIGURES if name in summary}
@@ -159,9 +155,9 @@ class _SharedReport:
         return {f"{_GROUP}/verdict": diagnosis.verdict[:_LONGEST_TAG], f"{_GROUP}/status": diagnosis.run.ending.status}
 
     def page(self) -> str | None:
-        """None without the `report` extra."""
+        """None without the `report` extra, and for a pruned trial, of which a sweep has too many for 5 MB each."""
         with contextlib.suppress(ReportError):
-            return render_page(self.diagnosis)
+            return None if self.diagnosis.run.ending.status == "pruned" else render_page(self.diagnosis)
         return None
 
 
@@ -183,7 +179,8 @@ def _to_tensorboard(report: _SharedReport, logger: Any) -> None:
     show_report(report.diagnosis, screen := Screen())
     # TensorBoard reads Markdown, in which indented text stays as it is.
     text = textwrap.indent(screen.render(), "    ", lambda line: True)
-    logger.experiment.add_text(f"{lightning.key_prefix(logger)}{_GROUP}/report", text, report.step)
+    step = report.diagnosis.run.last_step or 0
+    logger.experiment.add_text(f"{lightning.key_prefix(logger)}{_GROUP}/report", text, step)
     logger.experiment.close()  # Lightning may have closed the writer already, in which case we have opened it again.
 
 
@@ -200,7 +197,8 @@ def _to_wandb(report: _SharedReport, logger: Any) -> None:
 
 def _to_mlflow(report: _SharedReport, logger: Any) -> None:
     client, prefix = logger.experiment, lightning.key_prefix(logger)
-    logger.log_metrics(report.figures(), report.step)  # MLflow's table can sort by a metric's last value.
+    # MLflow's table shows a metric's value at its highest step, which must not be that of an earlier, longer `fit`.
+    logger.log_metrics(report.figures(), 0)
     for key, text in report.words().items():
         client.set_tag(logger.run_id, prefix + key, text)
     if page := report.page():

@@ -2,6 +2,7 @@
 
 import contextlib
 import numbers
+import weakref
 from typing import Any
 
 from lightning_gpustats._core.loop import Loop
@@ -13,6 +14,8 @@ from lightning_gpustats._log import warn_once
 TENSORBOARD, WANDB, MLFLOW = "TensorBoardLogger", "WandbLogger", "MLFlowLogger"
 
 _LONGEST_TEXT = 1000
+#: The training step and the epoch of each logger's latest row.
+_training_reached: "weakref.WeakKeyDictionary[Any, tuple[int | None, int | None]]" = weakref.WeakKeyDictionary()
 
 
 def kind_of(logger: Any) -> str:
@@ -57,18 +60,22 @@ def log_window(loop: Loop, window: Window) -> None:
         logged.update(probe.for_loggers(probe.selection.chosen(metrics, optional_prefix)))
     if window.shared_step not in (None, window.step):
         shared = [key for key in logged if not key.startswith(prefix)]
-        _log_row(loop, {key: logged.pop(key) for key in shared}, window.shared_step, window.epoch)
-    _log_row(loop, logged, window.step, window.epoch)
+        _log_row(loop, window, {key: logged.pop(key) for key in shared}, window.shared_step)
+    _log_row(loop, window, logged, window.step)
 
 
-def _log_row(loop: Loop, metrics: dict[str, float], step: int | None, epoch: int | None) -> None:
+def _log_row(loop: Loop, window: Window, metrics: dict[str, float], own_step: int | None) -> None:
     if not metrics or loop.rank != 0:
         return
-    if epoch is not None:
-        metrics["epoch"] = epoch
     for destination in loop.loggers:
+        step, epoch = own_step, window.epoch
+        with contextlib.suppress(TypeError):  # Not every object can be a weak key.
+            if window.shared_step is None:
+                _training_reached[destination] = step, epoch
+            else:  # A new Trainer counts batches from zero, which would send the logger of a trained run back.
+                step, epoch = _training_reached.get(destination, (step, epoch))
         try:
-            destination.log_metrics(dict(metrics), step=step)  # A copy: some loggers change it.
+            destination.log_metrics({**metrics} if epoch is None else {**metrics, "epoch": epoch}, step=step)
         except Exception as error:
             warn_once(
                 f"logger:{type(destination).__name__}",

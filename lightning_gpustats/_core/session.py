@@ -107,8 +107,9 @@ class Session:
         loop = self.loop
         if "train" in self._stages[:-1]:
             return Window(stage, self._windows["train"].step, epoch=loop.epoch)
-        counts_batches = loop.function != "fit" and not loop.logger_step
-        return Window(stage, loop.logger_step, 0 if counts_batches else None, loop.epoch)
+        if loop.function == "fit" or loop.logger_step:
+            return Window(stage, loop.logger_step, epoch=loop.epoch)
+        return Window(stage, shared_step=0)
 
     def _start_probes(self) -> None:
         """Put off until a stage starts: before that the model may not be built, placed or restored."""

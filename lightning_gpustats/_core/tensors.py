@@ -280,7 +280,7 @@ class BatchSizes:
     def __init__(self, *, model_embeds_ids: bool) -> None:
         self._model_embeds_ids = model_embeds_ids
         self._has_seen_tokens = False
-        #: False once a batch has stated its size, which may then change while the shapes stay the same.
+        #: False once a batch has stated its size or has had no array. The size may then change while the shapes do not.
         self.follow_from_shapes = True
         #: The index, into `ways` in `_samples`, of the way of counting that fits this run. The first batch decides.
         self._way: int | None = None
@@ -295,15 +295,21 @@ class BatchSizes:
         is_graph = by_name.get("edge_index", ())[:-1] == (2,) or {"ptr", "batch"} <= by_name.keys()
         ids = [shapes[position] for position in self._find_token_ids(tensors, shapes, is_graph)]
         tokens = None
+        self.follow_from_shapes &= bool(shapes)
         if ids:
             self._has_seen_tokens = True
             tokens = sum(round(math.prod(shape)) for shape in ids)
         elif self._has_seen_tokens and shapes and not any(len(shapes[at]) > 1 for at, _, has_ids in tensors if has_ids):
             tokens = 0  # This is a batch of another task, such as audio between batches of text.
         for _, graphs in find(batch, _is_graph_batch)[:1]:
-            is_graph, self.follow_from_shapes = True, False
-            if (count := _graphs_in(graphs)) is not None:
-                return count, tokens
+            self.follow_from_shapes = False
+            try:
+                with _HostOnly():
+                    return operator.index(graphs["num_graphs"] if type(graphs) is dict else graphs.num_graphs), tokens
+            except _WouldWaitError:
+                is_graph = True
+            except Exception:  # PyTorch Geometric's dense batches raise. Their first dimension is the graphs.
+                pass
         if is_graph:  # The rows are nodes. PyTorch Geometric's `ptr` holds each graph's start, and the last one's end.
             return by_name["ptr"][0] - 1 if by_name.get("ptr") else None, tokens
         return self._samples(batch, shapes, ids, loaders), tokens
@@ -339,11 +345,8 @@ def _is_graph_batch(value: object) -> bool:
     return _class_attribute(cls, "num_graphs") is not None or "num_graphs" in stored  # type: ignore[operator]
 
 
-def _graphs_in(batch: Any) -> int | None:
-    """None if the count cannot be had without the device, as where it is the highest of the nodes' graph indices."""
-    with contextlib.suppress(Exception), _HostOnly():
-        return operator.index(batch["num_graphs"] if type(batch) is dict else batch.num_graphs)
-    return None
+class _WouldWaitError(Exception):
+    """The code needs a value from the device, such as the highest of the nodes' graph indices."""
 
 
 class _HostOnly(TorchFunctionMode):
@@ -351,7 +354,7 @@ class _HostOnly(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function.__name__ not in _ASKS_SHAPE and not all(tensor.is_cpu for tensor in tensors_in((args, kwargs))):
-            raise RuntimeError("This would wait for the device.")
+            raise _WouldWaitError
         return function(*args, **(kwargs or {}))
 
 

@@ -29,9 +29,12 @@ _SEARCHED_CHARACTERS = 4096
 # These match a name whose words are in lower case and joined by underscores.
 _PASSWORD_NAME = re.compile(r"secret|passw(or)?d|passphrase|credential|pwd")
 _TOKEN_NAME = re.compile(
-    r"(?<!pad_)(?<![be]os_)(?<!unk_)(?<!sep_)(?<!cls_)(?<!mask_)token(?!iz|is|s|_type)|keys?$|api_?key|access_?key"
-    r"|(^|_)(auth|authorization|cookies?|dsn|webhook|pass|pw)(_|$)"
+    r"(?<!pad_)(?<![be]os_)(?<!unk_)(?<!sep_)(?<!cls_)(?<!mask_)token$|(api|access|private)_?key"
+    r"|(^|_)(auth|authorization|cookies?|dsn|webhook|pw)(_|$)|(^|db_|user_)pass$"
 )
+#: Under such a name a plain word is a setting, as in `token_mixer="pooling"` or `image_key="rgb"`.
+_DOUBTFUL_NAME = re.compile(r"token(?!iz|is|s|$)|keys?$|(^|_)(api|pass)(_|$)")
+_PLAIN_WORD = re.compile(r"[a-z_/.<> -]{0,24}")
 _SECRET_TEXT = re.compile(
     r"://[^/\s]*@|(?i:(token|key|sig|signature|secret|password|pwd)[\"']?\s*[=:]|\bbearer\s)|-----BEGIN"
     r"|\b(hf_|sk-|gh[pousr]_|github_pat_|glpat-|xox.-|AKIA|ASIA|AIza|eyJ|wandb_v1_)[\w-]{16}|^(?=.*\d)[^\W_]{32,}$"
@@ -98,7 +101,10 @@ def _plain(name: str, value: Any) -> Plain:
         return float(value) if math.isfinite(value) else str(float(value))
     if isinstance(value, str | os.PathLike):
         text = os.fsdecode(value)
-        return HIDDEN if _TOKEN_NAME.search(words) or _SECRET_TEXT.search(text[:_SEARCHED_CHARACTERS]) else _cut(text)
+        has_secret_name = _TOKEN_NAME.search(words) or (
+            _DOUBTFUL_NAME.search(words) and not _PLAIN_WORD.fullmatch(text)
+        )
+        return HIDDEN if has_secret_name or _SECRET_TEXT.search(text[:_SEARCHED_CHARACTERS]) else _cut(text)
     if inspect.isclass(value) or inspect.isroutine(value):
         return _cut(value.__name__)
     if kind.__module__ == "torch" and kind.__name__ in ("dtype", "device"):

@@ -90,9 +90,8 @@ class Sweep:
         return [note] * bool(sampled) + [unchecked] * (len(self.rows) > _FEW_RUNS)
 
     def _checked_sort(self, name: str) -> str:
-        aliases = {"speed": self.speed, "peak_memory": "peak_memory_mib", "memory": "peak_memory_mib"}
         known = dict.fromkeys(key for row in self.rows for key in _sortable(row))
-        if (name := name if name in known else aliases.get(name, name)) in known:
+        if (name := self.speed if name == "speed" and name not in known else name) in known:
             return name
         if name in FIGURES:
             raise ReportError(f"No run has {name} to sort by.")

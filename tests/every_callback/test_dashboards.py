@@ -5,6 +5,7 @@ import json
 import re
 import sys
 import threading
+from unittest.mock import Mock
 
 import lightning.pytorch as pl
 import pytest
@@ -15,6 +16,7 @@ from lightning_gpustats import GPUStatsMonitor, MemoryTracerCallback, MFUMonitor
 from lightning_gpustats._core import dashboards
 from tests.every_callback.kit import Model, data, network, tokens
 from tests.every_callback.test_loggers import wandb_records
+from tests.every_callback.test_messages import TrialPruned
 from tests.support import Repeat, in_new_process, make_trainer, read_tensorboard
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::FutureWarning")]
@@ -208,6 +210,26 @@ def test_without_the_report_extra_there_is_no_page_and_no_warning(tmp_path, mlfl
     client, run = mlflow_logger.experiment, mlflow_logger.run_id
     assert "gpustats/verdict" in client.get_run(run).data.tags
     assert (client.list_artifacts(run), messages.warnings) == ([], [])
+
+
+def test_mlflow_shows_the_latest_fit_even_if_an_earlier_one_was_longer(tmp_path, mlflow_logger):
+    for folder, batches in ((tmp_path / "long", 30), (tmp_path / "short", 10)):
+        make_trainer(folder, three(), logger=mlflow_logger).fit(Model(), data(batches))
+
+    shown = mlflow_logger.experiment.get_run(mlflow_logger.run_id).data
+    assert_holds_the_report(shown.metrics | shown.tags, tmp_path / "short", fails=False)
+
+
+def test_a_pruned_trial_has_its_figures_and_no_page(tmp_path, mlflow_logger):
+    model = Model()
+    model.on_train_epoch_end = Mock(side_effect=TrialPruned)
+    with pytest.raises(TrialPruned):
+        make_trainer(tmp_path, three(), logger=mlflow_logger).fit(model, data(20))
+
+    client, run = mlflow_logger.experiment, mlflow_logger.run_id
+    assert client.get_run(run).data.tags["gpustats/status"] == "pruned"
+    assert "gpustats/mfu" in client.get_run(run).data.metrics
+    assert client.list_artifacts(run) == []
 
 
 def test_a_later_prediction_leaves_the_trainings_verdict(tmp_path, mlflow_logger):

@@ -91,6 +91,14 @@ def test_a_test_after_training_is_one_row_beside_the_users(tmp_path):
     assert places(rows, "test/host/rss_mib") == places(rows, "test/loss") == [(20, 1)]
 
 
+def test_a_new_trainers_prediction_does_not_send_a_trained_runs_logger_back(tmp_path):
+    trainer = make_trainer(tmp_path, [GPUStatsMonitor()], max_epochs=2)
+    trainer.fit(Model(), data(10))
+    make_trainer(tmp_path, [GPUStatsMonitor()], logger=trainer.logger).predict(Model(), data(7))
+
+    assert places(rows_of(tmp_path), "predict/host/rss_mib") == [(19, 1), (19, 1)]
+
+
 @pytest.mark.parametrize(("function", "prefix"), [("validate", "val/"), ("test", "test/"), ("predict", "predict/")])
 def test_a_call_of_its_own_logs_the_few_keys_under_its_prefix(tmp_path, function, prefix):
     getattr(make_trainer(tmp_path, [GPUStatsMonitor()]), function)(Model(), data(12))

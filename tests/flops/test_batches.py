@@ -93,13 +93,33 @@ def test_a_batch_that_states_num_graphs_has_that_many_samples(make):
     assert [row["samples"] for row in run.rows] == [2 + 3 + 5, 6 + 10 + 15]
 
 
+def test_dense_graphs_whose_num_graphs_raises_are_counted_by_their_shapes():
+    class Dense:
+        num_graphs = property(lambda self: 1 / 0)
+
+        def __init__(self, graphs):
+            self.x = torch.zeros(graphs, 7, 8)
+
+    assert [row["samples"] for row in fit(OnGraphs(), Batches(map(Dense, [8, 8, 6])), log_every_n_steps=1).rows] == [
+        8,
+        8,
+        6,
+    ]
+
+
+def test_a_list_of_samples_that_shows_no_array_is_counted_each_time():
+    task = Task()
+    task.loss = lambda batch: Task.loss(task, torch.zeros(len(batch), 8))
+    loader = DataLoader([object()] * 22, batch_size=8, collate_fn=list)
+    assert [row["samples"] for row in fit(task, loader, log_every_n_steps=1).rows] == [8, 8, 6]
+
+
 @pytest.mark.simulator
 @pytest.mark.parametrize(("kind", "samples"), [(Graphs, 6), (GraphsCountedOnTheDevice, None)])
 def test_num_graphs_never_waits_for_the_device(kind, samples):
     import simgpu
 
     batch = kind(6, "cuda")
-    batch.edge_index = torch.zeros(2, 30, dtype=torch.long, device="cuda")
     waits = simgpu.counter("sync")
     assert BatchSizes(model_embeds_ids=False).of(batch, shapes_of(batch)) == (samples, None)
     assert simgpu.counter("sync") == waits

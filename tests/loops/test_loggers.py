@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch import loggers as trainer_loggers
 
 from lightning_gpustats import GPUStatsMonitor, MemoryTracerCallback, MFUMonitor, load_report, monitor
-from tests.every_callback.test_loggers import mlflow_logger, read_mlflow, read_wandb  # noqa: F401
+from tests.every_callback.test_loggers import read_mlflow, read_wandb
 from tests.loops.kit import FLOPS, batches, curves, loss_of, network, train
 from tests.support import read_csv, read_run_file, read_tensorboard
 
@@ -58,7 +58,7 @@ def test_fabrics_loggers_get_our_rows_beside_the_loops_own(tmp_path, package, me
 
 
 @pytest.mark.slow
-def test_a_trainers_loggers_have_every_row_when_the_block_ends(tmp_path, monkeypatch, mlflow_logger, messages):  # noqa: F811
+def test_a_trainers_loggers_have_every_row_when_the_block_ends(tmp_path, monkeypatch, mlflow_logger, messages):
     wandb = pytest.importorskip("wandb")
     for variable in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
         monkeypatch.setenv(variable, str(tmp_path / "wandb-home"))

@@ -181,6 +181,16 @@ def test_a_damaged_run_costs_its_own_row_which_says_why(tmp_path, files, why):
     assert str(tmp_path) not in Path("page.html").read_text()
 
 
+@pytest.mark.parametrize("lines", [0, 2, 4])
+def test_a_run_whose_rows_were_cut_off_says_so(lines):
+    make_trainer("logs/a", [GPUStatsMonitor()]).fit(Task(), loader(20))
+    rows = Path("logs/a/gpustats/metrics.jsonl")
+    rows.write_text("".join(rows.read_text().splitlines(keepends=True)[:lines]))
+
+    (run,) = listing("logs")["runs"]
+    assert ("lacks the last rows" in (run["problem"] or "")) == (lines < 4)
+
+
 def test_the_runs_of_earlier_releases_are_listed_as_their_reports_had_them():
     for run in listing(STORED)["runs"]:
         then = json.loads((STORED / f"{run['name']}.report.json").read_text())

@@ -153,6 +153,9 @@ def _load_run_files(run: Run, folder: Path, limits: ReadLimits) -> None:
     flops = run.description.flops
     if parts := metrics_parts(folder):
         run.log = _read_rows(parts, run.description, limits.rows)
+        # Rows are written before the totals that count them, so even a killed run has the rows up to that time.
+        if run.log.share_read == 1 and (totals := run.description.totals) and totals.until > (run.log.written_at or 0):
+            run.notes.append(f"{parts[-1].name} is damaged: it lacks the last rows that {runfiles.RUN} counts.")
     if path := next(iter(by_number(folder, runfiles.MEMORY).values()), None):
         traces = codec.decode_lines(read_tail(path, limits.trace_bytes), schema.MemoryTrace, path)
         run.traces = [trace for trace in traces if trace.peak_bytes]
