@@ -170,7 +170,7 @@ def test_a_mixture_takes_each_part_at_its_own_rate():
 def test_a_cpu_gets_flops_but_no_mfu_and_one_message(messages):
     run = fit(Task(), loader(20))
     assert {key for key in run.curves if key.startswith("flops/")} == {"flops/per_batch", "flops/tflops"}
-    assert len(messages.containing("peak_tflops='measure'")) == 1
+    assert len(messages.containing('peak_tflops="measure"')) == 1
     assert run.description == {
         "peak_tflops": None,
         "peak_source": None,
