@@ -78,7 +78,7 @@ def nothing(module, index):
 
 def fit_script(folder, script, batches, tracer=False):
     """Returns the number of batches that it completed."""
-    callbacks = [GPUStatsMonitor(sample_interval_s=0.02), *[MemoryTracerCallback()] * tracer]
+    callbacks = [GPUStatsMonitor(sample_interval_s=0.02, keys="all"), *[MemoryTracerCallback()] * tracer]
     trainer = make_trainer(folder, callbacks, accelerator="cuda", log_every_n_steps=2, precision="bf16-mixed")
     with contextlib.suppress(torch.OutOfMemoryError):
         trainer.fit(Scripted(script), Repeat(torch.ones(4, 8, device="cuda"), batches, 0.004))
@@ -146,7 +146,7 @@ class EachEpoch(Task):
 
 
 def fit_three_epochs(folder, leaks):
-    trainer = make_trainer(folder, [GPUStatsMonitor(), MFUMonitor()], accelerator="cuda", max_epochs=3)
+    trainer = make_trainer(folder, [GPUStatsMonitor(keys="all"), MFUMonitor()], accelerator="cuda", max_epochs=3)
     trainer.fit(EachEpoch(leaks), Repeat(torch.ones(4, 2048, device="cuda"), 20))
 
 

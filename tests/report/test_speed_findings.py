@@ -155,7 +155,7 @@ def fit_throttled(folder, monkeypatch, bits, mhz, batches=20, from_batch=0):
 
     monkeypatch.setenv("SIMGPU_CLOCK_EVENTS", "0")
     monkeypatch.setenv("SIMGPU_CLOCK_MHZ", "1980")
-    fit_one_layer(folder, batches, script=script, precision="bf16-mixed")
+    fit_one_layer(folder, batches, script=script, callbacks=[GPUStatsMonitor(keys="all")], precision="bf16-mixed")
 
 
 @pytest.mark.simulator
