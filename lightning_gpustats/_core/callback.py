@@ -7,7 +7,6 @@ calls each monitor's `Probe`.
 import contextlib
 import copy
 import importlib
-import inspect
 import sys
 import weakref
 from collections import Counter
@@ -311,8 +310,8 @@ def spelling_beside(own: Sequence[Monitor], rank: int) -> options.Spelling:
     if (launcher := options.launcher()) is None:
         return options.Spelling()
     for kind in map(_class_of, own if rank == 0 else ()):
-        name, arguments = kind.__name__, inspect.signature(kind).parameters
-        if lost := [each for each in options.in_force().arguments if each.removeprefix(f"{name}.") in arguments]:
+        if lost := [option for option in options.in_force().arguments if options.takes(kind, option)]:
+            name = kind.__name__
             message = f"The script has its own {name}, which keeps its settings. Give it {', '.join(lost)} there."
             log.warn_once(f"own:{name}", message)
     return options.Spelling(launcher, list(dict.fromkeys(map(_name_of, own))))

@@ -39,8 +39,8 @@ class Ending:
         )
 
     def record(self, exception: BaseException, position: Position, device_error: RuntimeError | None) -> None:
-        if not isinstance(exception, Exception) or _is_pruning(exception):
-            self.status, self._failure = "pruned" if _is_pruning(exception) else "interrupted", None
+        if (is_pruned := _is_pruning(exception)) or not isinstance(exception, Exception):
+            self.status, self._failure = "pruned" if is_pruned else "interrupted", None
             return
         failure = position.added_to(stacks.describe_exception(exception))
         failure.rank, failure.function, failure.time = self._loop.rank, self._loop.function, time.time()

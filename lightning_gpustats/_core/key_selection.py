@@ -30,10 +30,6 @@ def as_patterns(*templates: str) -> Patterns:
     return tuple(_FIELD.sub("*", template) for template in templates)
 
 
-class NoSuchKeyError(ValueError):
-    """A pattern can match none of a callback's keys."""
-
-
 def checked_patterns(given: object, few: Patterns, templates: Sequence[str]) -> Patterns:
     """The patterns that a `keys` argument stands for. `templates` are the keys that the callback can log."""
     if given is None:
@@ -43,13 +39,13 @@ def checked_patterns(given: object, few: Patterns, templates: Sequence[str]) -> 
         if not isinstance(pattern, str):
             raise TypeError(f'keys must be None, "all" or a list of glob patterns, not {given!r}')
         if pattern != "all" and not _matches_any(pattern, templates):
-            raise NoSuchKeyError(f"keys has the pattern {pattern!r}, which {_why_unmatched(pattern, templates)}")
+            raise ValueError(f"keys has the pattern {pattern!r}, which {_why_unmatched(pattern, templates)}")
     return EVERY_KEY if "all" in listed else tuple(map(str, listed))
 
 
 def _why_unmatched(pattern: str, templates: Sequence[str]) -> str:
     if owners := {owner for template, owner in keys.DECLARED.items() if _matches_any(pattern, [template])}:
-        if keys.DECLARED[templates[0]] in owners if templates else True:
+        if not templates or keys.DECLARED[templates[0]] in owners:
             return "matches only keys that this callback's other arguments leave out"
         return f"matches only keys of {' and '.join(sorted(owners))}"
     known = as_patterns(*templates)

@@ -427,10 +427,10 @@ class Backlog:
     def _write(self, row: Window) -> None:
         if row.batches:
             self._probes.collect(Probe.window_timed, row)
-            self._writer.write_window(row)
         else:
+            row.time = time.time()
             row.epoch = next((epoch for step, epoch in reversed(self._recent_epochs) if step <= row.step), None)
-            self._writer.write_late(row.step, *row.metrics.values())
+        self._writer.write_window(row)
         with self._stopwatch.during(PLAIN["logging"]):
             log_window(self._loop, row)
 

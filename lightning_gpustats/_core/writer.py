@@ -19,7 +19,7 @@ from lightning_gpustats._core.budget import TimeBudget
 from lightning_gpustats._core.devices import describe_device, earlier_peak_mib, tf32_settings
 from lightning_gpustats._core.loop import Loop
 from lightning_gpustats._core.modules import model_checksum
-from lightning_gpustats._core.probe import Metrics, Window
+from lightning_gpustats._core.probe import Window
 from lightning_gpustats._core.ranks import announce_log_dir, announced_log_dir
 from lightning_gpustats._core.run_home import RunHome, base_folder
 from lightning_gpustats._format import handles, hyperparameters, options, runfiles
@@ -103,6 +103,7 @@ class Writer:
         handles.attach(self._loop.handle, handles.Address(path, self.run.run, self._loop.function == "fit"), self)
 
     def write_window(self, window: Window) -> None:
+        """A late row is a window with no batches, and is stored without counts."""
         self._write(
             Row(
                 run=self.run.run,
@@ -110,16 +111,13 @@ class Writer:
                 stage=window.stage,
                 step=window.step,
                 epoch=window.epoch,
-                batches=window.batches,
-                steady_batches=window.steady_batches,
+                batches=window.batches or None,
+                steady_batches=window.steady_batches if window.batches else None,
                 samples=window.samples,
                 tokens=window.tokens,
                 metrics={key: value for metrics in window.metrics.values() for key, value in metrics.items()},
             )
         )
-
-    def write_late(self, step: int, metrics: Metrics) -> None:
-        self._write(Row(run=self.run.run, time=time.time(), stage="train", step=step, metrics=dict(metrics)))
 
     def _write(self, row: Row) -> None:
         if self.folder is not None and self._home is not None:

@@ -4,6 +4,7 @@ Lightning imports this module for each Trainer, monitored or not, so it imports 
 """
 
 import contextlib
+import inspect
 import json
 import os
 from collections.abc import Sequence
@@ -61,6 +62,11 @@ def _typed(text: str) -> object:
             return number(text)
     text = text.strip("'\"")
     return _WORDS.get(text.lower(), text)
+
+
+def takes(callback: type, option: str) -> bool:
+    """Whether an option's name, bare or after this callback's own, is one of its arguments."""
+    return option.removeprefix(f"{callback.__name__}.") in inspect.signature(callback).parameters
 
 
 def in_force() -> Options:

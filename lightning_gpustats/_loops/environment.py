@@ -62,8 +62,8 @@ def make_monitors(given: Options) -> tuple[list["Monitor"], list[str]]:
         kinds.append(TimeTracerCallback)
     problems = [f"{stray!r} is neither NAME=VALUE nor {TRACE_TIME}." for stray in given.strays]
     for option, value in given.arguments.items():
-        takers = [kind for kind in kinds if _takes(kind, option)]
-        if not takers and _takes(TimeTracerCallback, option):
+        takers = [kind for kind in kinds if options.takes(kind, option)]
+        if not takers and options.takes(TimeTracerCallback, option):
             problems.append(f"{option} is an argument of the time tracer, so it needs {TRACE_TIME}.")
         elif not takers:
             problems.append(_no_such_name(option, kinds))
@@ -90,10 +90,6 @@ def _made(kind: type["Monitor"], given: dict[str, object], problems: list[str]) 
         else:
             accepted[name] = value
     return kind(**accepted)
-
-
-def _takes(kind: type, option: str) -> bool:
-    return option.removeprefix(f"{kind.__name__}.") in _parameters(kind)
 
 
 def _matching(kind: type, patterns: list[str]) -> list[str]:

@@ -67,6 +67,9 @@ def test_the_last_rows_and_late_ones_have_the_epoch_of_their_step(tmp_path):
     rows = rows_of(tmp_path)
     assert places(rows, "host/rss_mib") == places(rows, "ranks/reporting") == [(4, 1), (9, 2), (11, 2)]
     assert places(rows, "flops/per_batch") == [(11, 2)]
+    history = load_report(tmp_path).history
+    assert places(history, "ranks/reporting") == [(4, 1), (9, 2), (11, 2)]
+    assert places(history, "flops/per_batch") == [(11, 2)]
 
 
 @pytest.mark.parametrize("saved_at", [6, 8, 12])

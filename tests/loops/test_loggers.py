@@ -20,6 +20,12 @@ def logging_every_key():
     return [GPUStatsMonitor(keys="all"), MFUMonitor(keys="all"), MemoryTracerCallback(keys="all")]
 
 
+def train_logging_to(loggers):
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    train(None, model, optimizer, batches(12), loggers=loggers, callbacks=logging_every_key())
+
+
 def assert_has_every_point(logged, folder):
     expected = curves(folder)
     assert expected["flops/per_batch"] == {4: FLOPS, 9: FLOPS, 11: FLOPS}
@@ -68,16 +74,8 @@ def test_a_trainers_loggers_have_every_row_when_the_block_ends(tmp_path, monkeyp
         trainer_loggers.WandbLogger(save_dir=tmp_path, offline=True),
         mlflow_logger,
     ]
-    model = network()
     try:
-        train(
-            None,
-            model,
-            torch.optim.SGD(model.parameters(), 0.1),
-            batches(12),
-            loggers=loggers,
-            callbacks=logging_every_key(),
-        )
+        train_logging_to(loggers)
     finally:
         wandb.finish()
         wandb.teardown()
@@ -88,17 +86,10 @@ def test_a_trainers_loggers_have_every_row_when_the_block_ends(tmp_path, monkeyp
 
 
 def test_a_csv_logger_does_not_take_our_files_for_an_earlier_runs(tmp_path):
-    model, logger = network(), trainer_loggers.CSVLogger(tmp_path)
+    logger = trainer_loggers.CSVLogger(tmp_path)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        train(
-            None,
-            model,
-            torch.optim.SGD(model.parameters(), 0.1),
-            batches(12),
-            loggers=logger,
-            callbacks=logging_every_key(),
-        )
+        train_logging_to(logger)
 
     assert [str(warning.message) for warning in caught if "not empty" in str(warning.message)] == []
     assert_has_every_point(read_csv(logger.log_dir), Path(logger.log_dir))
@@ -112,9 +103,6 @@ def test_any_object_that_logs_metrics_will_do(tmp_path):
             for key, value in metrics.items():
                 logged.setdefault(key, {})[step] = value
 
-    model = network()
-    train(
-        None, model, torch.optim.SGD(model.parameters(), 0.1), batches(12), loggers=Own(), callbacks=logging_every_key()
-    )
+    train_logging_to(Own())
     (folder,) = (tmp_path / "gpustats").iterdir()  # Under the working directory.
     assert_has_every_point(logged, folder)

@@ -146,7 +146,7 @@ def test_a_long_runs_history_is_whole_although_its_report_is_from_a_sample():
         schema.Row(run="abc", stage="train", step=n, epoch=n // 9, batches=1, metrics={"new/key": n})
         for n in range(30_000)
     ]
-    late = schema.Row(run="abc", stage="train", step=90, metrics={"ranks/slowest": 1})
+    late = schema.Row(run="abc", stage="train", step=90, epoch=10, metrics={"ranks/slowest": 1})
     result = load_report(store("run", [*many, late]))
 
     assert result.to_dict()["run"]["share_read"] < 1

@@ -27,10 +27,7 @@ def read_history(run: Run) -> list[dict[str, Any]]:
             raise ReportError(f"{parts[0]} is too long to hold in memory. Read its lines of JSON in pieces instead.")
         rows = codec.decode_lines(itertools.chain.from_iterable(blocks_of_lines(parts)), schema.Row, run.path)
         history: list[dict[str, Any]] = []
-        epochs: dict[tuple[str, int], int] = {}
         for row in (row for row in rows if run_id in ("", row.run)):
-            if row.epoch is not None:  # A late row has the epoch of its step's window.
-                epochs[row.stage, row.step] = row.epoch
-            epoch = {"epoch": epochs[row.stage, row.step]} if (row.stage, row.step) in epochs else {}
+            epoch = {} if row.epoch is None else {"epoch": row.epoch}
             history.append({"step": row.step, "stage": row.stage, "time": row.time, **epoch, **row.metrics})
         return history
