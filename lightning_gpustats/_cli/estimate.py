@@ -68,10 +68,10 @@ def _progress_line() -> Iterator[Callable[[str], None]]:
 
 def _unpacked(built: Any, name: str) -> tuple[Any, Any, dict[str, Any]]:
     if not isinstance(built, tuple | list) or len(built) not in (2, 3):
-        raise ReportError(f"{name} must return a LightningModule and one batch, not a {type(built).__name__}.")
+        raise ReportError(f"{name} must return a model and one batch, not a {type(built).__name__}.")
     more = built[2] if len(built) == 3 else {}
-    if not isinstance(more, dict) or not more.keys() <= {"val_batch", "callbacks"}:
-        raise ReportError(f"The third item that {name} returns must be a dict with val_batch, callbacks or both.")
+    if not isinstance(more, dict) or not more.keys() <= {"val_batch", "callbacks", "optimizer"}:
+        raise ReportError(f"The third item that {name} returns must be a dict with val_batch, callbacks or optimizer.")
     return built[0], built[1], more
 
 

@@ -1,6 +1,8 @@
 """Makes one thread follow CUDA's autocast rules and pick CUDA's kernels, and undoes that afterwards."""
 
 import contextlib
+import functools
+import itertools
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -197,7 +199,9 @@ class _Kernels:
             "gru_cell": _gru_cell,
             "lstm.input": self._lstm,
             "gru.input": self._gru,
-            **dict.fromkeys(("rnn_tanh.input", "rnn_relu.input"), self._record_rnn),
+            "lstm.data": _packed(self._lstm),
+            "gru.data": _packed(self._gru),
+            **dict.fromkeys(("rnn_tanh.input", "rnn_relu.input", "rnn_tanh.data", "rnn_relu.data"), self._record_rnn),
         }
 
     def _attention(
@@ -293,25 +297,52 @@ class _Kernels:
 
     def _recur(self, cell: Callable[..., Any], inputs: Tensor, start: list[Tensor], *settings: Any) -> Any:
         """One fused cell after another, as CUDA runs a recurrent layer without cuDNN."""
-        parameters, has_biases, layers, dropout, train, is_bidirectional, is_batch_first = settings
+        parameters, has_biases, layers, dropout, train, is_bidirectional, is_batch_first, *packed = settings
         self._record_rnn()
         directions, each = 1 + is_bidirectional, 4 if has_biases else 2
         sequence = inputs.transpose(0, 1) if is_batch_first else inputs
-        ends = []
+        walk, ends = functools.partial(_walk_packed, packed[0]) if packed else _walk, []
         for layer in range(layers):
-            rows, outputs = sequence.unbind(), []
+            rows, outputs = sequence if packed else sequence.unbind(), []
             for index in range(layer * directions, (layer + 1) * directions):
-                state, hidden = [part[index] for part in start], []
-                order = -1 if index % directions else 1
-                for row in rows[::order]:
-                    state = cell(row, state, *parameters[index * each : (index + 1) * each])
-                    hidden.append(state[0])
-                outputs.append(torch.stack(hidden[::order]))
+                weights, order = parameters[index * each : (index + 1) * each], -1 if index % directions else 1
+                output, state = walk(cell, rows, [part[index] for part in start], weights, order)
+                outputs.append(output)
                 ends.append(state)
             sequence = torch.cat(outputs, -1) if is_bidirectional else outputs[0]
             if layer < layers - 1:
                 sequence = aten.dropout(sequence, dropout, train)
         return sequence.transpose(0, 1) if is_batch_first else sequence, *map(torch.stack, zip(*ends, strict=True))
+
+
+def _packed(layer: Callable[..., Any]) -> Callable[..., Any]:
+    """Gives the overload for packed sequences the arguments of that for padded ones, with the batch sizes last."""
+    return lambda data, batch_sizes, *rest: layer(data, *rest, False, batch_sizes.tolist())
+
+
+def _walk(cell: Callable[..., Any], rows: Any, state: Any, weights: list[Tensor], order: int) -> tuple[Tensor, Any]:
+    hidden = []
+    for row in rows[::order]:
+        state = cell(row, state, *weights)
+        hidden.append(state[0])
+    return torch.stack(hidden[::order]), state
+
+
+def _walk_packed(
+    sizes: list[int], cell: Callable[..., Any], data: Any, start: Any, weights: list[Tensor], order: int
+) -> tuple[Tensor, Any]:
+    """Forwards, the state loses the rows of sequences that end. Backwards, it gains those of sequences that begin."""
+    steps = list(zip(itertools.accumulate(sizes), sizes, strict=True))[::order]
+    state, hidden, ended = [part[: steps[0][1]] for part in start], [], []
+    for end, size in steps:
+        if size < (held := len(state[0])):
+            ended.append([part[size:] for part in state])
+            state = [part[:size] for part in state]
+        elif size > held:
+            state = [torch.cat([part, first[held:size]]) for part, first in zip(state, start, strict=True)]
+        state = cell(data[end - size : end], state, *weights)
+        hidden.append(state[0])
+    return torch.cat(hidden[::order]), [torch.cat(parts) for parts in zip(state, *ended[::-1], strict=True)]
 
 
 def _dropout(features: Tensor, p: float, train: bool) -> Any:

@@ -1,8 +1,9 @@
 """`estimate_memory`, which works in three stages.
 
-1. In a dry run, a Trainer takes a few steps on fake tensors (`runner.py`). Operators only allocate their results, apart
-   from small ones with known inputs, such as masks and positions, which are computed (`modes.py`). A value that the
-   step reads and that is not known is made up, and a dry run with other values shows whether shapes depend on it.
+1. In a dry run, a Trainer takes a few steps on fake tensors (`runner.py`). A plain model is first wrapped in a
+   LightningModule (`plain.py`). Operators only allocate their results, apart from those that follow from constants and
+   the batch, such as masks, lengths and edges, which are computed (`modes.py`). A value that the step reads and that
+   is not known is made up, and a dry run with other values shows whether shapes depend on it.
 2. Meanwhile autocast, attention, dropout, recurrent cells and foreach optimizers behave as they would on that card
    (`as_on_cuda.py`). Kernels' working memory is added (`operator_memory.py`), and so are DDP's buckets and FSDP's
    gathers (`parallel.py`).
@@ -18,7 +19,8 @@ from dataclasses import replace
 from typing import Any
 
 from lightning_gpustats._estimate.isolation import SharedState
-from lightning_gpustats._estimate.record import DryRun, NoEstimate
+from lightning_gpustats._estimate.plain import checkpoints_itself, enable_own_checkpointing, names_for
+from lightning_gpustats._estimate.record import DryRun, LacksValues, NoEstimate, Provenance
 from lightning_gpustats._estimate.result import Alternative, BlockMemory, MemoryEstimate
 from lightning_gpustats._estimate.runner import DryRunner, repeated_blocks
 from lightning_gpustats._estimate.settings import Settings, checked_card, checked_settings
@@ -49,6 +51,7 @@ def estimate_memory(
     accumulate_grad_batches: int = 1,
     val_batch: Any = None,
     callbacks: Any = None,
+    optimizer: Any = None,
 ) -> MemoryEstimate:
     """Say whether training fits on a card, without the card and without allocating the model.
 
@@ -57,9 +60,11 @@ def estimate_memory(
     random generators are left as they were. It takes from a second to a minute.
 
     Args:
-        module: A LightningModule, or a function that builds one. Pass a function for a model too large for the host.
+        module: A LightningModule, or a plain, Hugging Face or PEFT model whose forward gives a loss, or a function that
+            builds one of those. Pass a function for a model too large for the host.
         batch: One batch, as the loader gives it, with the largest shapes that you expect. The first dimension of its
-            first tensor is taken as the batch size on each card.
+            first tensor is taken as the batch size on each card. Where shapes depend on its values, such as lengths,
+            masks or edges, those are used. A plain model gets a mapping as keywords, and a tuple as arguments.
         gpu: A card's name, such as "H100", "A100-40GB" or "RTX 4090". An unknown name raises an error that lists the
             choices. The default, None, is this machine's first card.
         memory_gib: The card's memory in GiB. With `gpu` it replaces that card's size. Alone it describes a card that
@@ -69,9 +74,12 @@ def estimate_memory(
             of classes. The default, "auto", means DDP if there are several devices.
         devices: The number of cards, over all machines. Default: 1.
         accumulate_grad_batches: The batches in one optimizer step. Default: 1.
-        val_batch: One batch for `validation_step`. The default, None, validates on `batch`.
+        val_batch: One batch for `validation_step`. The default, None, validates on `batch`. A plain model is
+            validated only if this is given.
         callbacks: The callbacks that you will give the Trainer. Copies of them take part, as do those of the module's
             `configure_callbacks`. Default: None.
+        optimizer: For a model that is not a LightningModule: an optimizer's class, or a function that makes one from
+            the list of trainable parameters. The default, None, is `torch.optim.AdamW`.
 
     Returns:
         An object that prints as a short report. `fits` is "yes", "borderline" or "no". `peak_bytes` is what
@@ -80,19 +88,19 @@ def estimate_memory(
         cannot count is named in `uncovered`, and rules out "yes".
 
     Raises:
-        ValueError: For a bad argument, or where the step's shapes depend on data or it would write a file. The message
-            names the line.
+        ValueError: For a bad argument or a forward that gives no loss. Also where the step's shapes depend on weights,
+            activations or random numbers, or it would write a file, and then the message names the line.
     """
     settings = checked_settings(checked_card(gpu, memory_gib), precision, strategy, devices, accumulate_grad_batches)
     with SharedState(module, callbacks).protected():
-        return estimate_with(DryRunner(module, batch, settings.card, val_batch, callbacks), settings)
+        return estimate_with(DryRunner(module, batch, settings.card, val_batch, callbacks, optimizer), settings)
 
 
 def estimate_with(runner: DryRunner, settings: Settings) -> MemoryEstimate:
     run = runner.run_first(settings)
     verdict = verdict_on(run, settings)
     gaps = list(uncovered(run))
-    limits = [*gaps, *assumptions(run, settings, validates=runner.validates)]
+    limits = [*gaps, *assumptions(run, settings, runner.module, validates=runner.validates)]
     largest = find_largest_batch(runner, settings, run, limits)
     changes = _alternatives(runner, settings, run, largest, limits)
     if gaps and largest:
@@ -134,29 +142,49 @@ def find_largest_batch(runner: DryRunner, settings: Settings, given: DryRun, lim
     """
     unknown = "The largest batch is unknown"
     if runner.batch_size is None:
-        limits.append(f"{unknown}, because the batch has no tensor in a list, tuple, mapping or dataclass.")
+        reason = "has no tensor in a list, tuple, mapping or dataclass"
+        if runner.is_ragged:
+            reason = "holds a graph's edges or a packed sequence, so its rows are not samples"
+        limits.append(f"{unknown}, because the batch {reason}.")
         return None
-    if others := sorted(set(runner.first_dimensions) - {runner.batch_size}):
+    others, verdict = sorted(set(runner.first_dimensions) - {runner.batch_size}), judge(given.history, settings)
+    # Repeated rows stand for a larger batch only if they bring all that decides the shapes with them.
+    if verdict.fits == "yes" and (distinct := [line for name, line in given.shaped_by_batch if "unique" in name]):
+        limits.append(f"{unknown}, because a larger one may have more distinct values at {distinct[0]}.")
+        return None
+    if given.shaped_by_batch or any(read.is_number and read.provenance == Provenance.BATCH for read in given.reads):
+        if others:
+            limits.append(f"{unknown}, because the step uses the batch's values, and its tensors differ in length.")
+            return None
+        limits.append("Batches of other sizes repeat or drop this one's samples evenly, with their values.")
+    if others:
         limits.append(
             f"The batch size is taken to be {runner.batch_size:,}. Tensors with another first dimension, such as "
             f"{others[0]:,}, are taken not to grow with it."
         )
 
-    is_partial = any(uncovered(given))
+    is_partial, fitting = any(uncovered(given)), [runner.batch_size] if verdict.fits == "yes" else []
 
     def verdict_at(size: int) -> Verdict:
         try:
             run = runner.run(replace(settings, batch_size=size), f"a batch of {size:,}")
-            return judge(run.history, settings) if is_partial else verdict_on(run, settings)
         except NoEstimate:
             if size > 1:
                 raise
             return verdict_at(2)  # Batch normalisation refuses a single sample.
+        tried = judge(run.history, settings) if is_partial else verdict_on(run, settings)
+        if tried.fits == "yes":
+            fitting.append(size)
+        return tried
 
     try:
-        largest = _search(verdict_at, runner.batch_size, judge(given.history, settings))
+        largest = _search(verdict_at, runner.batch_size, verdict)
     except NoEstimate as error:
-        limits.append(f"{unknown}, because the step fails with another first dimension. {error}")
+        if isinstance(error, LacksValues) and fitting:
+            known = f"What is counted fits with a batch of {max(fitting):,}"
+            limits.append(f"{unknown}. {known}, and a larger one has too many values to compute on the host.")
+        else:
+            limits.append(f"{unknown}, because the step fails with another first dimension. {error}")
         return None
     if largest is None:
         limits.append(f"{unknown}, because memory does not grow with the batch's first dimension.")
@@ -223,12 +251,13 @@ def _alternatives(
         return [Alternative(change, count, size, one.peak_bytes, one.fits) for count, one in verdicts.items()]
 
     rows = []
-    savings = dict(_savings(settings, given))
+    savings = dict(_savings(runner.module, settings, given))
     for change, changed in (*savings.items(), *_smaller_batches(runner, settings, given, largest_batch)):
         rows += rows_for(change, replace(settings, **changed))
     if settings.precision != "64-true":
         block = given.repeated_class
-        sharding = f"FSDP with auto_wrap_policy={{{block}}}" if block and not settings.sharded_apart else "FSDP"
+        template = names_for(runner.module).sharding
+        sharding = template.format(block=block) if block and not settings.sharded_apart else "FSDP"
         sharded = replace(settings, strategy="fsdp", sharded_apart=settings.sharded_apart or repeated_blocks)
         rows += rows_for(sharding, sharded, _CARD_COUNTS)
         if savings and not any(row.fits == "yes" for row in rows):
@@ -240,11 +269,18 @@ def _alternatives(
     return rows
 
 
-def _savings(settings: Settings, given: DryRun) -> Iterator[tuple[str, dict[str, Any]]]:
+def _savings(module: Any, settings: Settings, given: DryRun) -> Iterator[tuple[str, dict[str, Any]]]:
     if settings.precision == "32-true":
-        precision = "bf16-mixed" if has_bfloat16(settings.card.capability) else "16-mixed"
-        yield f'precision="{precision}"', {"precision": precision}
-    if given.checkpointable and settings.checkpointed is None:
+        if has_bfloat16(settings.card.capability):
+            yield names_for(module).bfloat16, {"precision": "bf16-mixed"}
+        else:
+            yield names_for(module).float16, {"precision": "16-mixed"}
+    if settings.checkpointed is not None:
+        return
+    if checkpoints_itself(module):
+        if not any(vars(part).get("gradient_checkpointing") for part in module.modules()):
+            yield "gradient_checkpointing=True", {"checkpointed": enable_own_checkpointing}
+    elif given.checkpointable:
         checkpointed = {"checkpointed": lambda root: list(map(root.get_submodule, given.checkpointable))}
         yield f"activation checkpointing of each {given.checkpointable_class}", checkpointed
 
@@ -261,6 +297,7 @@ def _smaller_batches(
     size = -(-whole // parts)
     if given.is_automatic and size < whole:
         accumulation = settings.accumulation * parts
-        yield f"accumulate_grad_batches={accumulation}", {"batch_size": size, "accumulation": accumulation}
+        change = names_for(runner.module).accumulation.format(size=size, steps=accumulation)
+        yield change, {"batch_size": size, "accumulation": accumulation}
     if settings.strategy != "fsdp":
         yield "DDP", {"batch_size": size, "strategy": "ddp", "devices": settings.devices * parts}

@@ -14,9 +14,17 @@ from typing import Any, NamedTuple
 import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
 
-from lightning_gpustats._estimate.record import AllocationHistory, NoEstimate, Provenance
+from lightning_gpustats._core.tensors import find
+from lightning_gpustats._estimate.record import (
+    MOST_BYTES_COMPUTED,
+    AllocationHistory,
+    LacksValues,
+    NoEstimate,
+    Provenance,
+)
 from lightning_gpustats._torch import private
 from lightning_gpustats._torch.estimating import decorator_behind
 from lightning_gpustats._torch.lightning import attached_trainer
@@ -26,7 +34,7 @@ _SMALLEST_MAPPING = 2**16
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 _MAPPING = {} if sys.platform == "win32" else {"flags": mmap.MAP_PRIVATE | mmap.MAP_ANON | _NO_RESERVE}
 
-#: Larger tensors are never computed. Integers get more room, as code mostly reads masks, positions and lengths.
+#: Larger tensors are rarely computed. Integers get more room, as code mostly reads masks, positions and lengths.
 _MOST_KNOWN_INTEGERS = 2**21
 _MOST_KNOWN_FLOATS = 2**14
 
@@ -69,9 +77,15 @@ class Layout(NamedTuple):
         last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
         return (last + 1) * self.dtype.itemsize
 
-    @property
-    def is_worth_computing(self) -> bool:
+    def is_worth_computing(self, provenance: Provenance, *, computes_large: bool = False) -> bool:
+        """`computes_large` is for a step whose shapes have been found to need more than small tensors."""
+        if provenance == Provenance.UNKNOWN:
+            return False
         is_float = self.dtype.is_floating_point or self.dtype.is_complex
+        # A constant matrix of floats is an optimizer's state or an activation to be, and those would fill the host.
+        is_bulk = provenance == Provenance.CONSTANT and is_float and len(self.shape) > 1
+        if computes_large and provenance <= Provenance.BATCH and not is_bulk:
+            return self.nbytes <= MOST_BYTES_COMPUTED
         return self.nbytes <= (_MOST_KNOWN_FLOATS if is_float else _MOST_KNOWN_INTEGERS) * self.dtype.itemsize
 
 
@@ -95,21 +109,28 @@ def key_of(tensor: Tensor) -> int | None:
     return None if contents is None else contents.key
 
 
-def _fake_copy(tensor: Tensor, provenance: Provenance, layout: Layout | None = None) -> Tensor:
+def _fake_copy(
+    tensor: Tensor, provenance: Provenance, layout: Layout | None = None, *, computes_large: bool = False
+) -> Tensor:
     """Returns a fake copy, with the values if they are known and few. `layout` may repeat or drop rows."""
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         raise NoEstimate("Sparse, nested and quantized tensors cannot be modelled.")
     layout, contents = layout or Layout.of_copy(tensor), contents_of(tensor)
     provenance = max(provenance, contents.provenance) if contents else provenance
-    if tensor.is_meta or not layout.is_worth_computing:
+    if tensor.is_meta or not layout.is_worth_computing(provenance, computes_large=computes_large):
         provenance = Provenance.UNKNOWN
     result = fake_tensor(layout, Contents(provenance))
     if provenance < Provenance.UNKNOWN:
         source = tensor.detach()
         if layout.shape != source.shape:
-            source = source[torch.arange(layout.shape[0], device=source.device) % len(source)]
+            source = source[_evenly_picked(len(source), layout.shape[0])]
         result.copy_(source)
     return result
+
+
+def _evenly_picked(old_size: int, new_size: int) -> Tensor:
+    """The samples of a batch that make one of another size. They stay in order, as packing may need sorted lengths."""
+    return torch.arange(new_size, device="cpu") * old_size // new_size
 
 
 def fake_copies(module: nn.Module, callbacks: list[Any]) -> tuple[Any, list[Any]]:
@@ -175,7 +196,47 @@ def first_dimensions(batch: Any) -> list[int]:
     return found
 
 
-def fake_batch(batch: Any, old_size: int | None, new_size: int | None) -> Any:
+def graphs_in(batch: Any) -> int | None:
+    """The number of graphs, if it is a batch of PyTorch Geometric's that can be taken apart and collated again."""
+    return batch.num_graphs if hasattr(type(batch), "from_data_list") else None
+
+
+def with_graphs(batch: Any, count: int) -> Any:
+    """Returns a real batch of `count` of the batch's graphs. Collating gives each copy nodes and edges of its own."""
+    if sum(tensor.nbytes for tensor in _all_tensors(batch)) * count / batch.num_graphs > MOST_BYTES_COMPUTED:
+        raise LacksValues("That batch is too large to collate on the host.")
+    try:
+        graphs = batch.to_data_list()
+        return type(batch).from_data_list([graphs[index] for index in _evenly_picked(len(graphs), count).tolist()])
+    except Exception as error:
+        raise NoEstimate(f"Collating its graphs raised {type(error).__name__}: {error}") from error
+
+
+def is_ragged(batch: Any) -> bool:
+    """Whether it holds a packed sequence or a graph's edges. Its rows are then tokens or nodes, and not samples."""
+    tensors = [tensor for tensor in _all_tensors(batch) if tensor.dim() and not tensor.is_nested]
+    has_edges = any(tensor.shape[:-1] == (2,) and tensor.dtype in (torch.int64, torch.int32) for tensor in tensors)
+    # The token ids of two samples look like edges, but then the first tensor and most others have two rows.
+    is_pair = [len(tensor) == 2 for tensor in tensors]
+    if has_edges and not (is_pair[0] and 2 * sum(is_pair) > len(is_pair)):
+        return True
+    return bool(find(batch, lambda part: isinstance(part, PackedSequence)))
+
+
+def _all_tensors(batch: Any) -> list[Tensor]:
+    """Finds the tensors in objects of any class, which only copying can do. The tensors themselves are not copied."""
+    found: list[Tensor] = []
+
+    def collect(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    with _CopyingTensorsWith(collect):
+        _copy_or_share(batch, {})
+    return found
+
+
+def fake_batch(batch: Any, old_size: int | None, new_size: int | None, *, computes_large: bool) -> Any:
     """Returns a fake copy of the batch, in which each tensor with `old_size` rows has `new_size` rows instead."""
 
     def resized(tensor: Tensor) -> Tensor:
@@ -183,7 +244,8 @@ def fake_batch(batch: Any, old_size: int | None, new_size: int | None) -> Any:
         if new_size is not None and new_size != old_size and tensor.shape[:1] == (old_size,):
             row = Layout.of_copy(tensor[:1])
             layout = Layout((new_size, *row.shape[1:]), (row.nbytes // row.dtype.itemsize, *row.strides[1:]), row.dtype)
-        return _fake_copy(tensor, Provenance.SAMPLED, layout).requires_grad_(tensor.requires_grad)
+        copied = _fake_copy(tensor, Provenance.BATCH, layout, computes_large=computes_large)
+        return copied.requires_grad_(tensor.requires_grad)
 
     with private.without_torch_function():
         in_collections = map_tensors(resized, batch)

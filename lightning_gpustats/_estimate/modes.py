@@ -24,7 +24,14 @@ from lightning_gpustats._estimate.branches import read_picks_a_branch
 from lightning_gpustats._estimate.fake_tensors import Contents, Layout, contents_of, fake_tensor, key_of
 from lightning_gpustats._estimate.files import running_guard
 from lightning_gpustats._estimate.operator_memory import Scratch, ShapeCache, map_leaves
-from lightning_gpustats._estimate.record import DryRun, NoEstimate, Provenance, ValueRead, depends_on_data
+from lightning_gpustats._estimate.record import (
+    MOST_BYTES_COMPUTED,
+    DryRun,
+    NoEstimate,
+    Provenance,
+    ValueRead,
+    depends_on_data,
+)
 from lightning_gpustats._estimate.settings import CardSpec
 from lightning_gpustats._torch import patch, private
 from lightning_gpustats._torch.autograd import in_backward
@@ -32,10 +39,10 @@ from lightning_gpustats._torch.estimating import UncompiledDispatchMode, storage
 
 aten = torch.ops.aten
 
-#: An operator with no meta kernel is run for real to learn its shapes, if its inputs are no larger than this.
-_MOST_BYTES_RUN = 2**28
 #: Some operators with data-dependent shapes lack torch's tag for that. Their name or their error has one of these.
-_SIGNS_OF_DYNAMIC_SHAPES = re.compile("sparse|pack_padded|data-dependent|get_ctx")
+_SIGNS_OF_DYNAMIC_SHAPES = re.compile("sparse|data-dependent|get_ctx")
+#: The shapes of these operators' results depend on the values of only some arguments.
+_DECIDING_ARGUMENTS = {"bincount": slice(0, 1), "_ctc_loss": slice(2, 4)}
 _RESIZES = {"resize_", "resize_as_"}
 _UNMARKED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "set_"}
 #: Autograd runs these operators in place, except under a dispatch mode.
@@ -87,14 +94,23 @@ class AllocateOnly(UncompiledDispatchMode):
 
     `variant` changes the numbers that the step reads, which shows whether its shapes depend on them.
     `is_building` is for the user's function that builds the module, which may also prepare real data.
+    `computes_large` also computes the large results that follow from the batch alone.
     """
 
     def __init__(
-        self, run: DryRun, card: CardSpec, shapes: ShapeCache, *, variant: bool = False, is_building: bool = False
+        self,
+        run: DryRun,
+        card: CardSpec,
+        shapes: ShapeCache,
+        *,
+        variant: bool = False,
+        is_building: bool = False,
+        computes_large: bool = False,
     ) -> None:
         super().__init__()
         self.run, self.history, self.scratch = run, run.history, Scratch(run, card)
         self._shapes, self._variant = shapes, variant
+        self._is_worth_computing = functools.partial(Layout.is_worth_computing, computes_large=computes_large)
         self._is_building, self._process = is_building, os.getpid()
         #: Storages that are not fake but lack their values, as when the dry run has skipped a write to them.
         self._unwritten: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
@@ -126,7 +142,9 @@ class AllocateOnly(UncompiledDispatchMode):
             self.run.custom_operators.add(operator.name())
         provenance = self._provenance_of(operator, inputs)
         if traits.is_random:
-            provenance = max(provenance, Provenance.SAMPLED)
+            provenance = max(provenance, Provenance.RANDOM)
+        if traits.family == "_pack_padded_sequence":
+            return self._pack(operator, args)
         if traits.returns_new_tensors:
             results = self._make(operator, args, kwargs, inputs, provenance)
         elif traits.written:
@@ -191,16 +209,22 @@ class AllocateOnly(UncompiledDispatchMode):
 
     def _make(self, operator: Any, args: Any, kwargs: Any, inputs: list[Tensor], provenance: Provenance) -> Any:
         computed, traits = None, _traits(operator)
-        if operator is aten.index.Tensor and self._provenance_of(operator, tensors_in(args[1])) == Provenance.CONSTANT:
-            args = args[0], _masks_as_indices(args[1])
+        if operator is aten.masked_select.default:  # CUDA's kernel does the same.
+            selected, mask = torch.broadcast_tensors(*args)
+            operator, args = aten.index.Tensor, (torch.atleast_1d(selected), [torch.atleast_1d(mask)])
+        described, positions = args, 0
+        if operator is aten.index.Tensor and (masks := list(filter(_is_mask, args[1]))):
+            self._require_values(operator, masks)
+            described = args[0], _masks_as_indices(args[1])
+            positions = sum(index.nbytes for index in tensors_in(described[1]) if index.is_meta)
         try:
-            layouts = self._shapes.of(operator, args, kwargs)
+            layouts = self._shapes.of(operator, described, kwargs)
         except Exception as error:
-            computed = self._run_for_shapes(operator, args, kwargs, inputs, provenance, error)
+            computed = self._run_for_shapes(operator, args, kwargs, inputs, error)
             layouts = map_leaves(lambda r: Layout.of_copy(r) if isinstance(r, Tensor) else r, computed)
         found: list[Layout] = []
         map_leaves(lambda layout: found.append(layout) if isinstance(layout, Layout) else None, layouts)
-        if provenance == Provenance.UNKNOWN or traits.written or not all(one.is_worth_computing for one in found):
+        if traits.written or not (found and all(self._is_worth_computing(one, provenance) for one in found)):
             computed = None
         elif computed is None:
             computed = _attempt(operator, args, kwargs)
@@ -208,6 +232,8 @@ class AllocateOnly(UncompiledDispatchMode):
             results = tuple([self._new(layout, Provenance.UNKNOWN) for layout in layouts[::-1]][::-1])
         else:
             results = map_leaves(lambda r: self._new(r, Provenance.UNKNOWN) if isinstance(r, Layout) else r, layouts)
+        if self.history.is_recording:
+            self.history.borrow(positions)  # CUDA lists the positions that a mask picks.
         made, real = tensors_in(results), tensors_in(computed)
         for index, result in enumerate(made):
             if len(real) == len(made) and real[index].shape == result.shape:
@@ -217,16 +243,31 @@ class AllocateOnly(UncompiledDispatchMode):
                 _set_provenance(result, Provenance.GUESSED)
         return results
 
-    def _run_for_shapes(
-        self, operator: Any, args: Any, kwargs: Any, inputs: list[Tensor], provenance: Provenance, error: Exception
-    ) -> Any:
+    def _require_values(self, operator: Any, deciding: list[Tensor]) -> Provenance:
+        """Refuses unless the tensors whose values decide the result's shape are constant or follow from the batch."""
+        provenance, name = self._provenance_of(operator, deciding), operator.name()
+        if provenance > Provenance.CONSTANT and not _is_checking_a_metric():
+            if provenance > Provenance.BATCH or "sparse" in name:
+                raise self.run.refuse(depends_on_data(running_line(), name))
+            self.run.shaped_by_batch.append((name, running_line()))
+        return provenance
+
+    def _pack(self, operator: Any, args: Any) -> Any:
+        """Runs torch's own kernel, which reads the lengths itself and leaves the sequences to other operators."""
+        provenance = self._require_values(operator, [args[1]])
+        with self:
+            data, batch_sizes = operator.redispatch(private.DispatchKeySet(private.DispatchKey.CPU), *args)
+        _set_provenance(batch_sizes, provenance)
+        return data, batch_sizes
+
+    def _run_for_shapes(self, operator: Any, args: Any, kwargs: Any, inputs: list[Tensor], error: Exception) -> Any:
         is_tagged = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(operator.tags)
         if is_tagged or _SIGNS_OF_DYNAMIC_SHAPES.search(f"{operator.name()} {error}"):
-            if provenance > Provenance.CONSTANT and not _is_checking_a_metric():
-                raise self.run.refuse(depends_on_data(running_line(), operator.name()))
+            deciding = _DECIDING_ARGUMENTS.get(_traits(operator).family)
+            self._require_values(operator, inputs if deciding is None else tensors_in(args[deciding]))
         elif not isinstance(error, NotImplementedError) and "fake impl" not in str(error):
             raise error
-        if sum(tensor.nbytes for tensor in inputs) > _MOST_BYTES_RUN:
+        if sum(tensor.nbytes for tensor in inputs) > MOST_BYTES_COMPUTED:
             reason = NoEstimate(
                 f"The shapes that {operator.name()} returns at {running_line()} are unknown, and its inputs are "
                 "too large to run it on the host. Describe them with torch.library.register_fake."
@@ -241,9 +282,7 @@ class AllocateOnly(UncompiledDispatchMode):
         if traits.has_out_argument:
             self._resize(targets, self._shapes.of(operator, args, kwargs))
         owned = [contents_of(target) for target in targets]
-        is_known = (
-            provenance < Provenance.UNKNOWN and all(owned) and all(Layout.of(t).is_worth_computing for t in targets)
-        )
+        is_known = all(owned) and all(self._is_worth_computing(Layout.of(target), provenance) for target in targets)
         if not is_known or _attempt(operator, args, kwargs) is NotImplemented:
             provenance = Provenance.UNKNOWN
         for target, contents in zip(targets, owned, strict=True):
@@ -267,7 +306,7 @@ class AllocateOnly(UncompiledDispatchMode):
         if provenance == Provenance.UNKNOWN:
             self.guess(tensor := torch.empty((), dtype=tensor.dtype))
         value = operator(tensor)
-        if self._variant and provenance == Provenance.SAMPLED and type(value) is int and not _is_checking_a_metric():
+        if self._variant and provenance == Provenance.RANDOM and type(value) is int and not _is_checking_a_metric():
             return value - 1 if value > 1 else value
         return value
 
@@ -367,7 +406,7 @@ class Placement(TorchFunctionMode):
         if (contents := contents_of(tensor)) is None:
             return
         self._mode.record_read(tensor, contents.provenance)
-        if contents.provenance == Provenance.UNKNOWN and Layout.of(tensor).is_worth_computing:
+        if contents.provenance == Provenance.UNKNOWN and Layout.of(tensor).is_worth_computing(Provenance.GUESSED):
             with private.without_dispatch_modes():
                 self._mode.guess(tensor.data)
 
@@ -420,11 +459,18 @@ def _is_trained_by_the_caller(tensor: Tensor) -> bool:
     return tensor.requires_grad and tensor.layout == torch.strided and contents_of(tensor) is None
 
 
+def _is_mask(index: Tensor | None) -> bool:
+    return index is not None and index.dtype in (torch.bool, torch.uint8)
+
+
 def _masks_as_indices(indices: list[Tensor | None]) -> list[Tensor | None]:
-    """Replaces boolean masks with integer indices, since a meta kernel cannot infer the result's shape from a mask."""
+    """Replaces boolean masks with meta indices, since a meta kernel cannot infer the result's shape from a mask."""
     result: list[Tensor | None] = []
     for index in indices:
-        result.extend(index.nonzero().unbind(1) if index is not None and index.dtype == torch.bool else [index])
+        if index is not None and _is_mask(index):
+            result += [torch.empty(int(index.count_nonzero()), dtype=torch.long, device="meta")] * index.dim()
+        else:
+            result.append(index)
     return result
 
 

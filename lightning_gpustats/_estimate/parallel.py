@@ -10,7 +10,7 @@ from torch.autograd.graph import register_multi_grad_hook
 
 from lightning_gpustats._core.tensors import tensors_in
 from lightning_gpustats._estimate.fake_tensors import Contents, Layout, contents_of, fake_tensor, map_tensors
-from lightning_gpustats._estimate.record import AllocationHistory, Provenance
+from lightning_gpustats._estimate.record import AllocationHistory, Provenance, UnfitModel
 from lightning_gpustats._estimate.settings import Settings, lightning_of
 from lightning_gpustats._format.units import MIB
 from lightning_gpustats._torch import private
@@ -97,6 +97,11 @@ class _FsdpUnit:
     def __init__(self, name: str, places: list[_Place], dtype: torch.dtype) -> None:
         self.name, self.places = name, places
         self.parameters = list({id(parameter): parameter for *_, parameter in places}.values())
+        if len({parameter.dtype for parameter in self.parameters}) > 1:
+            raise UnfitModel(
+                f"FSDP needs one dtype for the weights of {name or 'the model'}, which has several. Cast them, or "
+                'estimate with precision="bf16-true".'
+            )
         self.sizes = [parameter.numel() for parameter in self.parameters]
         self.stored = Layout((sum(self.sizes),), (1,), self.parameters[0].dtype)
         self.flat = _unrecorded(self.stored._replace(dtype=dtype))
@@ -129,6 +134,8 @@ class Sharded(OneCard):
         settings, history = self._settings, self._history
         # Under mixed precision, some releases of Lightning gather half-precision weights, and others full ones.
         self._dtype = lightning_of(module).plugins.FSDPPrecision(settings.precision).mixed_precision_config.param_dtype
+        if settings.precision == "32-true" and not isinstance(module, lightning_of(module).LightningModule):
+            self._dtype = next(module.parameters()).dtype  # Outside Lightning, nothing casts half-precision weights.
         names = {submodule: name for name, submodule in module.named_modules()}
         wrapped = settings.sharded_apart(module) if settings.sharded_apart else ()
         self._units: dict[nn.Module, _FsdpUnit] = {}

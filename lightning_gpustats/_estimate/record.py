@@ -5,8 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from lightning_gpustats._estimate.branches import UsersFunctions
+from lightning_gpustats._format.units import MIB, size
 from lightning_gpustats._report.fit import Request
 
+#: No tensor that is larger than this is ever computed on the host.
+MOST_BYTES_COMPUTED = 256 * MIB
 #: `hand_over` looks this many events back.
 _HANDED_OVER_WITHIN = 16
 
@@ -15,10 +18,20 @@ class NoEstimate(ValueError):
     """The dry run failed or would mislead, so no number is given."""
 
 
+class UnfitModel(NoEstimate):
+    """The model or its optimizer cannot be trained as asked. The fault is at no line of the user's."""
+
+
+class LacksValues(NoEstimate):
+    """The step needed values that were not computed. If they come from the batch, a costlier dry run may have them."""
+
+
 def depends_on_data(line: str, what: str) -> NoEstimate:
-    return NoEstimate(
-        f"Shapes depend on data at {line} ({what}), so memory cannot be known without running the step. To get an "
-        "estimate, give that line the largest shape that it can have, for example with torch.where or padding."
+    return LacksValues(
+        f"Shapes depend on data at {line} ({what}), so memory cannot be known without running the step. Values that "
+        f"follow from the batch alone are used, in dense tensors of up to {size(MOST_BYTES_COMPUTED)}, but not "
+        "weights, activations or random numbers. To get an estimate, give that line the largest shape that it can "
+        "have, for example with torch.where or padding."
     )
 
 
@@ -105,12 +118,14 @@ class Provenance(enum.IntEnum):
 
     #: Real, and the same in every step.
     CONSTANT = 0
-    #: Real, but drawn from the batch or at random.
-    SAMPLED = 1
+    #: Real, and computed from the batch that was given. Shapes may depend on these values, but on no later kind.
+    BATCH = 1
+    #: Real, but drawn at random.
+    RANDOM = 2
     #: Made up, so that a step can go on after it reads a loss.
-    GUESSED = 2
+    GUESSED = 3
     #: Never computed.
-    UNKNOWN = 3
+    UNKNOWN = 4
 
 
 class ValueRead(NamedTuple):
@@ -153,6 +168,8 @@ class DryRun:
     trained_at: int | None = None
 
     reads: list[ValueRead] = field(default_factory=list)
+    #: The name and the line of each operator that took the shape of its result from the batch's values.
+    shaped_by_batch: list[tuple[str, str]] = field(default_factory=list)
     #: The lines that branched on a made-up value. Assertions and other harmless checks are left out.
     branches: list[str] = field(default_factory=list)
     custom_operators: set[str] = field(default_factory=set)

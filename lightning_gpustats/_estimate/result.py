@@ -56,7 +56,7 @@ class MemoryEstimate:
     capacity_bytes: int
     """The card's total memory, as nvidia-smi shows it."""
     batch_size: int | None
-    """The first dimension of the batch's first tensor, or None if it has no such tensor."""
+    """The first dimension of the batch's first tensor, or its number of graphs. None if it shows neither."""
     peak_bytes: int
     """What `torch.cuda.max_memory_allocated()` would give."""
     needed_bytes: tuple[int, int]

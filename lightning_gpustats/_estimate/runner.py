@@ -1,6 +1,7 @@
 """Makes dry runs. In each, a real Trainer takes a copy of the module through a few steps on fake tensors."""
 
 import contextlib
+import functools
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -14,12 +15,20 @@ from lightning_gpustats._core.callback import Monitor
 from lightning_gpustats._core.stacks import line_that_raised, running_line
 from lightning_gpustats._estimate.as_on_cuda import as_on_cuda
 from lightning_gpustats._estimate.branches import UsersFunctions
-from lightning_gpustats._estimate.fake_tensors import fake_batch, fake_copies, first_dimensions
+from lightning_gpustats._estimate.fake_tensors import (
+    fake_batch,
+    fake_copies,
+    first_dimensions,
+    graphs_in,
+    is_ragged,
+    with_graphs,
+)
 from lightning_gpustats._estimate.files import read_only
 from lightning_gpustats._estimate.isolation import SharedState, repeatable
 from lightning_gpustats._estimate.modes import AllocateOnly, Placement, saving_checked
 from lightning_gpustats._estimate.operator_memory import ShapeCache
-from lightning_gpustats._estimate.record import DryRun, NoEstimate, Provenance, depends_on_data
+from lightning_gpustats._estimate.plain import Wrapper, describe_call, users_model, wrapped
+from lightning_gpustats._estimate.record import DryRun, LacksValues, NoEstimate, Provenance, UnfitModel, depends_on_data
 from lightning_gpustats._estimate.settings import CardSpec, Settings, lightning_of
 from lightning_gpustats._estimate.trainer import (
     DryRunCallback,
@@ -65,8 +74,16 @@ def build_with_fake_tensors(function: Callable[[], Any], card: CardSpec) -> Any:
 class DryRunner:
     """Makes dry runs of one module and one batch, under any settings."""
 
-    def __init__(self, module: Any, batch: Any, card: CardSpec, val_batch: Any = None, callbacks: Any = None) -> None:
-        """`module` is a LightningModule or a function that builds one."""
+    def __init__(
+        self,
+        module: Any,
+        batch: Any,
+        card: CardSpec,
+        val_batch: Any = None,
+        callbacks: Any = None,
+        optimizer: Any = None,
+    ) -> None:
+        """`module` is a LightningModule, a model whose forward gives a loss, or a function that builds either."""
         for name, given in (("batch", batch), ("val_batch", val_batch)):
             if isinstance(given, DataLoader | Dataset):
                 raise TypeError(f"{name} must be one batch, such as next(iter(loader)), not a {type(given).__name__}")
@@ -74,25 +91,39 @@ class DryRunner:
                 raise ValueError(f"{name} has no samples")
         if callable(module) and not isinstance(module, nn.Module):
             module = build_with_fake_tensors(module, card)
-        self._original = getattr(module, private.COMPILED_ORIGINAL, module)
-        self._is_compiled = self._original is not module
-        if (lightning := lightning_of(self._original)) is None:
-            found = type(self._original).__name__
-            raise TypeError(f"module must be a LightningModule or a function that builds one, not a {found}")
-        self._callbacks = _as_list(callbacks)
+        self.module = getattr(module, private.COMPILED_ORIGINAL, module)
+        self._is_compiled = self.module is not module
+        if not isinstance(self.module, nn.Module):
+            found = type(self.module).__name__
+            raise TypeError(
+                f"module must be a LightningModule, an nn.Module or a function that builds one, not a {found}"
+            )
+        lightning, self._callbacks = lightning_of(self.module), _as_list(callbacks)
+        if not isinstance(self.module, lightning.LightningModule):
+            if self._callbacks:
+                raise ValueError("callbacks are only for a LightningModule")
+            self.module = wrapped(self.module, optimizer, validates=val_batch is not None)
+        elif optimizer is not None:
+            raise ValueError("optimizer is not for a LightningModule, whose configure_optimizers is used")
         if strangers := [type(one).__name__ for one in self._callbacks if not isinstance(one, lightning.Callback)]:
             raise TypeError(f"callbacks must be instances of {lightning.__name__}.Callback, not a {strangers[0]}")
         validates, has_loader, has_own_callbacks = (
-            is_overridden(hook, self._original, lightning.LightningModule)
+            is_overridden(hook, self.module, lightning.LightningModule)
             for hook in ("validation_step", "val_dataloader", "configure_callbacks")
         )
         if val_batch is not None and not validates:
             raise ValueError("val_batch was given, but the module has no validation_step")
         self.validates = validates
         self._shapes, self._batch, self._val_batch = ShapeCache(), batch, val_batch
-        self._state = SharedState(self._original, self._callbacks)
+        self._state = SharedState(self.module, self._callbacks)
         self.first_dimensions = first_dimensions(batch)
-        self.batch_size = self.first_dimensions[0] if self.first_dimensions else None
+        self.is_ragged, self._graphs = is_ragged(batch), graphs_in(batch)
+        self._rows = self.first_dimensions[0] if self.first_dimensions and not self.is_ragged else None
+        self.batch_size = self._graphs or self._rows
+        #: Set once the step's shapes have needed large tensors of the batch, which take time to compute.
+        self._computes_large = False
+        #: The lines that read only real values in the first dry run. In a larger batch they must still be real.
+        self._real_reads: set[str] = set()
         #: Set once the step has called torch.distributed, which needs other processes. The world size is then 1.
         self._calls_distributed = False
         self._has_callbacks, self._skips_callbacks = has_own_callbacks or bool(self._callbacks), False
@@ -101,7 +132,7 @@ class DryRunner:
         #: Called with the purpose of each dry run just before it starts, for a progress display.
         self.on_start: Callable[[str], None] = lambda purpose: None
         self._functions = UsersFunctions()
-        self._functions.add_hooks_of(self._original)
+        self._functions.add_hooks_of(self.module)
         if validates and val_batch is None and has_loader:
             self._left_out.append("The batches of the module's val_dataloader were not seen. Pass one as val_batch.")
 
@@ -116,11 +147,31 @@ class DryRunner:
                 self._skips_callbacks = True
                 self._left_out.append(f"The callbacks are not counted, because the estimate fails with them. {error}")
                 run = self.run(settings, "without the callbacks")
-        self._check_shapes_are_fixed(run, settings)
+        try:
+            self._check_shapes_are_fixed(run, settings)
+        except LacksValues:
+            if self._computes_large:
+                raise
+            self._computes_large = True
+            return self.run_first(settings)
+        self._real_reads = {read.line for read in run.reads} - _lines_with_guesses(run)
         return run
 
     def run(self, settings: Settings, purpose: str = "", *, variant: bool = False) -> DryRun:
         self.on_start(purpose)
+        try:
+            return self._run_on_cards(settings, variant)
+        except LacksValues:
+            if variant or self._computes_large:
+                raise
+        self._computes_large = True
+        try:
+            return self._run_on_cards(settings, variant)
+        except NoEstimate:
+            self._computes_large = False
+            raise
+
+    def _run_on_cards(self, settings: Settings, variant: bool) -> DryRun:
         if not self._calls_distributed:
             try:
                 return self._run(settings, settings.devices, variant)
@@ -134,18 +185,22 @@ class DryRunner:
         run = DryRun(devices=settings.devices, functions=self._functions, left_out=list(self._left_out))
         run.uses_compiler = self._is_compiled
         run.validates_on_training_batch = self.validates and self._val_batch is None
-        mode = AllocateOnly(run, settings.card, self._shapes, variant=variant)
+        mode = AllocateOnly(run, settings.card, self._shapes, variant=variant, computes_large=self._computes_large)
+        batch, copy_of = self._batch, functools.partial(fake_batch, computes_large=self._computes_large)
+        if self._graphs and settings.batch_size:
+            batch = with_graphs(batch, settings.batch_size)
+        call = describe_call(self.module.model, batch) if isinstance(self.module, Wrapper) else None
 
         def make_batch() -> Any:
-            return fake_batch(self._batch, self.batch_size, settings.batch_size)
+            return copy_of(batch, self._rows, settings.batch_size)
 
         def make_val_batch() -> Any:
-            return make_batch() if self._val_batch is None else fake_batch(self._val_batch, None, None)
+            return make_batch() if self._val_batch is None else copy_of(self._val_batch, None, None)
 
         with self._state.protected() as guard, repeatable(), tempfile.TemporaryDirectory() as folder:
             stopped_before = len(guard.stopped)
             given = [] if self._skips_callbacks else _taking_part(self._callbacks, run)
-            module, callbacks = fake_copies(self._original, given)
+            module, callbacks = fake_copies(self.module, given)
             callback = DryRunCallback(mode, settings, make_batch)
             trainer = make_trainer(module, callback, world_size, self.validates, folder)
             trainer.callbacks += callbacks
@@ -154,7 +209,7 @@ class DryRunner:
             run.history.is_setting_up = True
             try:
                 with (
-                    _explained(run),
+                    _explained(run, call=call),
                     saving_checked(mode),
                     as_on_cuda(run, settings.card),
                     Placement(mode),
@@ -173,12 +228,15 @@ class DryRunner:
                 run.history.is_recording = run.history.is_setting_up = False
         if callback.labels is None or not run.has_run_backward:
             raise NoEstimate("training_step never led to a backward pass, so there is no training to estimate.")
+        if lost := sorted(self._real_reads & _lines_with_guesses(run)):
+            raise LacksValues(f"The values that {lost[0]} reads are too many to compute on the host.")
         if world_size != settings.devices:
             run.left_out.append(
                 "On several cards the step calls torch.distributed, so the dry run had a world_size of 1. "
                 "Whatever it gathers is not counted, and may need much more."
             )
         run.classes, run.is_automatic = callback.labels.classes, module.automatic_optimization
+        module = users_model(module)
         run.repeated_class = next((type(block).__name__ for block in repeated_blocks(module)), None)
         checkpointable = repeated_blocks(module, callback.labels.is_differentiated)
         run.checkpointable = [name for name, member in module.named_modules() if member in checkpointable]
@@ -186,8 +244,8 @@ class DryRunner:
         return run
 
     def _check_shapes_are_fixed(self, run: DryRun, settings: Settings) -> None:
-        """If the step reads numbers from tensors, reruns it with other numbers to see whether allocations change."""
-        reads = run.reads
+        """If the step reads made-up or random numbers, reruns it with others to see whether allocations change."""
+        reads = [read for read in run.reads if read.provenance > Provenance.BATCH]
         if not any(read.is_number for read in reads):
             return
         try:
@@ -219,6 +277,10 @@ def repeated_blocks(root: nn.Module, is_eligible: Callable[[nn.Module], bool] = 
     return [blocks[name] for name in max(with_own_class or repeats, key=len, default=[])]
 
 
+def _lines_with_guesses(run: DryRun) -> set[str]:
+    return {read.line for read in run.reads if read.provenance >= Provenance.GUESSED}
+
+
 def _as_list(callbacks: Any) -> list[Any]:
     return [] if callbacks is None else list(callbacks) if isinstance(callbacks, Sequence) else [callbacks]
 
@@ -238,24 +300,31 @@ def _taking_part(callbacks: Any, run: DryRun) -> list[Any]:
 
 
 @contextlib.contextmanager
-def _explained(run: DryRun, *, is_building: bool = False) -> Iterator[None]:
-    """Turns an error into a `NoEstimate` that names the user's line. Raises `run.refusal` even if it was caught."""
+def _explained(run: DryRun, *, is_building: bool = False, call: str | None = None) -> Iterator[None]:
+    """Turns an error into a `NoEstimate` that names the user's line. Raises `run.refusal` even if it was caught.
+
+    `call` says how a plain model is called.
+    """
     # If Lightning itself reads a tensor, the innermost user line is the one that started the estimate. Those reads are
     # not the step's, so the hint below skips them.
     callers_line = running_line()
     try:
         yield
+    except UnfitModel as error:
+        run.refuse(error)
     except Exception as error:
         if run.refusal is None:
             what, line = "Building the module" if is_building else "The step", line_that_raised(error)
             message = f"{what} failed in a dry run: at {line} it raised {type(error).__name__}: {error}"
-            if not is_building and asks_for_what_trainer_lacks(error):
+            if call is not None:
+                message += f"\n{call}"
+            elif not is_building and asks_for_what_trainer_lacks(error):
                 message += (
                     "\nThat may be because a dry run has a Trainer of its own: it has no datamodule, data set or "
                     "checkpoint callback, and its loaders have only a length."
                 )
             if guesses := [r for r in run.reads if r.provenance >= Provenance.GUESSED and r.line != callers_line]:
                 message += f"\nThat may be because it depends on data: the value read at {guesses[-1].line} is made up."
-            raise NoEstimate(message) from error
+            raise (LacksValues if guesses else NoEstimate)(message) from error
     if run.refusal is not None:
         raise run.refusal

@@ -162,6 +162,6 @@ def _checked_policy(policy: Any) -> Selection | None:
 
 
 def lightning_of(module: object) -> Any:
-    """Whichever of Lightning's two packages a LightningModule was written for. None for anything else."""
-    imported = filter(None, map(sys.modules.get, ("lightning.pytorch", "pytorch_lightning")))
-    return next((package for package in imported if isinstance(module, package.LightningModule)), None)
+    """Whichever of Lightning's two packages a LightningModule was written for. For a plain model, either one."""
+    imported = list(filter(None, map(sys.modules.get, ("lightning.pytorch", "pytorch_lightning"))))
+    return next((package for package in imported if isinstance(module, package.LightningModule)), imported[0])

@@ -16,6 +16,7 @@ from lightning_gpustats._core.tensors import tensors_in
 from lightning_gpustats._estimate.fake_tensors import key_of
 from lightning_gpustats._estimate.modes import CARD, AllocateOnly
 from lightning_gpustats._estimate.parallel import PARALLELISM
+from lightning_gpustats._estimate.plain import users_model
 from lightning_gpustats._estimate.record import AllocationHistory
 from lightning_gpustats._estimate.settings import Settings, lightning_of
 from lightning_gpustats._torch import private
@@ -87,6 +88,7 @@ class DryRunCallback(Callback):
     def place(self, module: Any) -> None:
         if self.labels is not None:
             return
+        module = users_model(module)
         if self.settings.checkpointed is not None:
             _apply_checkpointing(module, self.settings.checkpointed(module))
         self._history.is_recording, self._history.is_setting_up = True, False

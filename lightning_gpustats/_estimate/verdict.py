@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from lightning_gpustats._estimate.branches import GATHERS, LOOKS_FOR_A_CARD, TESTS_THE_DEVICE, WAITS_FOR_LATER
+from lightning_gpustats._estimate.plain import Wrapper, describe_loop, names_for
 from lightning_gpustats._estimate.record import AllocationHistory, DryRun, Provenance
 from lightning_gpustats._estimate.settings import Settings
 from lightning_gpustats._format.units import MIB, size
@@ -95,8 +96,12 @@ def uncovered(run: DryRun) -> Iterator[str]:
     yield from dict.fromkeys(run.left_out)
 
 
-def assumptions(run: DryRun, settings: Settings, *, validates: bool) -> Iterator[str]:
-    if sampled := [read.line for read in run.reads if read.provenance == Provenance.SAMPLED]:
+def assumptions(run: DryRun, settings: Settings, module: torch.nn.Module, *, validates: bool) -> Iterator[str]:
+    is_plain = isinstance(module, Wrapper)
+    if shaped := [line for _, line in run.shaped_by_batch]:
+        yield f"Shapes follow the values in this batch, and another batch may need more: {_some_of(shaped)}."
+    real = (Provenance.BATCH, Provenance.RANDOM)
+    if sampled := [read.line for read in run.reads if read.provenance in real and read.line not in shaped]:
         yield f"The step reads values from the batch or random ones, and others may need more: {_some_of(sampled)}."
     if run.uses_cudnn:
         yield "cuDNN picks its workspaces on the card. The range allows for them, and the tensors' peak does not."
@@ -108,17 +113,24 @@ def assumptions(run: DryRun, settings: Settings, *, validates: bool) -> Iterator
     if run.validates_on_training_batch:
         yield "Validation is taken to have batches like those of training. If it has others, pass one as val_batch."
     if settings.precision.startswith("bf16") and not has_bfloat16(settings.card.capability):
-        yield f"The {settings.card.name} has no bf16 arithmetic of its own. Use 16-mixed on it."
+        instead = names_for(module).float16 if is_plain else "16-mixed"
+        yield f"The {settings.card.name} has no bf16 arithmetic of its own. Use {instead} on it."
     if settings.strategy == "fsdp" and settings.sharded_apart is None:
-        yield "With no auto_wrap_policy, FSDP gathers the whole model at once. Pass an FSDPStrategy that has one."
+        advice = "The alternatives wrap its blocks, if any repeat" if is_plain else "Pass an FSDPStrategy that has one"
+        yield f"With no auto_wrap_policy, FSDP gathers the whole model at once. {advice}."
     if settings.devices > 1:
         yield "NCCL's buffers depend on the machine. The range allows 512 MiB for them."
+    if settings.devices > 1 and not is_plain:
         yield "Of what the step itself exchanges between cards, only self.all_gather is counted."
     steps = "three steps" if settings.accumulation == 1 else "two optimizer steps"
     validation = ", validation" if validates else ""
+    rest = " and the end of an epoch, with the module's own callbacks and those that were passed"
+    if isinstance(module, Wrapper):
+        yield describe_loop(module)
+        validation, rest = "", " and validation" if validates else ""
     yield (
-        f"It covers the first {steps} on batches shaped like this one{validation} and the end of an epoch, with the "
-        "module's own callbacks and those that were passed, on a card that no other process uses."
+        f"It covers the first {steps} on batches shaped like this one{validation}{rest}, on a card that no other "
+        "process uses."
     )
 
 

@@ -117,8 +117,8 @@ def test_the_progress_line_starts_no_thread_and_leaves_writes_refused(terminal):
         (["job.py"], "FILE.py:FUNCTION"),
         (["absent.py:build"], "absent.py does not exist"),
         (["job.py:absent", "--gpu", "T4"], "no function called absent"),
-        (["job.py:only_module", "--gpu", "T4"], "must return a LightningModule and one batch"),
-        (["job.py:misspelt", "--gpu", "T4"], "must be a dict with val_batch, callbacks or both"),
+        (["job.py:only_module", "--gpu", "T4"], "must return a model and one batch"),
+        (["job.py:misspelt", "--gpu", "T4"], "must be a dict with val_batch, callbacks or optimizer"),
         (["job.py:build", "--gpu", "T5"], "or one of: T4"),
     ],
 )

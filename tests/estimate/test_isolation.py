@@ -302,7 +302,7 @@ def test_global_caches_are_counted_each_time_and_keep_no_fake_tensor():
 
 
 def test_a_layer_that_the_builder_caches_is_built_anew_for_real_training():
-    with pytest.raises(TypeError, match="not a Linear"):
+    with pytest.raises(ValueError, match="Linear gave no loss"):
         estimate_memory(cached_layer, rows(2), gpu="H100")
     assert cached_layer().weight.count_nonzero() > WIDTH
     cached_layer.cache_clear()

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from benchmarks import estimate_accuracy, estimate_sweep
+from benchmarks import estimate_accuracy, estimate_plain, estimate_sweep
 from benchmarks.architectures import PLAIN, Task
 from benchmarks.estimate_accuracy import TOLERANCE, Case
 from benchmarks.on_the_card import measured_peak, precision_without_overflow, quick_estimate
@@ -40,6 +40,13 @@ def test_estimates_made_without_a_card_match_the_allocator(cases):
     assert [estimate for estimate, _ in pairs] == pytest.approx(
         [truth for _, truth in pairs], rel=TOLERANCE[cases[0].strategy]
     )
+
+
+@pytest.mark.simulator
+def test_plain_models_match_a_plain_loop_and_hugging_face_models_their_trainer():
+    names = ["mlp", "packed lstm", "graph", "lora, checkpointed", "bert"]
+    pairs, _ = in_new_process(estimate_plain.compare, names)
+    assert [pairs[name][0] for name in names] == pytest.approx([pairs[name][1] for name in names], rel=0.01)
 
 
 #: Each of these takes memory, as large as its input, that its result does not show.
