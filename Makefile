@@ -7,7 +7,7 @@ WORKERS ?= 2
 PYTEST_ON_CPU = -m pytest -m "not cuda" -n $(WORKERS) --dist loadfile --timeout 900
 
 .PHONY: demo demo-simulated test test-fast test-cpu test-cuda test-oldest test-oldest-lightning lint bench bench-all \
-	gpu-check gpu-check-simulated test-versions test-watching-oldest
+	gpu-check gpu-check-simulated test-versions test-watching-oldest test-transformers-4
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py
@@ -39,6 +39,14 @@ test-oldest: .venv-oldest/installed
 test-oldest-lightning: .venv/oldest-lightning/installed
 	$(IN_VENV) PYTHONPATH="$(CURDIR)/.venv/oldest-lightning" OMP_NUM_THREADS=1 \
 		python $(PYTEST_ON_CPU) tests/every_callback tests/gpu_stats --ignore tests/gpu_stats/test_host_memory.py
+
+# The last transformers 4, laid over the usual environment in the same way. MARKS=cuda runs on the simulator.
+# The newer hub client has a plugin for pytest, which cannot be loaded under the older one.
+MARKS ?= not cuda
+test-transformers-4: .venv/transformers-4/installed
+	$(IN_VENV) PYTHONPATH="$(CURDIR)/.venv/transformers-4/site-packages" OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+		$(if $(filter not,$(MARKS)),CUDA_VISIBLE_DEVICES=,$(SIMULATE)) \
+		python -m pytest -p pytest_timeout -m "$(MARKS)" --timeout 900 tests/hugging_face
 
 # Watching a step leans on torch's inner workings, which change from release to release.
 WATCHING = tests/watching tests/flops tests/memory tests/embedding tests/loops/test_only_watches.py
@@ -108,4 +116,10 @@ TORCHVISION_2.11 = 0.26
 .venv/oldest-lightning/installed: .venv/installed tests/constraints-oldest.txt
 	.venv/bin/python -m pip install --upgrade --no-deps --target $(@D) -c tests/constraints-oldest.txt \
 		lightning pytorch-lightning jsonargparse setuptools
+	touch $@
+
+# Only what lies in a folder of this name counts as a library, and not as the user's code.
+.venv/transformers-4/installed: .venv/installed
+	.venv/bin/python -m pip install --upgrade --no-deps --target $(@D)/site-packages \
+		"transformers==4.57.*" "huggingface-hub==0.36.*" "tokenizers==0.22.*" "datasets==5.0.*"
 	touch $@

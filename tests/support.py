@@ -5,6 +5,8 @@ import json
 import logging
 import multiprocessing
 import os
+import subprocess
+import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -148,6 +150,16 @@ def read_tensorboard(folder):
 def read_run_file(folder, name="run.json"):
     text = (Path(folder) / "gpustats" / name).read_text()
     return [json.loads(line) for line in text.splitlines()] if name.endswith(".jsonl") else json.loads(text)
+
+
+def download(model):
+    """The one thing that the tests download is distilgpt2, once. The hub's client is offline in this process."""
+    from huggingface_hub import try_to_load_from_cache
+
+    files = ["config.json", "tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt", "model.safetensors"]
+    if not isinstance(try_to_load_from_cache(model, files[-1]), str):
+        fetch = f"import huggingface_hub as hub\nfor name in {files}: hub.hf_hub_download({model!r}, name)"
+        subprocess.run([sys.executable, "-c", fetch], env={**os.environ, "HF_HUB_OFFLINE": "0"}, check=True)
 
 
 def in_new_process(function, *arguments, **environment):

@@ -1,30 +1,17 @@
-"""The examples that train real models. This is the one file whose tests download something: distilgpt2, once."""
+"""The examples that train real models."""
 
 import importlib
 import os
-import subprocess
-import sys
 
 import pytest
 import torch
 
 from tests.loops.kit import curves
-from tests.support import ROOT, read_csv, read_run_file
+from tests.support import ROOT, download, read_csv, read_run_file
 
 pytestmark = pytest.mark.slow
 
 SETTINGS = {"lora": {"steps": 4, "batch_size": 2}, "resnet": {"steps": 4, "batch_size": 4, "workers": 2}}
-FETCH = """
-import huggingface_hub as hub
-for name in "config.json tokenizer.json tokenizer_config.json vocab.json merges.txt model.safetensors".split():
-    hub.hf_hub_download({0!r}, name)
-"""
-
-
-def is_downloaded(model):
-    from huggingface_hub import try_to_load_from_cache
-
-    return isinstance(try_to_load_from_cache(model, "model.safetensors"), str)
 
 
 @pytest.fixture(params=SETTINGS)
@@ -32,9 +19,8 @@ def example(request, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     monkeypatch.setenv("PL_GLOBAL_SEED", "0")  # The examples set it, and this has it removed afterwards.
     module = importlib.import_module(f"examples.{request.param}")
-    if request.param == "lora" and not is_downloaded(module.MODEL):
-        online = {**os.environ, "HF_HUB_OFFLINE": "0"}  # The hub's client is offline in this process.
-        subprocess.run([sys.executable, "-c", FETCH.format(module.MODEL)], env=online, check=True)
+    if request.param == "lora":
+        download(module.MODEL)
     return module, SETTINGS[request.param]
 
 

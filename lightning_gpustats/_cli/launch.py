@@ -1,4 +1,4 @@
-"""The command `run`, which starts a script with the variable that makes each of its Trainers add our monitors."""
+"""The command `run`, which starts a script so that each of its Trainers gets our monitors."""
 
 import contextlib
 import importlib.metadata
@@ -6,8 +6,13 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
+from lightning_gpustats import _log as log
 from lightning_gpustats._format import options
+from lightning_gpustats._format.schema import Function
 from lightning_gpustats._loops import environment
 from lightning_gpustats._report import ReportError
 
@@ -29,7 +34,8 @@ def launch(command: list[str], settings: list[str], *, traces_time: bool) -> int
     with contextlib.suppress(OSError):  # Without a temporary folder, only the message about no Trainer is lost.
         variables[options.RUN_VARIABLE] = tempfile.mkdtemp(prefix="gpustats-run-")
     variables["PYTHONPATH"] = os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")]))
-    arguments = [sys.executable, "--", *command]
+    # Torchrun starts its ranks with `-u`.
+    arguments = [sys.executable, *["-u"] * getattr(sys.stdout, "write_through", False), "--", *command]
     if os.name == "nt":  # On Windows, `exec` starts a second process and returns to the shell at once.
         return subprocess.call(arguments, env=variables)
     # The script replaces this process, so there is no need to forward signals or the exit status.
@@ -51,3 +57,25 @@ def _checked_options(settings: list[str], traces_time: bool) -> str:
         if problems:
             raise ReportError(" ".join(problems))
     return text
+
+
+def monitor_every_trainer(module: Any) -> None:
+    """Called in the script's process, once it has imported `transformers.trainer`."""
+    try:
+        from lightning_gpustats._torch import hugging_face
+
+        hugging_face.wrap_calls(module.Trainer, _monitored)
+    except Exception as error:
+        log.warn_of_failure("Monitoring", error)
+
+
+def _monitored(function: Function, method: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    call = partial(method, trainer)
+    try:
+        # The monitors import Lightning, which may import transformers, so they could not be imported with it.
+        from lightning_gpustats._loops.hugging_face import TrainerSettings, monitored_call
+
+        call = partial(monitored_call, trainer, TrainerSettings(), None, function, call)
+    except Exception as error:
+        log.warn_of_failure("Monitoring", error)
+    return call(*args, **kwargs)

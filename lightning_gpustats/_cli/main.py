@@ -108,7 +108,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     runs.add_argument("--html", metavar="FILE", help="also write a sortable page that works offline")
 
-    run = add("run", _run, "Run an unchanged Lightning script with the monitors that it lacks")
+    run = add("run", _run, "Run an unchanged Lightning or Hugging Face script with the monitors that it lacks")
     run.usage = "%(prog)s [--trace-time] [--set NAME=VALUE] SCRIPT [ARGS ...]"
     run.add_argument("--trace-time", action="store_true", help="also profile a few steps, for time by module")
     run.add_argument(
@@ -134,9 +134,7 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     estimate = add("estimate", _estimate, "Say whether training fits on a card, without the card")
-    estimate.add_argument(
-        "target", metavar="FILE.py:FUNCTION", help="a function that returns a LightningModule and one batch"
-    )
+    estimate.add_argument("target", metavar="FILE.py:FUNCTION", help="a function that returns a model and one batch")
     estimate.add_argument("--gpu", metavar="NAME", help="such as H100 or A100-40GB (default: this machine's card)")
     estimate.add_argument("--memory-gib", metavar="GIB", type=float, help="the card's memory, if it is not listed")
     estimate.add_argument("--precision", default="32-true", help="as for the Trainer (default: 32-true)")

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from lightning_gpustats._format import schema
-from lightning_gpustats._format.keys import BUCKETS, Bucket
+from lightning_gpustats._format.keys import BUCKETS, RARE_BUCKETS, Bucket
 
 Phase = Literal["forward", "backward", "optimizer"]
 #: What can make a step take longer than usual. Each is a bucket, except that "recompilation" is part of "compilation".
@@ -57,6 +57,8 @@ class WindowTimes:
     #: validation, a checkpoint or a slow batch empties the device's queue, which exposes loading that it usually hides.
     clean_wait: Mean = field(default_factory=Mean)
     doubtful_wait: Mean = field(default_factory=Mean)
+    #: The part of the clean waits, and of their batches' interruptions, that was for other ranks.
+    wait_for_ranks: Mean = field(default_factory=Mean)
     #: How many batches the host has finished whose events have not yet been read from the device.
     unread: int = 0
 
@@ -101,11 +103,10 @@ class TimeBudget:
 
     def continue_from(self, earlier: schema.TimeBudget | None) -> None:
         """Take over the budget of the run that this one resumes. A damaged one is ignored."""
-        if earlier is None or earlier.seconds.keys() != set(BUCKETS):
+        if earlier is None or (seconds := earlier.every_bucket) is None:
             return
         if earlier.until is None or earlier.batches is None or earlier.steps is None:
             return
-        seconds = earlier.seconds.copy()
         seconds["restarts"] += max(0.0, self._started - earlier.until)
         self._earlier_s, self._batches, self.steps_done = sum(seconds.values()), earlier.batches, earlier.steps
         for bucket in BUCKETS:
@@ -142,7 +143,7 @@ class TimeBudget:
         for bucket, delay, ms in self._delays():
             totals[bucket] -= ms
             totals["compilation" if delay == "recompilation" else delay] += ms
-        return {bucket: ms / 1e3 for bucket, ms in totals.items()}
+        return {bucket: ms / 1e3 for bucket, ms in totals.items() if ms or bucket not in RARE_BUCKETS}
 
     def _delays(self) -> Iterator[tuple[Bucket, Delay, float]]:
         """The extra time of slowed steps. It is computed on demand, since the usual step time is not known at first."""

@@ -34,7 +34,7 @@ _PATIENCE_S = 10.0
 _GROUP = "gpustats"
 
 
-def _each_logger(loop: Loop, actions: Mapping[str, Callable[[Any], None]], what: str) -> None:
+def _each_logger(loop: Loop, loggers: Iterable[Any], actions: Mapping[str, Callable[[Any], None]], what: str) -> None:
     """Give each logger to the action for its kind. Each has a thread, which is left behind if it takes too long."""
 
     def serve(logger: Any, action: Callable[[Any], None]) -> None:
@@ -51,7 +51,7 @@ def _each_logger(loop: Loop, actions: Mapping[str, Callable[[Any], None]], what:
         return
     serving = [
         (logger, threading.Thread(target=serve, args=(logger, actions[kind]), name="gpustats-logger", daemon=True))
-        for logger in loop.loggers
+        for logger in loggers
         if (kind := kind_of(logger)) in actions
     ]
     deadline = time.monotonic() + _PATIENCE_S
@@ -84,7 +84,8 @@ _SEARCHED_BYTES = 2**22
 
 def add_charts(loop: Loop, probes: Iterable[Probe]) -> None:
     """Lay out TensorBoard's Custom Scalars page, with a chart wherever one of its keys is logged."""
-    _each_logger(loop, {TENSORBOARD: partial(_add_layout, list(probes), loop.device.type == "cuda")}, "our charts")
+    add_layout = partial(_add_layout, list(probes), loop.device.type == "cuda")
+    _each_logger(loop, loop.loggers, {TENSORBOARD: add_layout}, "our charts")
 
 
 def _add_layout(probes: list[Probe], has_cards: bool, logger: Any) -> None:
@@ -123,12 +124,12 @@ _PAGE = "gpustats-report.html"
 _LONGEST_TAG = 1000
 
 
-def publish_report(loop: Loop, folder: RunFolder | None) -> None:
+def publish_report(loop: Loop, loggers: Iterable[Any], folder: RunFolder | None) -> None:
     """Call once the run's files are closed, however the run has ended."""
     if folder is not None:
         report = _SharedReport(folder)
         senders = {TENSORBOARD: _to_tensorboard, WANDB: _to_wandb, MLFLOW: _to_mlflow}
-        _each_logger(loop, {kind: partial(send, report) for kind, send in senders.items()}, "the report")
+        _each_logger(loop, loggers, {kind: partial(send, report) for kind, send in senders.items()}, "the report")
 
 
 class _SharedReport:

@@ -22,8 +22,10 @@ class Loop(Protocol):
     run_mark: str | None
     #: How advice names a callback's arguments to this loop's user.
     spelling: Spelling
-    #: The user's object by which `load_report` finds the run, if there is one. See `_format/handles.py`.
-    handle: object
+
+    @property
+    def handle(self) -> object:
+        """The user's object by which `load_report` finds the run, if there is one. See `_format/handles.py`."""
 
     @property
     def module(self) -> torch.nn.Module:
@@ -38,7 +40,7 @@ class Loop(Protocol):
 
     @property
     def train_loaders(self) -> Sequence[Any]:
-        """Empty if the loop cannot see its data loaders."""
+        """Each is a loader, or a `Loader` record of its settings. Empty if the loop cannot see them."""
 
     @property
     def loggers(self) -> Sequence[Any]:
@@ -125,7 +127,12 @@ class Loop(Protocol):
     def num_nodes(self) -> int | None: ...
 
     @property
-    def lightning_version(self) -> str | None: ...
+    def version(self) -> str | None:
+        """That of the library which runs the loop, if one does."""
+
+    @property
+    def holders(self) -> Sequence[object]:
+        """A Trainer's callbacks and the Trainer itself, in which a leak's holder may be."""
 
     @property
     def async_checkpoints(self) -> bool | None:

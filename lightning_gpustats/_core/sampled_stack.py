@@ -23,6 +23,7 @@ from lightning_gpustats._torch.threads import FrameCopy
 _MOST_USERS_FRAMES, _MOST_LIBRARY_FRAMES = 12, 6
 _MOST_CACHED = 4096
 _LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric")
+_HUGGING_FACE_TRAINS = "transformers/trainer.py:train"
 
 #: What a stack is doing if the place calls a function that fits, as "file:function". The first that fits counts.
 _DOING: dict[Doing, re.Pattern[str]] = {
@@ -83,6 +84,7 @@ def _frame(code: CodeType, offset: int) -> _Frame:
         return _Frame("user", path, function, line)
     file = file or path
     package, call = re.split(r"[/.]", file)[0], f"{file}:{function}"
+    place = f"{file}:{code.co_name}"
     is_library = is_users_module(package) and not package.startswith(("<", "torchinductor"))
     return _Frame(
         "library" if is_library else "framework",
@@ -92,7 +94,7 @@ def _frame(code: CodeType, offset: int) -> _Frame:
         package,
         doing=next((doing for doing, pattern in _DOING.items() if pattern.match(call)), None),
         is_wrapper=bool(_WRAPPER.search(call)),
-        starts_loop=not is_library and f"{file}:{code.co_name}".endswith(private.STARTS_LOOPS),
+        starts_loop=place == _HUGGING_FACE_TRAINS or (not is_library and place.endswith(private.STARTS_LOOPS)),
     )
 
 

@@ -78,12 +78,19 @@ class Session:
         self._latest_steps: dict[Stage, Step] = {}
         self._windows: dict[Stage, Window] = {}
         self._starts_group = True
+        #: The id of the latest exception to leave a step or a section, and what the loop was doing there.
+        self._raised: tuple[int, Activity] | None = None
         self.watchdog = Watchdog(loop, self.writer, self._position)
         self._ending = Ending(loop, on_exit=self.failed)
         samples_stacks = any(factory.samples_stacks for factory in factories) and has_gil()
         is_sampled = samples_stacks and loop.function == "fit" and loop.rank == 0 and loop.root_dir is not None
         state = functools.partial(attrgetter("stopwatch.activity", "stopwatch.stage", "step.slowed_by"), self)
         self._sampler = StackSampler(loop, state) if is_sampled else None
+
+    @property
+    def stage(self) -> Stage | None:
+        """The innermost stage that has started and not ended."""
+        return next(iter(self._stages[-1:]), None)
 
     def _device_error(self) -> RuntimeError | None:
         return lasting_error(self._device)
@@ -92,7 +99,7 @@ class Session:
         """Where the loop is. The threads of the watchdog and the writer call this too."""
         step, activity = self.step, self.stopwatch.activity
         return Position(
-            next(iter(self._stages[-1:]), "setup" if step is _NO_STEP else "teardown"),
+            self.stage or ("setup" if step is _NO_STEP else "teardown"),
             self.loop.logger_step if self.loop.function == "fit" else max(0, step.number),
             activity.name or activity.phase or activity.bucket,
             step.number,
@@ -166,7 +173,7 @@ class Session:
         """`batch` is None if the step fetches the batch itself. `batch_ended` then supplies it."""
         if self.step.phase is not None:
             self.abandon_batch()
-        stage = self._stages[-1]
+        stage, self._raised = self._stages[-1], None
         before = self._latest_steps.get(stage, _NO_STEP)
         starts_group = self._starts_group or stage != "train"
         number, group = before.number + 1, before.group + starts_group
@@ -257,6 +264,12 @@ class Session:
             self._close_window("train")
 
     @never_raises
+    def row_is_due(self) -> None:
+        """Between training batches: the loop is about to log, on a step that may be none of our logging steps."""
+        with self.stopwatch.during(PLAIN["monitoring"]):
+            self._close_window("train")
+
+    @never_raises
     def abandon_batch(self) -> None:
         """The running batch, if there is one, will not end."""
         if (step := self.step).phase is not None:
@@ -288,7 +301,7 @@ class Session:
     def epoch_ended(self) -> None:
         """Restarting the loader is a real cost, so the next wait goes into `clean_wait`, even after validation."""
         self.abandon_batch()
-        self.stopwatch.cut(self._stages[-1] if self._stages else None, ends_epoch=True)
+        self.stopwatch.cut(self.stage, ends_epoch=True)
 
     @never_raises
     def checkpoint_saving(self) -> None:
@@ -304,7 +317,7 @@ class Session:
         stage = self._stages.pop()
         if self._sampler is not None:
             self._sampler.stage_changed("train")
-        self.stopwatch.cut(self._stages[-1] if self._stages else None)
+        self.stopwatch.cut(self.stage)
         self.stopwatch.switch(PLAIN["monitoring"])
         self._close_window(stage)
         self._probes.call(Probe.stage_ended, stage)
@@ -323,6 +336,14 @@ class Session:
         while self._stages and not self.is_off:
             self.stage_ended()
 
+    @never_raises
+    def start_again(self) -> None:
+        """The loop has caught an error, and will train from its beginning. Steps that it repeats are restarts."""
+        self.stopwatch.relabel(PLAIN["restarts"])
+        self.end_stages()
+        self.switch_to("restarts")
+        self._latest_steps, self._starts_group = {}, True
+
     def _stop_probes(self) -> None:
         """Write every row that is left, with whatever is known of it, and take the probes off the model."""
         self.stopwatch.use_host()
@@ -334,6 +355,11 @@ class Session:
 
     # The end of the run.
 
+    def note_where_raised(self, exception: BaseException) -> None:
+        """Call before an exception leaves a step or a section. Only its id is kept, since it holds tensors."""
+        if type(exception) is not GeneratorExit and (self._raised is None or self._raised[0] != id(exception)):
+            self._raised = id(exception), self.stopwatch.activity
+
     @never_raises
     def exception_rising(self, exception: BaseException) -> None:
         """The exception may yet be caught. It counts as the run's end if the process exits with no other event."""
@@ -343,6 +369,8 @@ class Session:
     def failed(self, exception: BaseException | None) -> None:
         """The user's exception ends the run. Nothing here waits for the device, which may be what hangs."""
         self.watchdog.stop()
+        if self._raised is not None and self._raised[0] == id(exception):
+            self.stopwatch.relabel(self._raised[1])
         if isinstance(exception, KeyboardInterrupt):
             self.watchdog.interrupted(exception)
         if exception is not None:
@@ -400,7 +428,7 @@ class Session:
         self.budget.close()
         self.writer.close(status)
         if status != "unknown":
-            publish_report(self.loop, self.writer.folder)
+            publish_report(self.loop, self.loop.loggers, self.writer.folder)
         if status == "finished":
             point_to_report(self.loop, self.writer.folder)
 
@@ -414,7 +442,9 @@ class Section:
     def __enter__(self) -> None:
         self._session.enter_section(self._activity)
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object = None, exception: BaseException | None = None, _: object = None) -> None:
+        if exception is not None:
+            self._session.note_where_raised(exception)
         self._session.leave_section()
 
 

@@ -22,6 +22,7 @@ from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
 
+from lightning_gpustats._format.schema import Loader
 from lightning_gpustats._torch import private
 from lightning_gpustats._torch.operators import own_operators
 
@@ -35,7 +36,7 @@ _SCALARS = frozenset({type(None), bool, int, float, str})
 #: A longer list that starts and ends with numbers is taken to hold nothing else, since walking it would be slow.
 _LONGEST_MIXED_LIST = 16
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_TOKEN_NAMES = frozenset({"input_ids", "decoder_input_ids", "token_ids", "tokens"})
+_TOKEN_NAMES = frozenset({"input_ids", "decoder_input_ids", "token_ids", "tokens", "prompt_ids", "completion_ids"})
 _NOT_AN_INPUT = re.compile("label|target|mask|position|type")
 _ASKS_SHAPE = frozenset({"__get__", "__len__", "size", "numel", "dim"})
 _ID_DTYPES = frozenset({torch.int64, torch.int32, torch.int16, torch.uint16, torch.uint32})
@@ -284,6 +285,7 @@ class BatchSizes:
         self.follow_from_shapes = True
         #: The index, into `ways` in `_samples`, of the way of counting that fits this run. The first batch decides.
         self._way: int | None = None
+        self._samples_a_row = 1.0
 
     def of(self, batch: Any, shapes: Shapes, loaders: Sequence[Any] = ()) -> tuple[int | None, int | None]:
         tensors = [
@@ -334,7 +336,10 @@ class BatchSizes:
         if self._way is None:
             stated = attributes_of(loaders[0]).get("batch_size") if len(loaders) == 1 else None
             self._way = ways.index(stated) if type(stated) is int and stated in ways else 0
-        return ways[self._way]
+            # Hugging Face's collators may join all the samples into one row, or give each several, as DPO's does.
+            if stated and type(loaders[0]) is Loader and usual and (usual == 1 or usual % stated == 0):
+                self._way, self._samples_a_row = 0, stated / usual
+        return (rows := ways[self._way]) and round(rows * self._samples_a_row)
 
 
 def _is_graph_batch(value: object) -> bool:

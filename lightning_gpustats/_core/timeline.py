@@ -200,7 +200,9 @@ _STREAM_EVERY = 64
 
 _ALL_TO_STARTUP: dict[Bucket, Bucket] = dict.fromkeys(BUCKETS, "startup")
 _ALL_TO_RESTARTS: dict[Bucket, Bucket] = dict.fromkeys(BUCKETS, "restarts")
-_WORK_TO_EVALUATION: dict[Bucket, Bucket] = dict.fromkeys(("training", "data", "transfer", "other"), "evaluation")
+_WORK_TO_EVALUATION: dict[Bucket, Bucket] = dict.fromkeys(
+    ("training", "generation", "data", "transfer", "ranks", "other"), "evaluation"
+)
 #: Time in these buckets is no part of a steady rate, and the wait for the next batch may be untypical.
 _BREAKS = frozenset({"checkpoints", "evaluation", "compilation", "startup", "restarts"})
 # A checkpoint callback's hook runs after every batch, and mostly returns at once.
@@ -232,6 +234,9 @@ class Stopwatch:
         #: How many sections were open when the running batch started. The batch's time does not go to them.
         self._sections_around_batch = 0
         self._batch_is_timed = False
+        #: Whether the loop fetches all of an optimizer step's batches before the first, so that they share one wait.
+        self.fetches_whole_steps = False
+        self._wait_was_clean = False
         # The state below is updated as events are read, so it lags behind the host.
         self._has_trained = False
         #: Whether a resumed run is repeating steps that it had already done before.
@@ -376,14 +381,17 @@ class Stopwatch:
         """Add a batch to `times`, and return its step time in ms. A hook counts as waiting even inside the step."""
         steps = times.steady if step.steady else times.disturbed
         phase_totals = steps.phase_totals
-        step_ms = wait_ms = 0.0
+        step_ms = wait_ms = ranks_ms = 0.0
         is_clean, has_started = self._follows_steady_batch, False
         for activity, ms in pieces:
             if activity.phase is not None:
                 phase_totals[activity.phase] += ms
                 step_ms += ms
                 has_started = True
+            elif activity.bucket == "generation" and step.stage == "train":
+                continue  # The rates are those of training alone. Unlike a break, this leaves the wait as usual.
             elif activity.bucket not in _BREAKS or (activity.bucket == "evaluation" and step.stage != "train"):
+                ranks_ms += ms if activity.bucket == "ranks" else 0.0
                 if has_started:
                     steps.interruptions += ms
                 else:
@@ -392,7 +400,11 @@ class Stopwatch:
                 is_clean = False
         steps.step.add(step_ms)
         step.pieces, step.follows_steady = pieces, is_clean
-        (times.clean_wait if is_clean or self._opens_epoch else times.doubtful_wait).add(wait_ms)
+        if step.starts_group or not self.fetches_whole_steps:
+            self._wait_was_clean = is_clean or self._opens_epoch
+        (times.clean_wait if self._wait_was_clean else times.doubtful_wait).add(wait_ms)
+        if self._wait_was_clean:
+            times.wait_for_ranks.add(ranks_ms)
         times.unread -= 1
         self._follows_steady_batch, self._opens_epoch = step.steady, False
         return step_ms

@@ -180,8 +180,12 @@ class TrainerLoop:
         return int(self._trainer.num_nodes)
 
     @property
-    def lightning_version(self) -> str | None:
+    def version(self) -> str | None:
         return version_of(self._trainer)
+
+    @property
+    def holders(self) -> list[object]:
+        return [*self._trainer.callbacks, self._trainer]
 
     @property
     def async_checkpoints(self) -> bool:

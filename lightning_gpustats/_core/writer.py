@@ -77,7 +77,7 @@ class Writer:
         if home is None:
             if loop.root_dir is not None and (log_dir := announced_log_dir()) is not None:
                 self.folder = RunFolder(log_dir)
-                self._attach_to_handle(self.folder)
+                self.attach_to_handle()
             return
         self.folder = home.folder
         if not loop.loggers and loop.kind == "trainer" and not has_failed:
@@ -98,9 +98,12 @@ class Writer:
         home.write_heartbeat(Heartbeat(every_s=0.0))
         self.flush()
         home.release()
-        self._attach_to_handle(self.folder)
+        self.attach_to_handle()
 
-    def _attach_to_handle(self, folder: RunFolder) -> None:
+    def attach_to_handle(self) -> None:
+        """Call again if the loop has replaced its handle."""
+        if (folder := self.folder) is None:
+            return
         path = folder.path if folder.is_local else folder.log_dir
         handles.attach(self._loop.handle, handles.Address(path, self.run.run, self._loop.function == "fit"), self)
 
@@ -211,7 +214,8 @@ def _describe_loop(run: RunFile, loop: Loop) -> None:
     """Fill in what run.json says of the machine, the model and the loop's settings."""
     run.versions = Versions(
         lightning_gpustats=__version__,
-        lightning=loop.lightning_version,
+        lightning=None if loop.kind == "transformers" else loop.version,
+        transformers=loop.version if loop.kind == "transformers" else None,
         torch=str(torch.__version__),
         cuda=torch.version.cuda,
         python=platform.python_version(),
@@ -245,6 +249,8 @@ def _describe_loop(run: RunFile, loop: Loop) -> None:
 
 def describe_loader(loader: object) -> Loader:
     """A loader may be any iterable, so each of its settings may be absent or of any type."""
+    if isinstance(loader, Loader):
+        return loader
     samples = None
     if isinstance(loader, DataLoader) and isinstance(loader.sampler, Sized) and loader.batch_size is not None:
         with contextlib.suppress(TypeError, NotImplementedError):  # The sampler asks the data set, which may not know.

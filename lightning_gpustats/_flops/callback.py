@@ -42,6 +42,7 @@ class FitProbe(EvaluationProbe):
         self._writer = session.writer
         self._backlog = session.backlog
         self._batches, self._counting = batches, batches.counting
+        self._counting.counter.is_paused = lambda: session.stopwatch.activity.bucket == "generation"
         self._peak = peak
         self._remedy = f"Pass {session.loop.spelling.argument('MFUMonitor', 'flops_per_batch')} for exact figures."
         self._interval = interval

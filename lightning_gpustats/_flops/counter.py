@@ -7,7 +7,7 @@ import sys
 import time
 import weakref
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
@@ -20,7 +20,16 @@ from lightning_gpustats._core.peaks import arithmetic_of
 from lightning_gpustats._core.stacks import is_users_module
 from lightning_gpustats._core.tensors import attributes_of, is_a
 from lightning_gpustats._flops.formulas import FormulaError, counted_operators, operator_flops
-from lightning_gpustats._flops.recorder import Matmul, MatmulRecorder, Origin, TensorSpec, rebuilt, specs_in, unnested
+from lightning_gpustats._flops.recorder import (
+    Matmul,
+    MatmulRecorder,
+    Origin,
+    is_fused,
+    rebuilt,
+    specs_in,
+    telltale_layout,
+    unnested,
+)
 from lightning_gpustats._torch import autograd, patch, private
 from lightning_gpustats._torch.compiler import generated_matmul_kernels
 from lightning_gpustats._torch.dispatcher import TAP, Call
@@ -81,6 +90,8 @@ class FlopCounter:
         self._device = device
         self._halves_causal = halves_causal
         self._watching = contextlib.ExitStack()
+        #: While this returns True, matmuls are not the training step's.
+        self.is_paused: Callable[[], bool] = lambda: False
         self._graph_watch = GraphWatch(device, self._graph_acts)
         self._captured: weakref.WeakKeyDictionary[torch.cuda.CUDAGraph, Counter[Matmul]] = weakref.WeakKeyDictionary()
         self._reset()
@@ -123,7 +134,8 @@ class FlopCounter:
 
     @never_raises
     def _operator_ran(self, call: Call) -> None:
-        self._recorder.operator_ran(call)
+        if not self.is_paused():
+            self._recorder.operator_ran(call)
 
     def _compiler_starts(self) -> None:
         if self._recorder.origins.source() is None:
@@ -197,14 +209,17 @@ class FlopCounter:
         if self.obstacle is not None:
             return None
         count, in_graphs = Count(uncounted=self._unseen | generated_matmul_kernels()), _CompiledRecomputation()
-        with_formula = counted_operators()
+        with_formula, matmuls = counted_operators(), self._recorder.of_the_step()
         with own_operators():
-            for matmul, times in self._recorder.of_the_step().items():
+            for matmul, times in matmuls.items():
                 if matmul[0].name in with_formula:
                     self._add(matmul, times, count, in_graphs)
                 else:
                     count.uncounted.add(matmul[0].name)
         in_graphs.move_out_of_model(count.work)
+        # One process may use several cards, as under DataParallel, and the peak is that of one.
+        cards = {spec.device for call, _, _ in matmuls for spec in specs_in(call.args)}
+        count.work = count.work.scaled(1 / max(1, sum(card.type == self._device.type for card in cards)))
         self._reset()
         return count
 
@@ -229,7 +244,7 @@ class FlopCounter:
                 work.recomputed += flops * times
             elif flops:
                 work.by_dtype[arithmetic] = work.by_dtype.get(arithmetic, 0.0) + flops * times
-                layout = _telltale_layout(name, specs_in(args))
+                layout = telltale_layout(name, specs_in(args))
                 if origin is Origin.FORWARD:
                     in_graphs.forward_ran(name, layout, arithmetic, flops, times)
                 elif origin is Origin.GRADIENT_IN_GRAPH:
@@ -269,7 +284,7 @@ class _CompiledRecomputation:
         if repeats := min(times, self._forward_layouts[layout]):
             self._forward_layouts[layout] -= repeats
             self._repeated[dtype, flops] += repeats
-            self._repeats_a_fused_kernel |= _is_fused(name)
+            self._repeats_a_fused_kernel |= is_fused(name)
 
     def move_out_of_model(self, work: Work) -> None:
         surplus = Counter(
@@ -281,33 +296,17 @@ class _CompiledRecomputation:
                 work.recomputed += flops * times
 
 
-def _is_fused(name: str) -> bool:
-    return "attention" in name or "convolution" in name
-
-
-def _telltale_layout(name: str, operands: list[TensorSpec]) -> Hashable:
-    """A key that matches this forward matmul and its recomputation, but never its gradients. None if there is none."""
-    if len(operands) < 2:
-        return None
-    if _is_fused(name):
-        return name, operands[0].shape, operands[1].shape
-    if name in ("aten::mm", "aten::addmm"):
-        inputs, weight = operands[:2] if name == "aten::mm" else operands[1:3]
-        if inputs.strides and weight.strides and inputs.strides[1] == 1 == weight.strides[0] < weight.strides[1]:
-            return inputs.shape, weight.shape
-    return None
-
-
 # Kernels that bypass the dispatcher, which can be named but not counted
 
 #: The methods that hand a tensor's memory to code outside torch.
 _HANDOVERS = frozenset({"data_ptr", "numpy", "to_dlpack", "from_dlpack"})
 _KERNEL_LIBRARIES = frozenset({"triton", "cupy", "numba", "cutlass", "tilelang", "warp"})
+_TRITON_MATMULS = frozenset({"dot", "dot_scaled"})
 
 
 @functools.lru_cache(maxsize=1024)
 def _multiplies(kernel: FunctionType) -> bool:
-    return any(names & {"dot", "dot_scaled"} for names, _ in _code_behind([kernel]))
+    return any(names & _TRITON_MATMULS for names, _ in _code_behind([kernel]))
 
 
 def _direct_kernels(roots: Sequence[Any]) -> set[str]:
@@ -317,8 +316,11 @@ def _direct_kernels(roots: Sequence[Any]) -> set[str]:
 
 @functools.lru_cache(maxsize=1024)
 def _leaves_torch(function: Any) -> bool:
-    code = _code_behind([function.forward, function.backward])
-    return any(names & _HANDOVERS or any(map(_is_foreign_kernel, values)) for names, values in code)
+    """Triton's kernels can be read, so they count only if they multiply. Most are fused losses and norms."""
+    code = list(_code_behind([function.forward, function.backward]))
+    names = set().union(*(names for names, _ in code))
+    kinds = {_package_of(type(value)) for _, values in code for value in values if _is_foreign_kernel(value)}
+    return bool(names & _HANDOVERS or kinds - {"triton"} or (kinds and names & _TRITON_MATMULS))
 
 
 def _code_behind(functions: list[Any]) -> Iterator[tuple[set[str], list[Any]]]:

@@ -198,6 +198,23 @@ def _makes_node(call: Call) -> bool:
     return torch.is_grad_enabled() and any(bare(tensor).requires_grad for tensor in tensors_in(call.args))
 
 
+def is_fused(name: str) -> bool:
+    return "attention" in name or "convolution" in name
+
+
+def telltale_layout(name: str, operands: list[TensorSpec]) -> Hashable:
+    """A key that matches this forward matmul and its recomputation, but never its gradients. None if there is none."""
+    if len(operands) < 2:
+        return None
+    if is_fused(name):
+        return name, operands[0].shape, operands[1].shape
+    if name in ("aten::mm", "aten::addmm"):
+        inputs, weight = operands[:2] if name == "aten::mm" else operands[1:3]
+        if inputs.strides and weight.strides and inputs.strides[1] == 1 == weight.strides[0] < weight.strides[1]:
+            return inputs.shape, weight.shape
+    return None
+
+
 # Operators that have no formula
 
 _SOUNDS_HEAVY = re.compile(
@@ -276,6 +293,8 @@ class MatmulRecorder:
         self._calls: dict[Hashable, RecordedCall | None] = {}
         self._causal_calls: list[Hashable] = []
         self._causal_nodes: set[tuple[int, int]] = set()
+        #: The forward matmuls that made no node, by the latest node's number and their telltale layout.
+        self._inside_nodes: Counter[Hashable] = Counter()
 
     def wants(self, name: str) -> bool:
         return name in self._counted or _may_be_heavy(name) or (self._halves_causal and name == _CAUSAL_MASK)
@@ -313,8 +332,19 @@ class MatmulRecorder:
             ties = [(number, size) for size in recorded.operand_sizes]
             (source.backward_ties if is_gradient else source.forward_ties).update(ties)
             is_causal = call.name == "aten::bmm" and self._is_causal(call, ties, node if is_gradient else None)
-            source.matmuls[recorded, origin, is_causal] += 1
+            source.matmuls[recorded, self._unless_repeated(origin, recorded, node, number), is_causal] += 1
         return True
+
+    def _unless_repeated(self, origin: Origin, call: RecordedCall, node: Any, number: int) -> Origin:
+        """An `autograd.Function` may run its forward's matmuls again in backward, as fused losses do with logits."""
+        if origin is Origin.FORWARD and not torch.is_grad_enabled():
+            self._inside_nodes[number, telltale_layout(call.name, specs_in(call.args))] += 1
+        elif origin is Origin.GRADIENT and isinstance(node, torch.autograd.function.BackwardCFunction):
+            layout = None if "backward" in call.name else telltale_layout(call.name, specs_in(call.args))
+            if layout and self._inside_nodes[number, layout]:
+                self._inside_nodes[number, layout] -= 1
+                return Origin.RECOMPUTATION
+        return origin
 
     def _first_record(self, call: Call, args: Hashable, kwargs: Hashable) -> RecordedCall | None:
         operands = specs_in((args, kwargs))

@@ -12,8 +12,10 @@ from typing import Literal, get_args
 #: The buckets of the time budget.
 Bucket = Literal[
     "training",
+    "generation",
     "data",
     "transfer",
+    "ranks",
     "evaluation",
     "checkpoints",
     "compilation",
@@ -25,6 +27,8 @@ Bucket = Literal[
     "other",
 ]
 BUCKETS: tuple[Bucket, ...] = get_args(Bucket)
+#: Few loops can fill these, so the files and the loggers leave them out while they are empty.
+RARE_BUCKETS: tuple[Bucket, ...] = ("generation", "ranks")
 
 
 Callback = Literal[

@@ -32,7 +32,9 @@ Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 #: A call of a Trainer. Any other loop is one `fit`.
 Function = Literal["fit", "validate", "test", "predict"]
-LoopKind = Literal["trainer", "fabric", "plain"]
+LoopKind = Literal["trainer", "fabric", "plain", "transformers"]
+#: The loops that a library runs. We see their loaders, hooks and calls, which a user's own loop does not show.
+TRAINERS: tuple[LoopKind, ...] = ("trainer", "transformers")
 Stage = Literal["train", "sanity", "val", "test", "predict"]
 #: "unknown" means that our monitoring stopped before the run did.
 Status = Literal["running", "finished", "failed", "interrupted", "pruned", "killed", "unknown"]
@@ -112,7 +114,7 @@ class CardEnergy(Struct):
 
     def add(self, joules: float, stage: str, loop: LoopKind) -> None:
         """Add a reading. A new call has begun if it is lower than the last, or if its stage is another function's."""
-        function = function_of(stage) if loop == "trainer" else "fit"  # In other loops, one counter spans all stages.
+        function = function_of(stage) if loop in TRAINERS else "fit"  # In other loops, one counter spans all stages.
         if joules < self.call_j or function != self.function:
             self.earlier_j, self.earlier_training_j, self.has_trained = self.total_j, self.training_j, False
         self.call_j, self.function = joules, function
@@ -189,8 +191,9 @@ class Totals(Struct):
 
 class Versions(Struct, frozen=True, omit_defaults=True):
     lightning_gpustats: str = _always("")
-    #: None in a plain loop.
+    #: Each of these two is given only if it ran the loop.
     lightning: str | None = None
+    transformers: str | None = None
     torch: str = _always("")
     cuda: str | None = _always(None)
     python: str = _always("")
@@ -316,7 +319,7 @@ class TimeBudget(Struct):
     """Where the wall clock of `fit` went."""
 
     total_s: Amount = 0.0
-    #: A budget that lacks a bucket is damaged, since it does not add up to the clock.
+    #: A budget that lacks any but a rare bucket is damaged, since it does not add up to the clock.
     seconds: dict[Bucket, Amount] = {}
     #: The slowest first.
     hooks: list[HookTime] = []
@@ -329,6 +332,12 @@ class TimeBudget(Struct):
     steps: Count | None = None
     #: The time up to which the budget accounts for the run.
     until: Amount | None = None
+
+    @property
+    def every_bucket(self) -> dict[Bucket, float] | None:
+        """The seconds of all buckets, in order. None if the budget is damaged."""
+        is_whole = {*self.seconds, *keys.RARE_BUCKETS} == set(keys.BUCKETS)
+        return {bucket: self.seconds.get(bucket, 0.0) for bucket in keys.BUCKETS} if is_whole else None
 
 
 class Recompilation(Struct):

@@ -162,7 +162,7 @@ def _own_step(batches: list[_Batch], backward_ms: list[float]) -> OwnStep | None
         earlier += wait + forward + (0.0 if math.isnan(backward) else backward)
         earlier += sum(ms for _, ms in before.pieces[_end_of_backward(before) :])
         pieces = step.pieces[: _end_of_backward(step)]
-        wait = sum(ms for activity, ms in pieces if activity.phase is None)
+        wait = sum(ms for activity, ms in pieces if activity.phase is None and activity.bucket != "ranks")
         forward, backward = sum(ms for activity, ms in pieces if activity.phase in ("forward", "optimizer")), own_ms
         loading += sum(ms for activity, ms in pieces if activity.bucket in ("data", "transfer"))
     if len(batches) > 1 and not math.isnan(backward):

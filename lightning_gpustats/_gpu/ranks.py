@@ -223,6 +223,8 @@ class AllRanks:
         figures = {key: metrics[own] for key, own in self._own_keys.items() if own in metrics}
         if window.steady_batches:  # Otherwise rank zero's counting and tracing would make it the slowest.
             figures.update(times)
+            if keys.INTER_STEP in figures:  # With their wait for it, the others would look as slow as the slowest.
+                figures[keys.INTER_STEP] = max(0.0, figures[keys.INTER_STEP] - (window.times.wait_for_ranks.value or 0))
             if own_ms:
                 figures[keys.OWN_BACKWARD] = own_ms
         report = pack_report(self._rank, figures, steps)

@@ -2,11 +2,11 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Literal
 
 from lightning_gpustats import _log as log
-from lightning_gpustats._core.budget import Activity
 from lightning_gpustats._core.guard import never_raises
 from lightning_gpustats._core.loggers import finalize_loggers
 from lightning_gpustats._core.probe import Stage
@@ -37,8 +37,6 @@ class Driver:
         self._is_in_closure = False
         self._steps_after_block = False
         self._has_seen_batch = self._has_seen_backward = False
-        #: The id of the latest exception to leave a step or a section, and what the loop was doing there.
-        self._raised: tuple[int, Activity] | None = None
         #: Reads the first training step's graph, which shows the loop's precision.
         self._saved = SavedTensors()
         self._watches = contextlib.ExitStack()
@@ -69,7 +67,6 @@ class Driver:
     @never_raises
     def step_entered(self, batch: Any, stage: Stage) -> None:
         self._settle("data")
-        self._raised = None
         if stage != self._stage:
             self._change_stage(stage)
         self._batch, self._has_seen_batch, self._is_in_closure = batch, True, False
@@ -95,7 +92,7 @@ class Driver:
     def step_left(self, exception: BaseException | None) -> None:
         self._backward.thread = None
         if exception is not None:
-            self._record_where_raised(exception)
+            self.session.note_where_raised(exception)
             self._state, self._batch = "broken", None
             self._stopwatch.switch(PLAIN["other"])
         elif self._state == "evaluating":
@@ -187,23 +184,11 @@ class Driver:
             self.session.optimizer_ended()
             self._stopwatch.relabel(OPTIMIZER)  # If a backward pass follows, this time becomes forward.
 
-    @contextlib.contextmanager
-    def section(self, bucket: Bucket, name: str | None) -> Iterator[None]:
+    def section(self, bucket: Bucket, name: str | None) -> AbstractContextManager[None]:
         if threading.get_ident() != self._thread:  # Work in the background takes none of the loop's time.
-            yield
-            return
+            return contextlib.nullcontext()
         self._settle("data")
-        with self.session.section(bucket, name):
-            try:
-                yield
-            except BaseException as exception:
-                self._record_where_raised(exception)
-                raise
-
-    def _record_where_raised(self, exception: BaseException) -> None:
-        """Note what was running, before a step or section is left. Keeps only the id, as an exception holds tensors."""
-        if self._raised is None or self._raised[0] != id(exception):
-            self._raised = id(exception), self._stopwatch.activity
+        return self.session.section(bucket, name)
 
     def run_ended(self, exception: BaseException | None) -> None:
         with self._watches:
@@ -220,8 +205,6 @@ class Driver:
             self._warn_of_nothing_seen()
             self.session.finished()
         else:
-            if self._raised is not None and self._raised[0] == id(exception):
-                self._stopwatch.relabel(self._raised[1])
             self.session.failed(exception)
 
     def _warn_of_nothing_seen(self) -> None:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from types import TracebackType
-from typing import Any, Literal, get_args
+from typing import Any, Literal, get_args, overload
 
 import torch
 from torch.optim import Optimizer
@@ -17,22 +17,18 @@ from lightning_gpustats._core.callback import Monitor, probe_factories, spelling
 from lightning_gpustats._format.keys import BUCKETS, Bucket
 from lightning_gpustats._loops.driver import Driver
 from lightning_gpustats._loops.environment import default_monitors
+from lightning_gpustats._loops.hugging_face import MonitoredTrainer
+from lightning_gpustats._loops.hugging_face_loop import TrainerSettings
+from lightning_gpustats._loops.placement import derives_from, unwrapped
 from lightning_gpustats._loops.plain import FabricLoop, LoopSettings, PlainLoop
-from lightning_gpustats._torch import lightning, private
 from lightning_gpustats._torch.operators import uncompiled
 
 StepStage = Literal["train", "val", "test", "predict"]
 _STAGES = get_args(StepStage)
-#: The attribute that holds the model, by the wrapper's class name. A name matches under both of Lightning's imports.
-_WRAPPERS = {
-    lightning.FABRIC_MODULE: "module",
-    "DistributedDataParallel": "module",
-    "DataParallel": "module",
-    "FullyShardedDataParallel": "module",
-    "OptimizedModule": private.COMPILED_ORIGINAL,
-}
+_LOG_EVERY_N_STEPS = 50
 
 
+@overload
 def monitor(
     model: torch.nn.Module,
     optimizer: Optimizer | Sequence[Optimizer] | None,
@@ -41,9 +37,35 @@ def monitor(
     loggers: Any = (),
     fabric: Any = None,
     callbacks: Any = None,
-    log_every_n_steps: int = 50,
-) -> "MonitoredRun":
-    """Give a Fabric or plain PyTorch loop the metrics, run files and report that the callbacks give a Trainer.
+    log_every_n_steps: int | None = None,
+) -> "MonitoredRun": ...
+
+
+@overload
+def monitor(
+    model: Any,
+    *,
+    log_dir: str | os.PathLike[str] | None = None,
+    loggers: Any = (),
+    callbacks: Any = None,
+    log_every_n_steps: int | None = None,
+) -> MonitoredTrainer: ...
+
+
+def monitor(
+    model: Any,
+    optimizer: Any = None,
+    *,
+    log_dir: str | os.PathLike[str] | None = None,
+    loggers: Any = (),
+    fabric: Any = None,
+    callbacks: Any = None,
+    log_every_n_steps: int | None = None,
+) -> "MonitoredRun | MonitoredTrainer":
+    """Give Hugging Face's Trainer, or a loop of your own, the metrics, run files and report that the callbacks give.
+
+        with monitor(trainer):
+            trainer.train()
 
         with monitor(model, optimizer, log_dir="logs") as run:
             for batch in loader:
@@ -57,33 +79,42 @@ def monitor(
     every rank: the others wait up to 30 s for rank zero to enter it, in order to learn its folder.
 
     Args:
-        model: The model, already on its device. It may be wrapped by Fabric, DDP, FSDP or `torch.compile`. Pass several
-            as an `nn.ModuleDict`.
-        optimizer: Its optimizer, a list of them, or None for a run that only evaluates. One of them must hold a
-            parameter of `model`.
+        model: A `transformers.Trainer`, or else the model, already on its device. It may be wrapped by Fabric,
+            Accelerate, DDP, FSDP or `torch.compile`. Pass several as an `nn.ModuleDict`.
+        optimizer: Its optimizer or a list of them, of which one must hold a parameter of `model`. The default, None, is
+            for a Trainer, and for a loop that only evaluates.
         log_dir: The folder in which `gpustats/` is written. The default, None, is the first logger's folder, or else
-            a new one for this run under `./gpustats/`.
+            a new one for this run under `./gpustats/`. For a Trainer it is `_gpustats` in its `output_dir`.
         loggers: Lightning's or Fabric's loggers, or any objects with `log_metrics(metrics, step)`. By default there are
-            none but those of `fabric`.
+            none but those of `fabric`, or of a Trainer's `report_to`.
         fabric: The `Fabric` that runs the loop. Its loggers, rank, device and precision are used. Default: None.
         callbacks: This package's callbacks, with your settings. Lightning hooks that a subclass adds are not called.
             The default, None, means GPUStatsMonitor, MFUMonitor and MemoryTracerCallback, with any options of
             `run --set` or `GPUSTATS=`.
         log_every_n_steps: Optimizer steps from one row of metrics to the next. With 0, a stage logs only as it ends.
-            Default: 50.
+            The default, None, is 50, and for a Trainer the smaller of 10 and its `logging_steps`.
 
     Returns:
-        A context manager for one run, with the methods `step` and `section`.
+        A context manager. For a loop it serves one run, and has the methods `step` and `section`.
     """
+    monitors = None if callbacks is None else _checked_monitors(callbacks)
+    every = (
+        None if log_every_n_steps is None else arguments.whole_number("log_every_n_steps", log_every_n_steps, minimum=0)
+    )
+    if any(kind.__module__ == "transformers.trainer" and kind.__name__ == "Trainer" for kind in type(model).__mro__):
+        if optimizer is not None or fabric is not None:
+            raise TypeError("optimizer and fabric must be left out for a Trainer, which has its own")
+        folder = _kept_from_the_hub(_checked_folder(log_dir), model.args)
+        return MonitoredTrainer(model, TrainerSettings(folder, _checked_loggers(loggers, None), every), monitors)
     settings = LoopSettings(
         module=_unwrapped_model(model),
         wrapped_module=model,
         optimizers=_unwrapped_optimizers(optimizer, model),
         log_dir=_checked_folder(log_dir),
         loggers=_checked_loggers(loggers, _checked_fabric(fabric)),
-        log_every_n_steps=arguments.whole_number("log_every_n_steps", log_every_n_steps, minimum=0),
+        log_every_n_steps=_LOG_EVERY_N_STEPS if every is None else every,
     )
-    return MonitoredRun(settings, fabric, None if callbacks is None else _checked_monitors(callbacks))
+    return MonitoredRun(settings, fabric, monitors)
 
 
 class MonitoredRun:
@@ -205,11 +236,11 @@ def _callers_line() -> str:
 
 def _unwrapped_model(model: Any) -> torch.nn.Module:
     if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module (an nn.ModuleDict for several), not {_kind_of(model)}")
-    for name, attribute in _WRAPPERS.items():
-        if _is_a(model, name):
-            return _unwrapped_model(getattr(model, attribute))
-    return model
+        raise TypeError(
+            f"model must be a torch.nn.Module (an nn.ModuleDict for several) or Hugging Face's Trainer, not "
+            f"{_kind_of(model)}"
+        )
+    return unwrapped(model)
 
 
 def _unwrapped_optimizers(optimizer: Any, model: torch.nn.Module) -> list[Optimizer]:
@@ -238,8 +269,19 @@ def _checked_folder(log_dir: Any) -> str | None:
     return None if log_dir is None else os.fsdecode(log_dir)
 
 
+def _kept_from_the_hub(log_dir: str | None, settings: Any) -> str | None:
+    if log_dir is not None and settings.push_to_hub:
+        inner = os.path.relpath(os.path.realpath(log_dir), os.path.realpath(settings.output_dir))
+        if not inner.startswith("_") and inner.split(os.sep)[0] != os.pardir:
+            raise ValueError(
+                f"log_dir {log_dir!r} is in output_dir, which push_to_hub uploads. Give a folder outside it, or one "
+                "whose name starts with an underscore."
+            )
+    return log_dir
+
+
 def _checked_fabric(fabric: Any) -> Any:
-    if fabric is not None and not _is_a(fabric, "Fabric"):
+    if fabric is not None and not derives_from(fabric, "Fabric"):
         raise TypeError(f"fabric must be a Fabric or None, not {_kind_of(fabric)}")
     return fabric
 
@@ -265,10 +307,6 @@ def _checked_monitors(callbacks: Any) -> list[Monitor]:
 
 def _listed(value: Any) -> Sequence[Any]:
     return () if value is None else value if isinstance(value, list | tuple) else (value,)
-
-
-def _is_a(value: object, class_name: str) -> bool:
-    return any(ancestor.__name__ == class_name for ancestor in type(value).__mro__)
 
 
 def _kind_of(value: object) -> str:

@@ -19,10 +19,16 @@ from lightning_gpustats._core.tensors import tensors_in
 from lightning_gpustats._format.keys import Bucket
 from lightning_gpustats._format.options import Spelling
 from lightning_gpustats._format.schema import Function, LoopKind
+from lightning_gpustats._loops.placement import (
+    batches_at_a_time,
+    count_nodes,
+    devices_of_node,
+    main_dtype,
+    parallel_wrapper_of,
+    precision_of,
+)
 from lightning_gpustats._torch import lightning
 from lightning_gpustats._torch.autograd import SavedTensors, nodes_behind, result_dtypes
-
-_BITS = {torch.float16: "16", torch.bfloat16: "bf16", torch.float32: "32", torch.float64: "64"}
 
 
 class LoopSettings(NamedTuple):
@@ -70,7 +76,8 @@ class PlainLoop:
     kind: LoopKind = "plain"
     checkpoint_path = None
     async_checkpoints = None
-    lightning_version: str | None = None
+    version: str | None = None
+    holders = ()
     run_mark: str | None = None
     spelling = Spelling()
     handle: object = None
@@ -92,7 +99,7 @@ class PlainLoop:
         self.progress = Progress(_steps_taken(settings.optimizers))
         self.is_resuming = self.progress.steps > 0
         self.rank, self.world_size, self.device = self._placement()
-        self._weights_dtype = _main_dtype(self.module)
+        self._weights_dtype = main_dtype(self.module)
         self._autocast_dtype: torch.dtype | None = None
 
     def _placement(self) -> tuple[int, int, torch.device]:
@@ -130,25 +137,12 @@ class PlainLoop:
         return _steps_taken(self.optimizers) or self.progress.steps
 
     @property
-    def _ranks_on_node(self) -> int | None:
-        """None if the job has several ranks and was not started by torchrun."""
-        ranks = os.environ.get("LOCAL_WORLD_SIZE", "") if self.world_size > 1 else "1"
-        return int(ranks) if ranks.isdecimal() and 0 < int(ranks) <= self.world_size else None
-
-    @property
     def node_devices(self) -> list[torch.device]:
-        ranks = self._ranks_on_node or 1
-        has_card_of_its_rank = self.device.type == "cuda" and str(self.device.index) == os.environ.get("LOCAL_RANK")
-        if has_card_of_its_rank and 1 < ranks <= torch.cuda.device_count():
-            return [torch.device("cuda", index) for index in range(ranks)]
-        return [self.device]
+        return devices_of_node(self.device, self.world_size)
 
     @property
     def data_parallel_size(self) -> int:
-        model = self._settings.wrapped_module
-        if isinstance(model, torch.nn.parallel.DistributedDataParallel):
-            return dist.get_world_size(model.process_group)
-        return max(1, self.world_size // _tensor_parallel_size(model))
+        return batches_at_a_time(self._settings.wrapped_module, self.world_size)
 
     @property
     def precision(self) -> str:
@@ -156,9 +150,7 @@ class PlainLoop:
         # An out-of-memory report may ask from inside the first forward pass.
         if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
             autocast = torch.get_autocast_dtype(device_type)
-        if autocast in _BITS and self._weights_dtype == torch.float32:
-            return f"{_BITS[autocast]}-mixed"
-        return f"{_BITS[self._weights_dtype]}-true"
+        return precision_of(self._weights_dtype, autocast)
 
     def first_backward_started(self, outputs: Sequence[Any], saved: SavedTensors) -> None:
         """Finds autocast's dtype in the graph, since autocast is usually on only in forward, where we have no hook."""
@@ -186,12 +178,11 @@ class PlainLoop:
 
     @property
     def strategy(self) -> str | None:
-        wrappers = (type(module).__name__ for module in self._settings.wrapped_module.modules())
-        return next((name for name in wrappers if name.endswith("DataParallel")), None)
+        return parallel_wrapper_of(self._settings.wrapped_module)
 
     @property
     def num_nodes(self) -> int | None:
-        return self._ranks_on_node and self.world_size // self._ranks_on_node
+        return count_nodes(self.world_size)
 
 
 class FabricLoop(PlainLoop):
@@ -202,7 +193,7 @@ class FabricLoop(PlainLoop):
     def __init__(self, settings: LoopSettings, fabric: Any) -> None:
         self._fabric = fabric
         super().__init__(settings)
-        self.lightning_version = trainer.version_of(fabric)
+        self.version = trainer.version_of(fabric)
 
     def _placement(self) -> tuple[int, int, torch.device]:
         return int(self._fabric.global_rank), int(self._fabric.world_size), self._fabric.device
@@ -239,30 +230,6 @@ def _steps_taken(optimizers: Iterable[torch.optim.Optimizer]) -> int:
         if isinstance(count, numbers.Integral) or (type(count) is torch.Tensor and count.is_cpu and count.ndim == 0)
     )
     return max(map(int, on_host), default=0)
-
-
-def _tensor_parallel_size(model: torch.nn.Module) -> int:
-    """How many ranks split a matrix between them, and so work on one batch.
-
-    FSDP's shards are DTensors too, but each of those ranks has its own batch. FSDP's mesh dimension comes first.
-    """
-    is_fully_sharded = any(hasattr(type(module), "unshard") for module in model.modules())
-    for parameter in model.parameters():
-        if hasattr(type(parameter), "placements") and parameter.ndim == 2:  # Stacked experts have more dimensions.
-            mesh, placements = parameter.device_mesh, parameter.placements  # type: ignore[attr-defined]
-            split = [dim for dim, placement in enumerate(placements) if not placement.is_replicate()]
-            if split[is_fully_sharded:] and "dp" not in (mesh.mesh_dim_names or [""] * mesh.ndim)[split[-1]]:
-                return int(mesh.size(split[-1]))
-    return 1
-
-
-def _main_dtype(model: torch.nn.Module) -> torch.dtype:
-    """The floating-point dtype that most weights have, or float32 if there are none."""
-    sizes = dict.fromkeys((torch.float32, *_BITS), 0)
-    for weight in model.parameters():
-        if weight.dtype in sizes and not torch.nn.parameter.is_lazy(weight):
-            sizes[weight.dtype] += weight.numel()
-    return max(sizes, key=sizes.__getitem__)
 
 
 def _dtypes_behind(outputs: Sequence[Any], saved: SavedTensors) -> Iterator[torch.dtype | None]:

@@ -136,10 +136,8 @@ def _roots(loop: Loop) -> _Found:
     """The model, a Trainer with its callbacks, the locals of any other loop, and the globals of the user's files."""
     model = private.own_children(loop.module).get(private.COMPILED_ORIGINAL, loop.module)
     yield _named_by_class(model)
-    if loop.kind == "trainer":
-        trainer = attributes_of(model).get(private.TRAINER_ATTRIBUTE)
-        yield from map(_named_by_class, (*attributes_of(trainer).get("callbacks", ()), trainer))
-    else:
+    yield from map(_named_by_class, loop.holders)
+    if loop.kind != "trainer":
         for frame, _ in traceback.walk_stack(sys._getframe()):
             if is_users_module(module_of(frame)) and library_file((code := frame.f_code).co_filename) is None:
                 yield from _variables(_locals_of(frame), "variable", code.co_filename, code.co_name)

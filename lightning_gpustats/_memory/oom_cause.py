@@ -275,14 +275,14 @@ class _Savings:
 
     def of_model_data(self) -> Iterator[_Remedy]:
         yield self._of_sharding(self.model_data)
-        yield _Remedy("Use an optimizer with less state. 8-bit Adam saves about {}.", 0.75 * self._state)
+        yield _Remedy(f"Use {self.wording.less_state}. 8-bit Adam saves about {{}}.", 0.75 * self._state)
 
     def _of_weights(self, weights: int) -> Iterator[_Remedy]:
         """Remedies for a model that could not even be moved to the card."""
         if not self._is_sharded:
-            yield self._of_sharding(weights, "; build it in configure_model(), and wrap each block")
+            yield self._of_sharding(weights, self.wording.shard_while_building)
         if not self._loop.precision.endswith("16-true"):
-            text = 'Keep the weights in half precision, with precision="bf16-true", which saves {}.'
+            text = f"Keep the weights in half precision, with {self.wording.half_weights}, which saves {{}}."
             yield _Remedy(text, weights / 2)
 
     def _of_step(self) -> Iterator[_Remedy]:
@@ -292,7 +292,9 @@ class _Savings:
 
         yield from self._of_kept_memory()
         if size != 1:
-            smaller = "Lower the batch size" + (f" from {size} to {size // 2}" if size else " by half")
+            setting = wording.batch_size if report.stage == "train" else wording.evaluation_batch_size
+            name = "" if setting == "batch_size" else f" ({setting})"
+            smaller = f"Lower the batch size{name}" + (f" from {size} to {size // 2}" if size else " by half")
             if report.stage == "train":
                 text = f"{smaller}, which saves about {{}}, and {wording.accumulate_more} to match."
             else:
@@ -300,7 +302,7 @@ class _Savings:
             yield _Remedy(text, growing / 2)
         if report.stage != "train":
             return
-        if not is_updating:
+        if not is_updating and not getattr(self._loop.module, "is_gradient_checkpointing", False):
             yield self._of_checkpointing()
         if self._loop.precision.startswith("32"):
             capability = torch.cuda.get_device_capability(self._loop.device)
@@ -308,7 +310,7 @@ class _Savings:
             # Autocast halves most activations, and adds a half-size copy of the weights.
             yield _Remedy(f"Use {half}, which saves up to {{}}.", (growing - kinds["parameters"]) / 2)
         if is_updating and not self._is_making_state:
-            text = "Give the optimizer `fused=True` or `foreach=False`, which saves the copy that it makes, up to {}."
+            text = f"Use {wording.no_optimizer_copy}, which saves the copy that the update makes, up to {{}}."
             yield _Remedy(text, max(self._requested, kinds["gradients"]))
         yield from self.of_model_data()
 
@@ -332,10 +334,10 @@ class _Savings:
 
     def _of_checkpointing(self) -> _Remedy:
         """Backward recomputes one checkpointed part at a time, so the saving leaves out one part's activations."""
-        activations = self._report.kinds["activations"]
+        activations, how = self._report.kinds["activations"], self.wording.checkpointing
         if block := self._report.repeated_block:
             saving = activations * block.activation_share * (1 - 1 / block.count)
-            return _Remedy(f"Use activation checkpointing on each {block.name}, which saves up to {{}}.", saving)
+            return _Remedy(f"Use {how.format(f'each {block.name}')}, which saves up to {{}}.", saving)
         most = max((row.activation_bytes for row in self._report.modules), default=0)
-        text = "Use activation checkpointing on the first half of the model, which saves up to {}."
+        text = f"Use {how.format('the first half of the model')}, which saves up to {{}}."
         return _Remedy(text, min(activations / 2, activations - most))

@@ -1,4 +1,4 @@
-"""Phrases of advice that depend on the kind of loop, since only a Trainer has a Trainer's arguments and hooks."""
+"""Phrases of advice that depend on the kind of loop, since each has its own arguments and hooks."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ from lightning_gpustats._format.schema import LoopKind
 
 
 class Wording(NamedTuple):
-    """Each field but the last is a phrase, which a rule puts into a sentence."""
+    """Phrases that a rule puts into a sentence. A field with a default is the same for most loops."""
 
     float16: str
     bfloat16: str
@@ -25,6 +25,35 @@ class Wording(NamedTuple):
     after_epoch: str
     #: Whole sentences, which warn that unmarked time between steps counts as data loading. A Trainer has none.
     mark_sections: tuple[str, ...]
+    #: The class that takes a loader's settings, and what it puts before their names.
+    loader_class: str = "DataLoader"
+    loader_prefix: str = ""
+    batch_size: str = "batch_size"
+    evaluation_batch_size: str = "batch_size"
+    logging_interval: str = "log_every_n_steps"
+    compiling: str = "torch.compile(model)"
+    fusing: str = "an optimizer with fused=True"
+    no_optimizer_copy: str = "an optimizer with `fused=True` or `foreach=False`"
+    tf32: str = 'call torch.set_float32_matmul_precision("high") before training'
+    copy_without_waiting: str = "non_blocking=True"
+    checkpointing: str = "activation checkpointing on {}"
+    less_state: str = "an optimizer with less state"
+    half_weights: str = 'precision="bf16-true"'
+    shard_while_building: str = "; build it in configure_model(), and wrap each block"
+    group_lengths: str = "a length-grouped sampler"
+    pack: str = "position ids or a mask that keeps them apart"
+    tune_ddp: str = "halve the traffic with bf16_compress_hook, or lower bucket_cap_mb"
+
+    def loader(self, setting: str) -> str:
+        """The name of one of a DataLoader's settings."""
+        return self.loader_prefix + setting
+
+    def the_loaders(self, *settings: str) -> str:
+        """Such as "the DataLoader's num_workers or prefetch_factor". A prefix already says whose they are."""
+        return ("" if self.loader_prefix else "the DataLoader's ") + " or ".join(map(self.loader, settings))
+
+    def loader_with(self, **settings: object) -> str:
+        return f"{self.loader_class}({', '.join(f'{self.loader(name)}={value}' for name, value in settings.items())})"
 
 
 _TRAINER = Wording(
@@ -76,7 +105,42 @@ _FABRIC = _PLAIN._replace(
     pick_cards="Fabric(devices=[...])",
     use_gpu='Fabric(accelerator="gpu")',
 )
+_TRANSFORMERS = Wording(
+    float16="TrainingArguments(fp16=True)",
+    bfloat16="TrainingArguments(bf16=True)",
+    shard="TrainingArguments(fsdp=...)",
+    pick_cards="CUDA_VISIBLE_DEVICES",
+    use_gpu="TrainingArguments(use_cpu=False)",
+    accumulate_more="raise gradient_accumulation_steps",
+    accumulation="gradient_accumulation_steps",
+    log_less="raise logging_steps",
+    save_less='raise save_steps, with save_strategy="steps"',
+    validate_less='less often, by raising eval_steps with eval_strategy="steps", or on a smaller eval_dataset',
+    avoid_syncs=".item(), .cpu() and print() of tensors out of compute_loss and callbacks",
+    prepare_data="with Dataset.map() before training, and not in the data_collator",
+    collate="a few large tensors",
+    reset_metrics="once you have read it",
+    after_epoch="in a callback's on_epoch_end()",
+    mark_sections=(),
+    loader_class="TrainingArguments",
+    loader_prefix="dataloader_",
+    batch_size="per_device_train_batch_size",
+    evaluation_batch_size="per_device_eval_batch_size",
+    logging_interval="logging_steps",
+    compiling="TrainingArguments(torch_compile=True)",
+    fusing='TrainingArguments(optim="adamw_torch_fused")',
+    no_optimizer_copy='TrainingArguments(optim="adamw_torch_fused")',
+    tf32="use TrainingArguments(tf32=True)",
+    copy_without_waiting='accelerator_config={"non_blocking": True}',
+    checkpointing="gradient_checkpointing=True (activation_checkpointing in the newest transformers)",
+    less_state='an optimizer with less state, such as optim="adamw_bnb_8bit"',
+    half_weights="from_pretrained(..., dtype=torch.bfloat16)",
+    shard_while_building="",
+    group_lengths='train_sampling_strategy="group_by_length" (group_by_length=True in transformers 4)',
+    pack="packing=True in TRL's SFTConfig, or DataCollatorWithFlattening",
+    tune_ddp="lower ddp_bucket_cap_mb, and set ddp_find_unused_parameters=False",
+)
 
 
 def wording_for(kind: LoopKind) -> Wording:
-    return {"trainer": _TRAINER, "fabric": _FABRIC, "plain": _PLAIN}[kind]
+    return {"trainer": _TRAINER, "fabric": _FABRIC, "plain": _PLAIN, "transformers": _TRANSFORMERS}[kind]

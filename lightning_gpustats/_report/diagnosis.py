@@ -11,7 +11,7 @@ from lightning_gpustats._format.keys import STAGE_NAMES
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.read.summary import MOST_BLOCKS, heaviest_blocks, heaviest_modules, summarise
 from lightning_gpustats._report.rules import RULES
-from lightning_gpustats._report.rules.finding import MEMORY_TRACER, Finding, Unchecked
+from lightning_gpustats._report.rules.finding import MEMORY_TRACER, Finding, Unchecked, all_ranks
 from lightning_gpustats._report.rules.lines import HotLine, hot_lines, note_on_workers
 
 #: The version of the JSON that the commands print. Adding a field does not change it.
@@ -220,7 +220,9 @@ def _known(fields: Mapping[str, object]) -> dict[str, object]:
 
 
 def _remedy_for(bucket: str, run: Run) -> str:
-    """Advice to add to the verdict if startup or monitoring has lowered the goodput. No rule covers those buckets."""
+    """Advice to add to the verdict if a bucket that no rule covers has lowered the goodput."""
+    if bucket == "ranks":
+        return " That is the wait for other ranks." + ("" if run.log.ranks else f" {all_ranks(run)} names a slow one.")
     remedy = " A longer run spends a far smaller share on that." if bucket in ("startup", "monitoring") else ""
     if bucket == "monitoring" and (steps := run.description.flops.counted_steps):
         given = run.spelling.argument("MFUMonitor", "flops_per_batch")

@@ -93,8 +93,9 @@ def load_report(path: str | os.PathLike[str] | object) -> Report:
     """Diagnose a run, finished or not, as `lightning-gpustats report` does. Torch is not imported.
 
     Args:
-        path: A Trainer, or what `monitor()` returned, for its own run. Or the path of a run's log folder, a folder of
-            runs (the newest training is used), a `metrics.csv`, or a trace of `torch.profiler`, plain or gzipped.
+        path: A Trainer of Lightning or Hugging Face, or what `monitor()` returned, for its own run. Or the path of a
+            run's log folder, a folder of runs (the newest training is used), a `metrics.csv`, or a trace of
+            `torch.profiler`, plain or gzipped.
 
     Returns:
         An object with `verdict`, `summary`, `findings`, `history`, `to_dict()` and `save_html(file)`. It prints as the
@@ -104,7 +105,7 @@ def load_report(path: str | os.PathLike[str] | object) -> Report:
         ValueError: If there is no readable run. The message gives the cause.
     """
     # Classes are matched by name, which needs no torch and works for both of Lightning's import paths.
-    if not any(kind.__name__ in ("Trainer", "MonitoredRun") for kind in type(path).__mro__):
+    if not any(kind.__name__ in ("Trainer", "MonitoredRun", "MonitoredTrainer") for kind in type(path).__mro__):
         return Report(diagnose(load_run(_as_text("path", path, hint=". It may also be a Trainer."))))
     if (address := handles.flushed_address(path)) is None:
         raise ReportError(

@@ -194,8 +194,6 @@ COMPILED_ORIGINAL = "_orig_mod"
 WRAPPER_ATTRIBUTES = frozenset({"_orig_mod", "_forward_module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
 #: Where a module keeps the attributes that are its children, parameters and buffers.
 MODULE_TABLES = ("_modules", "_parameters", "_buffers")
-#: Where a LightningModule keeps its Trainer.
-TRAINER_ATTRIBUTE = "_trainer"
 #: Where a TensorDict and the storage of a PyTorch Geometric graph keep their entries.
 ENTRY_ATTRIBUTES = ("_tensordict", "_mapping")
 #: Functions of torch that are recognised on a stack.

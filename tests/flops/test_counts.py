@@ -270,3 +270,31 @@ def test_weights_and_the_random_stream_are_bit_identical(build, tmp_path):
     plain = trained_weights(build, [], tmp_path / "plain")
     watched = trained_weights(build, [MFUMonitor()], tmp_path / "watched")
     torch.testing.assert_close(watched, plain, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("recomputes", [True, False])
+@pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_a_function_that_multiplies_again_in_backward(accelerator, recomputes):
+    """The weight is square, so its gradients have the shapes of the forward matmul too."""
+
+    class Fused(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, inputs, weight):
+            ctx.save_for_backward(inputs, weight, result := (inputs @ weight.T).tanh())
+            return result
+
+        @staticmethod
+        def backward(ctx, gradient):
+            inputs, weight, result = ctx.saved_tensors
+            gradient = gradient * (1 - ((inputs @ weight.T).tanh() if recomputes else result).square())
+            return gradient @ weight, gradient.T @ inputs
+
+    class Fusing(Task):
+        def loss(self, batch):
+            return Fused.apply(batch.clone().requires_grad_(), self.network.weight).sum()
+
+    monitor = MFUMonitor(peak_tflops=1, keys="all")
+    run = fit(Fusing(nn.Linear(8, 8)), Repeat(torch.ones(8, 8), 3), monitor, accelerator=accelerator)
+
+    assert run.flops == [3 * 2 * 8**3]
+    assert hardware_over_model(run) == pytest.approx(4 / 3 if recomputes else 1)

@@ -167,14 +167,15 @@ def test_a_function_that_launches_its_own_kernels_is_named(function, named):
 
 
 @pytest.mark.cuda
-def test_a_triton_kernel_is_named():
-    from tests.flops.triton_kernel import Doubling
+@pytest.mark.parametrize(("function", "named"), [("Squaring", ["Squaring", "_square"]), ("Doubling", [])])
+def test_a_function_with_a_triton_kernel_is_named_if_that_multiplies(function, named):
+    from tests.flops import triton_kernel
 
     class Applying(Task):
         def loss(self, batch):
-            return Doubling.apply(self.network(batch[0])).square().mean()
+            return getattr(triton_kernel, function).apply(self.network(batch[0])).square().mean()
 
-    assert fit(Applying(), loader(5), accelerator="cuda").description["uncounted_operators"] == ["Doubling"]
+    assert fit(Applying(), loader(5), accelerator="cuda").description["uncounted_operators"] == named
 
 
 @pytest.mark.cuda

@@ -87,6 +87,11 @@ def slow_evaluation(folder, seconds):
     return store(folder, rows(), time_budget=budget(training=100 - seconds, evaluation=seconds))
 
 
+@case("slow-generation", fault=51, near_miss=49)
+def slow_generation(folder, seconds):
+    return store(folder, rows(), time_budget=budget(training=100 - seconds, generation=seconds))
+
+
 @case("slow-hook", fault=11, near_miss=9)
 def slow_hook(folder, seconds):
     return store(folder, rows(), time_budget=budget(training=100 - seconds, hooks=seconds - 4, logging=4))

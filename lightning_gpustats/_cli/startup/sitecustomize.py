@@ -1,4 +1,4 @@
-"""Says, as the script of `run` exits, that nothing was monitored.
+"""Monitors Hugging Face's Trainer, which has no entry point, and says at exit if nothing was monitored.
 
 `run` puts this folder first on PYTHONPATH, so Python imports this file before the script. A wrapper around the script
 would change its `__main__` and its tracebacks, and a parent process would have to pass on signals.
@@ -7,6 +7,8 @@ would change its `__main__` and its tracebacks, and a parent process would have 
 import atexit
 import os
 import sys
+
+import wrapt
 
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID")
 
@@ -21,11 +23,12 @@ def _say_if_unmonitored(process: int, marker: str, is_rank_zero: bool) -> None:
     # A script that raised, or that only printed its help, may well have a Trainer.
     if is_rank_zero and not hasattr(sys, "last_value") and {"-h", "--help"}.isdisjoint(sys.argv) and sys.stderr:
         sys.stderr.write(
-            "gpustats: Nothing was monitored, because the script ran no Lightning Trainer. For Fabric or any other "
-            "loop, put `with lightning_gpustats.monitor(...)` around it.\n"
+            "gpustats: Nothing was monitored, because the script ran no Trainer of Lightning or Hugging Face. For "
+            "Fabric or any other loop, put `with lightning_gpustats.monitor(...)` around it.\n"
         )
 
 
+wrapt.register_post_import_hook("lightning_gpustats._cli.launch:monitor_every_trainer", "transformers.trainer")
 atexit.register(
     _say_if_unmonitored,
     os.getpid(),

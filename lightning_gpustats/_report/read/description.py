@@ -10,7 +10,7 @@ from msgspec import structs
 
 from lightning_gpustats._format import codec, schema
 from lightning_gpustats._format.card_errors import CardError
-from lightning_gpustats._format.keys import BUCKETS, Bucket
+from lightning_gpustats._format.keys import Bucket
 from lightning_gpustats._format.processes import is_alive
 from lightning_gpustats._report.advice import Wording, wording_for
 
@@ -26,6 +26,15 @@ class RunDescription(schema.RunFile):
     @property
     def wording(self) -> Wording:
         return wording_for(self.loop)
+
+    def setting(self, name: str) -> schema.Hyperparameter:
+        """One of the `TrainingArguments` of Hugging Face's Trainer. None in any other loop."""
+        return (self.hyperparameters or {}).get(name) if self.loop == "transformers" else None
+
+    @property
+    def copies_wait(self) -> bool:
+        """Whether Hugging Face's Trainer copies batches to the GPU in a way that waits for it."""
+        return self.setting("accelerator_config.non_blocking") is False
 
     @property
     def known_versions(self) -> dict[str, str]:
@@ -62,7 +71,7 @@ class StoredBudget(schema.TimeBudget):
     """A time budget that has every bucket, in the order of `BUCKETS`. One from a CSV file has only `seconds`."""
 
     def __post_init__(self) -> None:
-        self.seconds = {bucket: self.seconds[bucket] for bucket in BUCKETS}
+        self.seconds = self.every_bucket or {}
         self.total_s = sum(self.seconds.values())
         self.hooks = sorted((hook for hook in self.hooks if hook.name), key=lambda hook: -hook.seconds)
         self.recompilation_s = min(self.recompilation_s, self.seconds["compilation"])
@@ -70,7 +79,7 @@ class StoredBudget(schema.TimeBudget):
     @classmethod
     def of(cls, budget: schema.TimeBudget | None) -> "StoredBudget | None":
         """Convert a budget. None if it is absent, empty or lacks a bucket, as it would not add up to the wall clock."""
-        if budget is None or budget.seconds.keys() != set(BUCKETS) or not any(budget.seconds.values()):
+        if budget is None or budget.every_bucket is None or not any(budget.seconds.values()):
             return None
         return cls(**structs.asdict(budget))
 

@@ -54,6 +54,7 @@ RULES = {
     "input-bound": Rule(loading.input_bound, reads_trace=True),
     "slow-checkpoints": Rule(wall_clock.slow_checkpoints),
     "slow-evaluation": Rule(wall_clock.slow_evaluation),
+    "slow-generation": Rule(wall_clock.slow_generation),
     "slow-hook": Rule(wall_clock.slow_hook),
     "recompilation": Rule(wall_clock.recompilation),
     "slow-code": Rule(host.slow_code),

@@ -9,6 +9,7 @@ from lightning_gpustats._format import keys, runfiles, units
 from lightning_gpustats._format.blocks import file_name
 from lightning_gpustats._format.schema import Failure, OomReport, RankEvent, Stall, SyncedMetric
 from lightning_gpustats._report import leaks
+from lightning_gpustats._report.advice import Wording
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.rules.finding import (
     GPU_STATS,
@@ -31,6 +32,7 @@ _PHASES = {
     "data": "the wait for data",
     "transfer": "the copy of a batch",
     "checkpoints": "saving a checkpoint",
+    "ranks": "the wait for other ranks",
     "optimizer": "the optimizer",
     "other": "the loop itself",
 }
@@ -69,19 +71,23 @@ def failed(run: Run) -> Outcome:
         title,
         explanation,
         {"exception": failure.exception, "message": _gist(failure.message), **_evidence_of(failure)},
-        [*_failure_advice(failure), f"The traceback is in {_file(runfiles.FAILURE, failure.rank)}."],
+        [
+            *_failure_advice(failure, run.description.wording),
+            f"The traceback is in {_file(runfiles.FAILURE, failure.rank)}.",
+        ],
         where=_line_of(failure)._replace(rank=rank),
     )
 
 
-def _failure_advice(failure: Failure) -> list[str]:
+def _failure_advice(failure: Failure, wording: Wording) -> list[str]:
     if failure.lost_a_loader_worker:
+        workers, prefetch = wording.loader("num_workers"), wording.loader("prefetch_factor")
         if "shared memory" in failure.message or "Bus error" in failure.message:
-            return ["Enlarge /dev/shm, as with `docker run --shm-size`, or lower num_workers or prefetch_factor."]
+            return [f"Enlarge /dev/shm, as with `docker run --shm-size`, or lower {workers} or {prefetch}."]
         return [
-            "A worker is most often killed for lack of host memory: see dmesg, then lower num_workers or "
-            "prefetch_factor, or ask for more memory.",
-            "If it crashed instead, num_workers=0 shows the crash in the main process.",
+            f"A worker is most often killed for lack of host memory: see dmesg, then lower {workers} or {prefetch}, "
+            "or ask for more memory.",
+            f"If it crashed instead, {workers}=0 shows the crash in the main process.",
         ]
     if failure.device_error:
         return [
@@ -140,7 +146,7 @@ def out_of_memory(run: Run) -> Outcome:
             **{name: size / units.MIB for name, size in sizes.items() if size or (size == 0 and report.total_bytes)},
         },
         list(filter(None, report.advice))
-        or [f"Lower batch_size, and {run.description.wording.accumulate_more} to match."],
+        or [f"Lower {run.description.wording.batch_size}, and {run.description.wording.accumulate_more} to match."],
         where=where._replace(rank=_among_several(run, report.rank)),
     )
 
@@ -360,7 +366,7 @@ def _not_waiting_for_others(stalls: list[Stall]) -> list[Stall]:
 
 def _stall_advice(run: Run, stall: Stall, ranks: int) -> str:
     if stall.phase == "data" and not stall.in_collective:
-        in_worker = " With num_workers=0 the stack shows the line that waits."
+        in_worker = f" With {run.description.wording.loader('num_workers')}=0 the stack shows the line that waits."
         has_no_workers = run.description.loader.num_workers == 0
         return "Check the disk or server that the data is on." + ("" if has_no_workers else in_worker)
     if ranks > 1:

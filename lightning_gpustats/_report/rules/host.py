@@ -56,6 +56,7 @@ HOST_LINES_SHARE = 0.3
 HOST_WORK_MS_A_LAUNCH = 1.0
 
 _NO_LAYER = re.compile(r"backward|step")
+_TRAINERS_SYNC = re.compile(r"(Trainer\.)?(_run_epoch|_inner_training_loop) |send_to_device ")
 _MOST_SYNCS = 8
 _MOST_MODULES = 3
 
@@ -237,21 +238,26 @@ def host_sync(run: Run) -> Outcome:
         "syncs_per_step": count if is_counted else None,
         "wait_ms": wait_ms,
     }
-    advice = list(dict.fromkeys(_sync_advice(run, place) for place in places))
+    switches = _trainers_switches(run)
+    advice = _advice_on_syncs(run, [place for place, _ in sampled] if switches and sampled else places, switches)
     line = next((line for place, line in sampled[:1] if place.wait_ms >= wait_ms / 2), None)
     at, where = ("", Where()) if line is None else (f", at {name_of(line)}", where_of(line))
+    if switches and line is not None and _TRAINERS_SYNC.match(name_of(line)):
+        where = where._replace(setting=switches[0].partition("=")[0])
+    # Hugging Face's Trainer always has syncs of its own, which a trace cannot tell from the user's.
+    lists_cheap = is_counted and run.description.loop != "transformers"
     suggestion = Finding("info", f"The host waits for the GPU{at}", explanation, evidence, advice, where=where)
     idle = gpu_idle(run)
     if isinstance(idle, Unchecked):
         unknown = f"{explanation} Whether the GPU then idles is not known."
-        return suggestion._replace(explanation=unknown) if is_counted else idle
+        return suggestion._replace(explanation=unknown) if lists_cheap else idle
     # The host could queue work instead of waiting, but the GPU can gain only the time that it now idles.
     idle_ms = idle.in_steps_ms + idle.between_steps_ms
     saved_ms = min(wait_ms, idle_ms)
     evidence["idle_ms"] = idle_ms
     if saved_ms < SYNC_SHARE * idle.batch_ms:
         cheap = f"{explanation} For now that costs {units.percent(saved_ms / idle.batch_ms)} of the time."
-        return suggestion._replace(explanation=cheap) if is_counted else None
+        return suggestion._replace(explanation=cheap) if lists_cheap else None
     explanation += (
         f" The waits take {units.duration(wait_ms)} of each {units.duration(idle.batch_ms)} batch and leave nothing "
         f"queued, and the GPU idles for {units.duration(idle_ms)}."
@@ -295,7 +301,26 @@ def _times(count: float) -> str:
     return "once" if count == 1 else f"{count:,.0f} times" if count >= 100 else f"{count:.3g} times"
 
 
+def _trainers_switches(run: Run) -> list[str]:
+    """The settings that take away the syncs which Hugging Face's Trainer makes in each batch."""
+    tests_loss = run.description.setting("logging_nan_inf_filter")
+    copying = [run.description.wording.copy_without_waiting] * run.description.copies_wait
+    return ["logging_nan_inf_filter=False"] * bool(tests_loss) + copying
+
+
+def _advice_on_syncs(run: Run, places: list[SyncPlace], switches: list[str]) -> list[str]:
+    """Any sync that remains takes over the others' wait, so the Trainer's are named beside the user's."""
+    own = [place for place in places if switches and _TRAINERS_SYNC.match(place.place)]
+    advice = list(dict.fromkeys(_sync_advice(run, place) for place in places if place not in own))
+    if switches:
+        switching = f"Set {' and '.join(switches)} in TrainingArguments, or the Trainer itself waits in each batch."
+        advice.insert(0 if places[0] in own else 1, switching)
+    return advice
+
+
 def _sync_advice(run: Run, place: SyncPlace) -> str:
+    if library := re.search(r"\((transformers|trl)/", place.place):
+        return f"The wait at {place.place} is {library[1]}'s own: a larger batch spreads it over more work."
     if re.search(r"progress|result\.py.*\(metrics\)$|to_item$", place.inside):
         return "The progress bar reads its metrics: log without prog_bar=True."
     if "torchmetrics" in place.inside:
@@ -371,18 +396,18 @@ def _explained_ms(run: Run, idle: GpuIdle) -> float:
 
 
 def _host_bound_advice(run: Run, syncs: list[SyncPlace] | None) -> list[str]:
-    advice = []
+    advice, wording = [], run.description.wording
     if not run.is_card_full:
-        advice.append("Give each kernel more work with a larger batch_size.")
+        advice.append(f"Give each kernel more work with a larger {wording.batch_size}.")
     if not run.is_compiled:
-        advice.append("Fuse small kernels with torch.compile(model).")
+        advice.append(f"Fuse small kernels with {wording.compiling}.")
     if syncs is None:
-        advice.append(f"Keep {run.description.wording.avoid_syncs}: each waits for the GPU.")
+        advice.append(f"Keep {wording.avoid_syncs}: each waits for the GPU.")
     elif syncs:
         advice.append(f"Take out the waits for the GPU, starting with {_describe_sync(syncs[0])}.")
     if run.profile is None:
         if run.stage == "train" and not run.description.fused_optimizer:
-            advice.append("Use an optimizer with fused=True.")
+            advice.append(f"Use {wording.fusing}.")
         if TIME_TRACER in run.callbacks:
             advice.append(f"{TIME_TRACER} could show which modules launch the most kernels, but {why_no_trace(run)}.")
         else:

@@ -24,7 +24,7 @@ LINES_SHARE = 0.5
 FEWEST_SAMPLES = 10
 
 #: The buckets that make up an ordinary batch.
-BATCH: tuple[Bucket, ...] = ("training", "data", "transfer", "hooks", "logging", "other")
+BATCH: tuple[Bucket, ...] = ("training", "data", "transfer", "ranks", "hooks", "logging", "other")
 # The other buckets hold whole batches that were slowed, whose lines are not what slowed them.
 _PRICED: tuple[Bucket, ...] = (*BATCH, "evaluation", "checkpoints")
 # A sample that an operator such as `in` has delayed lands on the next call. These are too quick to be the cost.
@@ -89,7 +89,8 @@ def where_of(frame: StackFrame) -> Where:
 
 def is_wait_for_gpu(run: Run, stack: SampledStack) -> bool:
     """A loader's tensors are on the host, where `.item()` and its like wait for nothing."""
-    return stack.doing == "sync" and bool(run.is_on_gpu) and stack.process == "main" and stack.bucket != "data"
+    waits = stack.doing == "sync" or (stack.bucket == "transfer" and run.description.copies_wait)
+    return waits and bool(run.is_on_gpu) and stack.process == "main" and stack.bucket != "data"
 
 
 def priced_stacks(run: Run) -> list[PricedStack]:
@@ -105,11 +106,18 @@ def every_priced_stack(run: Run) -> list[PricedStack]:
     main = [stack for stack in run.stacks if stack.process == "main" and stack.bucket in _PRICED]
     sync_weight = 1 - waiting_share(run)
     weighed = [(stack, stack.seconds * (sync_weight if is_wait_for_gpu(run, stack) else 1)) for stack in main]
-    priced = _share_out(waited, weighed)
+    priced = _share_out(waited, weighed) + _priced_generation(run)
     # The wait for workers goes to what the workers were busy with, as far as they were busy.
     workers = [(stack, stack.seconds) for stack in run.stacks if stack.process == "worker"]
     for_workers, busy = _by_bucket(entry for entry in priced if entry.stack.doing == "workers"), _by_bucket(workers)
     return priced + _share_out({bucket: min(for_workers[bucket], busy[bucket]) for bucket in busy}, workers)
+
+
+def _priced_generation(run: Run) -> list[PricedStack]:
+    """A GPU's idle time in generation is not known. Each token waits for it, so it does idle in plain Python."""
+    weighed = [(stack, stack.seconds) for stack in run.stacks if stack.bucket == "generation"]
+    priced = _share_out(run.time_budget.seconds if run.time_budget else {}, weighed)
+    return [entry for entry in priced if not run.is_on_gpu or entry.stack.doing == "python"]
 
 
 def waiting_share(run: Run) -> float:

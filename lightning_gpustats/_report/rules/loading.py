@@ -4,6 +4,7 @@ import re
 from functools import partial
 
 from lightning_gpustats._format import keys, units
+from lightning_gpustats._format.schema import TRAINERS
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.rules.finding import (
     FEWEST_BATCHES,
@@ -55,7 +56,7 @@ def input_bound(run: Run) -> Outcome:
     is_one_stall = len(waits) > 2 and max(waits) > 0.8 * sum(waits)
     if share < INPUT_WAIT_SHARE or wait_ms < INPUT_WAIT_MS or is_one_stall:
         return None
-    device = "GPU" if run.is_on_gpu else "model"
+    device, wording = "GPU" if run.is_on_gpu else "model", run.description.wording
     is_the_copy = copying_ms > loading_ms
     parts = f" ({units.duration(loading_ms)} loading, {units.duration(copying_ms)} copying)"
     split = {"loading_ms": loading_ms, "copying_ms": copying_ms} if training_s else {}
@@ -66,11 +67,11 @@ def input_bound(run: Run) -> Outcome:
     finding = Finding(
         "warning",
         f"The {device} waits for batches to be copied to it" if is_the_copy else f"The {device} waits for data",
-        " ".join([explanation, *run.description.wording.mark_sections]),
+        " ".join([explanation, *wording.mark_sections]),
         {"wait_ms": wait_ms, "step_ms": step_ms, "wait_share": share, **split},
         _copy_advice(run) if is_the_copy else _loader_advice(run),
         Loss.of_batches(run, share),
-        Where(setting=None if is_the_copy or free_cores(run) == 0 else "num_workers"),
+        Where(setting=None if is_the_copy or free_cores(run) == 0 else wording.loader("num_workers")),
     )
     budget, loader = run.time_budget, run.description.loader
     restarts = loader.num_workers and loader.persistent_workers is False
@@ -79,8 +80,8 @@ def input_bound(run: Run) -> Outcome:
             title=f"The {device} waits while the loader's workers start again in each epoch",
             explanation=f"{explanation} Of {units.seconds(budget.seconds['data'])} of loading, "
             f"{units.seconds(budget.epoch_starts_s)} came before an epoch's first batch.",
-            advice=["Keep the workers from epoch to epoch, with DataLoader(persistent_workers=True)."],
-            where=Where(setting="persistent_workers"),
+            advice=[f"Keep the workers from epoch to epoch, with {wording.loader_with(persistent_workers=True)}."],
+            where=Where(setting=wording.loader("persistent_workers")),
         )
     # In a plain loop, all loading is inside the line that iterates over the loader.
     advise = partial(_loading_line_advice, run)
@@ -114,11 +115,14 @@ def _budget_gains(run: Run) -> list[dict[str, float]]:
 
 
 def _pinning_advice(run: Run) -> list[str]:
-    if run.is_on_gpu and not run.description.loader.pin_memory:
-        if run.description.loop != "trainer":
-            return ["Check that the loader has pin_memory=True and that batches are copied with non_blocking=True."]
-        return ["Set pin_memory=True, so that copying a batch does not wait for the GPU."]
-    return []
+    description = run.description
+    if not run.is_on_gpu:
+        return []
+    if description.loop not in TRAINERS:
+        return ["Check that the loader has pin_memory=True and that batches are copied with non_blocking=True."]
+    settings = [] if description.loader.pin_memory else [f"{description.wording.loader('pin_memory')}=True"]
+    settings += [description.wording.copy_without_waiting] * description.copies_wait
+    return [f"Set {' and '.join(settings)}, so that copying a batch does not wait for the GPU."] if settings else []
 
 
 def _copy_advice(run: Run) -> list[str]:
@@ -146,20 +150,22 @@ def _loader_advice(run: Run) -> list[str]:
 
 def _workers_advice(run: Run, free: int | None) -> str:
     """`free` is how many more workers have a core. It is None if that is not known, or if they need none."""
-    workers = run.description.loader.num_workers
+    workers, wording = run.description.loader.num_workers, run.description.wording
+    name, persistent = wording.loader("num_workers"), wording.loader("persistent_workers")
     if _is_short_of_host_memory(run):
         first = "Do not add loader workers yet: each takes host memory, which this run may be short of."
     elif free == 0:
         cores = units.counted(run.description.cores or 0, "core")
         first = f"The job has {cores}, with none free for another loader worker: ask for more cores."
     elif workers:
-        keep = "" if run.description.loader.persistent_workers else ", with persistent_workers=True"
-        first = f"Raise the DataLoader's num_workers from {workers} while cores are free{keep}."
-    elif run.description.loop != "trainer":  # We do not see such a loop's loader, which may have workers already.
+        keep = "" if run.description.loader.persistent_workers else f", with {persistent}=True"
+        first = f"Raise {wording.the_loaders('num_workers')} from {workers} while cores are free{keep}."
+    elif run.description.loop not in TRAINERS:  # We do not see such a loop's loader, which may have workers already.
         first = "Give the DataLoader more num_workers while cores are free, with persistent_workers=True."
     else:
-        now = " It has num_workers=0 now." if workers == 0 else ""
-        first = f"Load in the background: DataLoader(num_workers={min(4, free or 4)}, persistent_workers=True).{now}"
+        now = f" It has {name}=0 now." if workers == 0 else ""
+        settings = wording.loader_with(num_workers=min(4, free or 4), persistent_workers=True)
+        first = f"Load in the background: {settings}.{now}"
     return first
 
 

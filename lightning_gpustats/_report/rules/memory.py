@@ -276,7 +276,7 @@ _HOLDERS = (
         [
             "Keep the data set's index in NumPy or Arrow arrays: each worker ends up with its own copy of a Python "
             "list or dict that it reads.",
-            "Look for a cache in the data set, which each worker fills for itself. Lowering num_workers buys time.",
+            "Look for a cache in the data set, which each worker fills for itself. Fewer workers buy time.",
         ],
     ),
     _Holder(
@@ -363,7 +363,7 @@ def _nearly_full(run: Run, windows: WindowSeries) -> Finding | None:
     tightest = min(windows.all, key=lambda window: window.metrics[keys.HOST_AVAILABLE])
     limit, available = tightest.metrics[keys.HOST_LIMIT], tightest.metrics[keys.HOST_AVAILABLE]
     if available < (1 - HOST_FULL_SHARE) * limit:
-        return _host_is_full(tightest)
+        return _host_is_full(run, tightest)
     shm_limit, shm = run.description.host.shm_limit_mib, windows.highest(keys.HOST_SHM)
     if not (shm_limit and shm and shm > SHM_FULL_SHARE * shm_limit and run.description.loader.num_workers):
         return None
@@ -373,17 +373,18 @@ def _nearly_full(run: Run, windows: WindowSeries) -> Finding | None:
         f"It held up to {units.memory(shm)} of its {units.memory(shm_limit)}. The loader's workers pass their batches "
         "through it, and die of a bus error when it is full.",
         {"process": "/dev/shm", "total_mib": shm, "limit_mib": shm_limit},
-        [_ENLARGE_SHM, "Lower the DataLoader's prefetch_factor or num_workers."],
+        [_ENLARGE_SHM, f"Lower {run.description.wording.the_loaders('prefetch_factor', 'num_workers')}."],
     )
 
 
-def _host_is_full(window: LoggedWindow) -> Finding:
+def _host_is_full(run: Run, window: LoggedWindow) -> Finding:
     total, limit, available = (window.metrics[key] for key in (keys.HOST_TOTAL, keys.HOST_LIMIT, keys.HOST_AVAILABLE))
     workers = window.metrics.get(keys.HOST_WORKERS, 0.0)
     if total < (limit - available) / 2:
         process, advice = "other processes", "Most of it is held by other ranks or programs: see top, sorted by memory."
     elif workers > total / 2:
-        process, advice = "the loader's workers", "Lower the DataLoader's num_workers or prefetch_factor."
+        settings = run.description.wording.the_loaders("num_workers", "prefetch_factor")
+        process, advice = "the loader's workers", f"Lower {settings}."
     else:
         process, advice = "the training process", "Map the data set from disk, as numpy.memmap does, not into memory."
     return Finding(
@@ -420,7 +421,8 @@ def fragmentation(run: Run) -> Outcome:
     if is_crowded:
         spare = units.memory(unusable or 0.0)
         sentences.append(f"It holds {units.memory(reserved)}, {spare} more than tensors ever needed at once.")
-    advice = ["If batch shapes vary, pad them to a few fixed sizes. If the card is simply full, lower batch_size."]
+    batch_size = run.description.wording.batch_size
+    advice = [f"If batch shapes vary, pad them to a few fixed sizes. If the card is simply full, lower {batch_size}."]
     if not run.description.expandable_segments:
         advice.insert(0, "Start the run with PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.")
     return Finding(
@@ -498,7 +500,7 @@ def _headroom_advice(run: Run, size: int, sample: _LargestSample, why_capped: st
     adjustment = "retune the learning rate"
     if description.accumulate_grad_batches > 1:
         adjustment = f"lower {description.wording.accumulation} from {description.accumulate_grad_batches} to match"
-    advice = [f"Try a batch_size of up to {size} {condition}, and {adjustment}."]
+    advice = [f"Try a {description.wording.batch_size} of up to {size} {condition}, and {adjustment}."]
     if why_capped:
         advice.append(why_capped)
     elif not description.expandable_segments:

@@ -142,7 +142,7 @@ _CAUSES = {
         "uneven loading",
         "the wait for its batch",
         [
-            "Raise the DataLoader's prefetch_factor, so that one slow batch does not empty its queue.",
+            "Raise {}, so that one slow batch does not empty its queue.",
             "Look for samples or files that take far longer to load than the rest.",
         ],
     ),
@@ -168,6 +168,7 @@ def uneven_ranks(run: Run) -> Outcome:
     shares = {name: min(1.0, (rows.per_batch(key) or 0.0) / imbalance_ms) for name, key in keys.IMBALANCE_BY.items()}
     name = max(shares, key=shares.__getitem__)
     cause = _CAUSES[name] if shares[name] >= CAUSE_SHARE else None
+    prefetch = run.description.wording.the_loaders("prefetch_factor")
     return Finding(
         "warning",
         "A different rank is slowest at each step" + (f", from {cause.title}" if cause else ""),
@@ -184,6 +185,6 @@ def uneven_ranks(run: Run) -> Outcome:
             "cause": name if cause else None,
             **{f"{name}_share": share for name, share in shares.items()},
         },
-        cause.advice if cause else _UNKNOWN_ADVICE,
+        [advice.format(prefetch) for advice in cause.advice] if cause else _UNKNOWN_ADVICE,
         Loss.of_batches(run, lost_ms / batch_ms),
     )

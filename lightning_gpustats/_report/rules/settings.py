@@ -122,8 +122,9 @@ def thread_contention(run: Run) -> Outcome:
         return None
     each = math.floor(cores / ranks)
     if is_the_workers:
-        kind, setting = "loader worker", f"num_workers={count}"
-        advice = f"Lower the DataLoader's num_workers to {max(0, each - 1)}, which leaves a core for training."
+        kind, setting = "loader worker", f"{description.wording.loader('num_workers')}={count}"
+        workers = description.wording.the_loaders("num_workers")
+        advice = f"Lower {workers} to {max(0, each - 1)}, which leaves a core for training."
     else:
         kind, setting = "torch thread", "OMP_NUM_THREADS"
         advice = f"Set OMP_NUM_THREADS={max(1, each)}, or call torch.set_num_threads({max(1, each)})."

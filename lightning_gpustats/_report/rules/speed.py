@@ -142,9 +142,10 @@ def padding(run: Run) -> Outcome:
         return TOO_SHORT
     if share < PADDING_SHARE:
         return None
+    wording = run.description.wording
     advice = [
-        "Batch samples of like length together, with a length-grouped sampler.",
-        "Or pack several samples into each row, with position ids or a mask that keeps them apart.",
+        f"Batch samples of like length together, with {wording.group_lengths}.",
+        f"Or pack several samples into each row, with {wording.pack}.",
     ]
     if (length := _fixed_length(run.typical)) is not None:
         first = (
@@ -152,7 +153,7 @@ def padding(run: Run) -> Outcome:
         )
         advice.insert(0, first)
     else:  # The length may still be fixed, which one row cannot show. If it is, grouping alone would not help.
-        advice[0] = "Pad each batch only to its longest sample, and use a sampler that groups samples by length."
+        advice[0] = f"Pad each batch only to its longest sample, and use {wording.group_lengths}."
     return Finding(
         "warning",
         f"{units.percent(share)} of the tokens are padding",
@@ -237,7 +238,7 @@ def _precision_advice(run: Run, *, has_tf32: bool) -> list[str]:
     else:
         advice = [f"Use {wording.bfloat16 if has_tf32 else wording.float16}."]
     if has_tf32:
-        advice.append('To keep float32 tensors, call torch.set_float32_matmul_precision("high") before training.')
+        advice.append(f"To keep float32 tensors, {wording.tf32}.")
     return advice
 
 
@@ -295,15 +296,16 @@ def _low_mfu_from_trace(run: Run, title: str, mfu: float, waterfall: Waterfall) 
 
 def _low_mfu_advice(part: str, run: Run) -> list[str]:
     """Advice for one part of the waterfall, without any that the run already follows or lacks the memory for."""
-    larger = "" if run.is_card_full else "Give each operator more work with a larger batch_size."
-    compiling = "" if run.is_compiled else "Fuse small operators with torch.compile(model)."
-    fusing = "" if run.description.fused_optimizer else "Use an optimizer with fused=True."
+    wording = run.description.wording
+    larger = "" if run.is_card_full else f"Give each operator more work with a larger {wording.batch_size}."
+    compiling = "" if run.is_compiled else f"Fuse small operators with {wording.compiling}."
+    fusing = "" if run.description.fused_optimizer else f"Use {wording.fusing}."
     advice = {
         "outside_steps": [
             "Shorten the time between steps: the time budget shows whether it is data, hooks or logging."
         ],
         "idle": [larger, compiling],
-        "communication": [f"Exchange gradients less often: {run.description.wording.accumulate_more}."],
+        "communication": [f"Exchange gradients less often: {wording.accumulate_more}."],
         "copies": ["Look for .to(), .contiguous() and .clone() in the modules named."],
         "other_kernels": [compiling, fusing],
         "recomputation": ["" if run.is_card_full else "Checkpoint fewer blocks, as far as memory allows."],

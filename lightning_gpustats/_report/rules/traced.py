@@ -93,17 +93,19 @@ def pageable_copy(run: Run) -> Outcome:
     if found.share < PAGEABLE_SHARE:
         return None
     size, worst = waterfall.profile.per_step(sum(cause.bytes for cause in found.causes)), found.causes[0]
+    wording = run.description.wording
+    pinning = f"{wording.loader_with(pin_memory=True)}, and copy with {wording.copy_without_waiting}"
     if worst.what != "to the GPU":
         advice = ["Keep the results on the GPU, or copy them into a pinned buffer with non_blocking=True."]
     elif worst.module != BETWEEN_STEPS:
         advice = [
             "Keep a constant tensor on the GPU with register_buffer(), or make it there.",
-            "For data, use DataLoader(pin_memory=True) and copy with non_blocking=True.",
+            f"For data, use {pinning}.",
         ]
     elif run.description.loader.pin_memory:
         advice = ["The loader has pin_memory=True, but pins a batch of your own class only if it has pin_memory()."]
     else:
-        advice = ["Use DataLoader(pin_memory=True), and copy with non_blocking=True."]
+        advice = [f"Use {pinning}."]
     advice.append("A pinned copy is faster, and on a second stream it hides behind the step. So does sending less.")
     places = found.places(lambda cause: f"{cause.what} {in_module(cause.module)}")
     return found.finding(
@@ -131,7 +133,7 @@ def exposed_communication(run: Run) -> Outcome:
     if "allreduce" in plain:
         advice += [
             f"Exchange gradients less often: {run.description.wording.accumulate_more}.",
-            "For DDP, halve the traffic with bf16_compress_hook, or lower bucket_cap_mb.",
+            f"For DDP, {run.description.wording.tune_ddp}.",
         ]
     elif "allgather" in plain or "reducescatter" in plain:
         advice.append("For FSDP, wrap each block by itself so that the next is prefetched, and shard within a node.")
@@ -159,10 +161,11 @@ def unfused_kernels(run: Run) -> Outcome:
     if found.share < UNFUSED_SHARE:
         return None
     kernels = waterfall.profile.per_step(sum(cause.count for cause in found.causes))
-    compiling = "Fuse them with torch.compile(model), or with module.compile() on the modules named."
+    wording = run.description.wording
+    compiling = f"Fuse them with {wording.compiling}, or with module.compile() on the modules named."
     if run.is_compiled:
         compiling = "These run outside the compiled code: compile them too. TORCH_LOGS=graph_breaks lists the breaks."
-    fusing = "Give the optimizer fused=True, as in torch.optim.AdamW(parameters, fused=True)."
+    fusing = f"Use {wording.fusing}."
     if run.description.fused_optimizer:
         fusing = "The optimizer is fused, so look at what runs beside it, such as clipping or an average of weights."
     return found.finding(

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 
 from lightning_gpustats._format import units
-from lightning_gpustats._format.schema import HookTime, SampledStack
+from lightning_gpustats._format.schema import TRAINERS, HookTime, SampledStack
 from lightning_gpustats._report.read.description import StoredBudget
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.rules.finding import (
@@ -23,6 +23,8 @@ from lightning_gpustats._report.rules.lines import HotLine, with_lines
 CHECKPOINT_SHARE = 0.10
 # Validation is work that the user asked for, so it may take a larger share.
 EVALUATION_SHARE = 0.25
+# Generation is the larger part of most runs that have it.
+GENERATION_SHARE = 0.50
 HOOK_SHARE = 0.10
 RECOMPILATION_SHARE = 0.05
 # Up to four recompilations are normal: for changing shapes, for validation, for both at once, and for a batch of one.
@@ -97,7 +99,8 @@ def slow_evaluation(run: Run, budget: StoredBudget) -> Outcome:
         return None
     advice = [
         f"Validate {run.description.wording.validate_less}.",
-        "Validation keeps no activations for backward, so its loader can take a larger batch_size.",
+        "Validation keeps no activations for backward, so its loader can take a larger "
+        f"{run.description.wording.evaluation_batch_size}.",
     ]
     explanation = f"Validation and its loading took {_of_the_run(seconds, budget)}."
     finding = _finding("Validation holds training up", explanation, advice, seconds, budget)
@@ -116,6 +119,28 @@ def _evaluation_advice(line: HotLine) -> list[str]:
     ]
 
 
+def slow_generation(run: Run) -> Outcome:
+    if (budget := run.time_budget) is None or not (seconds := budget.seconds["generation"]):
+        return NOT_APPLICABLE
+    if not _matters(seconds, budget, GENERATION_SHARE):
+        return None
+    setting = run.description.setting
+    advice = ["Generate with vLLM: use_vllm=True."] if run.is_on_gpu and setting("use_vllm") is False else []
+    length = f"max_completion_length from {longest}" if (longest := setting("max_completion_length")) else None
+    advice.append(f"Generate fewer tokens: lower {length or 'max_new_tokens'}, if the completions allow it.")
+    if setting("num_iterations"):
+        advice.append("Train on each completion more than once, with num_iterations, which changes what is learnt.")
+    explanation = f"Generating and scoring took {_of_the_run(seconds, budget)}. The rates and MFU leave that out."
+    finding = _finding("Generation takes most of the time", explanation, advice, seconds, budget)
+    named = with_lines(finding, run, ["generation"], lambda line: [_do_less(line)], _is_users_own_work)
+    # Unless a line of the user's holds the time, such as one of a reward function, it is what the method costs.
+    return finding._replace(severity="info") if named is finding else named
+
+
+def _is_users_own_work(stack: SampledStack) -> bool:
+    return _is_users(stack) and _is_beside_the_model(stack) and not stack.inside.startswith(("transformers.", "trl."))
+
+
 @_on_the_budget
 def slow_hook(run: Run, budget: StoredBudget) -> Outcome:
     in_hooks, in_logging = budget.seconds["hooks"], budget.seconds["logging"]
@@ -126,7 +151,10 @@ def slow_hook(run: Run, budget: StoredBudget) -> Outcome:
     parts = [*(budget.hooks or [HookTime("", in_hooks)]), HookTime(_LOGGING, in_logging)]
     slowest, *others = sorted(parts, key=lambda part: -part.seconds)[:_HOOKS_NAMED]
     named = [slowest, *(part for part in others if part.seconds >= seconds / 10)]
-    loggers = " and ".join(logger.class_name for logger in run.description.loggers)
+    # The loggers of Hugging Face's Trainer are its callbacks, which the run files do not list.
+    loggers = " and ".join(
+        each.class_name for each in run.description.loggers if run.description.loop != "transformers"
+    )
     labels = {"": "hooks", _LOGGING: f"logging to {loggers}" if loggers else _LOGGING}
     each = ", ".join(f"{labels.get(part.name, part.name)} {units.seconds(part.seconds)}" for part in named)
     finding = _finding(
@@ -139,23 +167,28 @@ def slow_hook(run: Run, budget: StoredBudget) -> Outcome:
         hook_seconds=slowest.seconds,
     )
     is_logging = slowest.name == _LOGGING
-    where = Where(setting="log_every_n_steps") if is_logging else Where(function=slowest.name or None)
+    where = (
+        Where(setting=run.description.wording.logging_interval) if is_logging else Where(function=slowest.name or None)
+    )
     # The user cannot change the lines of a logger or a progress bar, so their settings say more.
-    counts = _is_users if is_logging or "ProgressBar" in slowest.name else lambda _: True
+    counts = _is_users if is_logging or "Progress" in slowest.name else lambda _: True
     return with_lines(finding._replace(where=where), run, ["hooks", "logging"], lambda line: [_do_less(line)], counts)
 
 
 def _hook_advice(name: str, run: Run) -> str:
     owner, _, hook = name.rpartition(".")
-    if name == _LOGGING and run.description.loop != "trainer":
+    if name == _LOGGING and run.description.loop not in TRAINERS:
         return 'Log less often, in run.section("logging") and with monitor(log_every_n_steps=...), or log locally.'
     if name == _LOGGING:
-        every = run.description.log_every_n_steps
-        return f"Raise log_every_n_steps{f' from {every}' if every else ''}, or use a logger that writes locally."
+        setting = run.description.wording.logging_interval
+        every = run.description.setting(setting) or run.description.log_every_n_steps
+        return f"Raise {setting}{f' from {every}' if every else ''}, or use a logger that writes locally."
     if not name:
         return "Only gpustats/run.json names the hook."
     if "ProgressBar" in owner:
         return "Redraw the progress bar less often, with its refresh_rate, or turn it off."
+    if owner in ("ProgressCallback", "PrinterCallback", "NotebookProgressCallback"):
+        return "Writing to the console is slow here: raise logging_steps, or set disable_tqdm=True."
     if hook == "train_dataloader":
         return f"{name} runs at each reload: build the data set in setup(), or raise reload_dataloaders_every_n_epochs."
     if "_epoch_" in hook:
