@@ -74,7 +74,8 @@ bench: .venv/installed
 
 bench-all: bench
 	for name in sampling watching flop_counts memory_trace ranks rank_times soak report_scale many_runs trace_files \
-			after_trace estimate_accuracy estimate_sweep estimate_published estimate_scale tensorboard_view; do \
+			after_trace estimate_accuracy estimate_plain estimate_sweep estimate_published estimate_scale \
+			tensorboard_view hugging_face; do \
 		$(IN_VENV) $(SIMULATE) --if-no-gpu python -m benchmarks.$$name || exit; done
 	$(IN_VENV) python -m benchmarks.healthy
 

@@ -6,7 +6,6 @@ wrapped. Each wrapper passes the call on as it came, whatever its signature.
 
 import contextlib
 import threading
-import weakref
 from collections.abc import Callable, Generator, Sequence
 from functools import partial
 from typing import Any
@@ -35,8 +34,8 @@ Keywords = dict[str, Any]
 Steps = Generator[None, None, None]
 Around = Callable[[Arguments, Keywords], Steps]
 
-#: The Trainers that are in a monitored call. Their further calls, such as an evaluation, are part of it.
-_monitored: "weakref.WeakSet[Any]" = weakref.WeakSet()
+#: The ids of the Trainers that are in a monitored call. Their further calls, such as an evaluation, are part of it.
+_monitored: set[int] = set()
 #: A changed Trainer may also make monitoring fail, and the two share one warning.
 _CHANGED = "failure:Monitoring"
 
@@ -74,11 +73,11 @@ def monitored_call(
     **kwargs: Any,
 ) -> Any:
     """Make one of `hugging_face.CALLS` inside a session."""
-    if trainer in _monitored:
+    if id(trainer) in _monitored:
         return call(*args, **kwargs)
     with contextlib.ExitStack() as stack:
-        _monitored.add(trainer)
-        stack.callback(_monitored.discard, trainer)
+        _monitored.add(id(trainer))
+        stack.callback(_monitored.discard, id(trainer))
         if function == "fit":
             log.run_started()
         try:
