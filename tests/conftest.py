@@ -148,3 +148,10 @@ def wandb(tmp_path, monkeypatch):
     yield wandb
     wandb.finish()
     wandb.teardown()
+
+
+@pytest.fixture
+def without_collections():
+    gc.disable()
+    yield
+    gc.enable()

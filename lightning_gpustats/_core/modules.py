@@ -93,3 +93,8 @@ def model_checksum(model: nn.Module) -> str:
     """A checksum of the parameters' names and shapes, which tells models of one class apart. It reads no value."""
     shapes = [(name, () if is_lazy(tensor) else tuple(tensor.shape)) for name, tensor in model.named_parameters()]
     return f"{zlib.crc32(ascii(shapes).encode()):08x}"
+
+
+def checkpoints_own_layers(model: nn.Module) -> bool:
+    """Whether a Hugging Face model has its checkpointing on. The property that says so is deprecated, and warns."""
+    return any(vars(module).get("gradient_checkpointing") for module in model.modules())

@@ -390,11 +390,11 @@ class Session:
             self._close(self._ending.status)
 
     @never_raises
-    def finished(self) -> None:
-        """The run is over, and so is any stage that has not ended."""
+    def finished(self, status: Status = "finished") -> None:
+        """The run is over with no exception, and so is any stage that has not ended."""
         self.end_stages()
         if (error := self._device_error()) is None:
-            self._close("finished")
+            self._close(status)
         elif not self.is_off:  # The user's code has caught the error, or has made no CUDA call since it occurred.
             log.warn_once("device-failed", f"The GPU has failed, so the run counts as failed. {error}", this_rank=True)
             self.failed(error)

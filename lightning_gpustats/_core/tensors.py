@@ -318,6 +318,8 @@ class BatchSizes:
 
     def _find_token_ids(self, tensors: list[tuple[int, str, bool]], shapes: Shapes, is_graph: bool) -> list[int]:
         named = [position for position, name, has_ids in tensors if has_ids and _names_tokens(name)]
+        if any(name == "chosen_labels" for _, name, _ in tensors):  # In ORPO, both answers hold the prompt.
+            named = [position for position, name, _ in tensors if position in named and name != "prompt_input_ids"]
         if named or is_graph or not self._model_embeds_ids:
             return named
         for position, name, has_ids in tensors:

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Sized
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_gpustats import __version__
 from lightning_gpustats._core.budget import TimeBudget
@@ -22,6 +22,7 @@ from lightning_gpustats._core.modules import model_checksum
 from lightning_gpustats._core.probe import Window
 from lightning_gpustats._core.ranks import announce_log_dir, announced_log_dir
 from lightning_gpustats._core.run_home import RunHome, base_folder
+from lightning_gpustats._core.tensors import attributes_of
 from lightning_gpustats._format import codec, handles, hyperparameters, options, runfiles
 from lightning_gpustats._format.runfiles import RunFolder
 from lightning_gpustats._format.schema import Heartbeat, Loader, Row, RunFile, SampledStack, Status, Tf32, Versions
@@ -261,7 +262,17 @@ def describe_loader(loader: object) -> Loader:
         pin_memory=_as_bool(getattr(loader, "pin_memory", None)),
         persistent_workers=_as_bool(getattr(loader, "persistent_workers", None)),
         samples=samples,
+        shards=_shards_of(getattr(loader, "dataset", None)),
     )
+
+
+def _shards_of(dataset: object) -> int | None:
+    if not isinstance(dataset, IterableDataset):
+        return None
+    # A stream of Hugging Face's `datasets` gives each worker its own shards. Accelerate may have wrapped it.
+    streams = (dataset, attributes_of(dataset).get("dataset"))
+    known = (stream for stream in streams if type(stream).__module__.startswith("datasets."))
+    return _as_count(getattr(next(known, None), "num_shards", 0))
 
 
 def _as_count(value: object) -> int | None:

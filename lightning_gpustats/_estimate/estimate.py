@@ -19,6 +19,7 @@ from dataclasses import replace
 from typing import Any
 
 from lightning_gpustats._estimate.isolation import SharedState
+from lightning_gpustats._core.modules import checkpoints_own_layers
 from lightning_gpustats._estimate.plain import checkpoints_itself, enable_own_checkpointing, names_for
 from lightning_gpustats._estimate.record import DryRun, LacksValues, NoEstimate, Provenance
 from lightning_gpustats._estimate.result import Alternative, BlockMemory, MemoryEstimate
@@ -278,7 +279,7 @@ def _savings(module: Any, settings: Settings, given: DryRun) -> Iterator[tuple[s
     if settings.checkpointed is not None:
         return
     if checkpoints_itself(module):
-        if not any(vars(part).get("gradient_checkpointing") for part in module.modules()):
+        if not checkpoints_own_layers(module):
             yield "gradient_checkpointing=True", {"checkpointed": enable_own_checkpointing}
     elif given.checkpointable:
         checkpointed = {"checkpointed": lambda root: list(map(root.get_submodule, given.checkpointable))}

@@ -133,7 +133,10 @@ class Sharded(OneCard):
     def place(self, module: nn.Module) -> None:
         settings, history = self._settings, self._history
         # Under mixed precision, some releases of Lightning gather half-precision weights, and others full ones.
-        self._dtype = lightning_of(module).plugins.FSDPPrecision(settings.precision).mixed_precision_config.param_dtype
+        # Given no scaler, Lightning would make one for CUDA, which warns where there is no card.
+        scaler = torch.amp.GradScaler("cpu", enabled=False) if settings.precision == "16-mixed" else None
+        precision = lightning_of(module).plugins.FSDPPrecision(settings.precision, scaler)
+        self._dtype = precision.mixed_precision_config.param_dtype
         if settings.precision == "32-true" and not isinstance(module, lightning_of(module).LightningModule):
             self._dtype = next(module.parameters()).dtype  # Outside Lightning, nothing casts half-precision weights.
         names = {submodule: name for name, submodule in module.named_modules()}

@@ -168,7 +168,7 @@ class FitProbe(EvaluationProbe):
         )
 
     def close(self) -> None:
-        self._counting.counter.close()
+        self._counting.close()
         if metrics := self._take_metrics():  # Log the windows that `every_n_steps` had held back.
             self._backlog.add_late(self, self._last_step, metrics)
 

@@ -244,6 +244,10 @@ class StepCounting:
         self.is_off, self.is_counting, self.planner = True, False, Planner()
         self.counter.close()
 
+    def close(self) -> None:
+        self.counter.close()
+        self._trainable = TrainableWatch(torch.nn.Module())  # The model's parameters must not outlive it here.
+
     def stop(self) -> None:
         self.is_counting = False
         self.counter.stop()

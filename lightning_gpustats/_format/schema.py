@@ -233,6 +233,8 @@ class Loader(Struct, omit_defaults=True):
     persistent_workers: bool | None = None
     #: On this rank.
     samples: Count | None = None
+    #: Only an iterable data set has this: how many workers it can be split among, or zero if that is not known.
+    shards: Count | None = None
 
 
 class Host(Struct, frozen=True, omit_defaults=True):

@@ -9,7 +9,7 @@ from lightning_gpustats._format import keys
 from lightning_gpustats._format.units import MIB
 from lightning_gpustats._log import inform_once
 
-_EARLIER = "dates from before this run"
+_EARLIER = "dates from before this run, or from an attempt that it gave up"
 _AUTOTUNED = "is from a step in which cuDNN's autotuner tried the largest workspace that fitted"
 
 

@@ -195,6 +195,7 @@ class Driver:
             self._end_session(exception)
         self._batch = None
         finalize_loggers(self._loop, "success" if exception is None else "failed")
+        self._loop.release()
 
     def _end_session(self, exception: BaseException | None) -> None:
         if exception is None:

@@ -20,7 +20,7 @@ from lightning_gpustats._core.session import Session
 from lightning_gpustats._core.tensors import tensors_in
 from lightning_gpustats._core.timeline import PLAIN
 from lightning_gpustats._format.keys import Bucket
-from lightning_gpustats._format.schema import Function
+from lightning_gpustats._format.schema import Function, Status
 from lightning_gpustats._loops.environment import default_monitors
 from lightning_gpustats._loops.hugging_face_loop import TrainerSettings, TransformersLoop, dashboards_of, is_integration
 from lightning_gpustats._loops.watch import BackwardWatch
@@ -46,20 +46,24 @@ class MonitoredTrainer:
     def __init__(self, trainer: Any, settings: TrainerSettings, monitors: Sequence[Monitor] | None) -> None:
         self._trainer, self._settings, self._monitors = trainer, settings, monitors
         self._cancels: list[patch.Cancel] = []
+        self._last_state = trainer.state
 
     @property
     def state(self) -> Any:
         """The Trainer's state, by which `load_report` finds the run."""
-        return self._trainer.state
+        return self._last_state if self._trainer is None else self._trainer.state
 
     def __enter__(self) -> "MonitoredTrainer":
+        if self._trainer is None or self._cancels:
+            raise RuntimeError("This `with` block has been entered before. Call monitor() again for another.")
         wrapper = partial(monitored_call, self._trainer, self._settings, self._monitors)
-        self._cancels += hugging_face.wrap_calls(self._trainer, wrapper)
+        self._cancels = hugging_face.wrap_calls(self._trainer, wrapper)
         return self
 
     def __exit__(self, *_: object) -> None:
         while self._cancels:
             self._cancels.pop()()
+        self._last_state, self._trainer = self.state, None  # This object must not keep the model alive.
 
 
 def monitored_call(
@@ -103,6 +107,7 @@ class _Adapter:
         #: Whether the next fetch passes over the batches that a resumed run has had.
         self._skips_batches = False
         self._has_run_step = False
+        self._status: Status = "finished"
         self._is_evaluating = loop.function != "fit"
         #: Whether the step is making its batch from prompts, and whether `compute_loss` is known to get that batch.
         self._awaits_batch, self._computes_loss = False, True
@@ -122,15 +127,19 @@ class _Adapter:
     def __exit__(self, kind: object, exception: BaseException | None, traceback: object) -> None:
         while self._cancels:
             self._cancels.pop()()
+        self._end_session(exception)
+        self._loop.release()
+        del self._trainer
+
+    @never_raises
+    def _end_session(self, exception: BaseException | None) -> None:
         self._session.writer.attach_to_handle()  # Each attempt at training gives the Trainer a new state.
-        if self.is_off:
-            return
         if exception is not None:
             self._session.failed(exception)
         else:
             if self._session.writer.folder is None and self._loop.rank == 0:
                 log.warn_once(_CHANGED, f"{type(self._trainer).__name__} has a loop of its own, so nothing was seen.")
-            self._session.finished()
+            self._session.finished(self._status)
         publish_report(self._loop, self._dashboards, self._session.writer.folder)
         finalize_loggers(self._loop, "success" if exception is None else "failed")
 
@@ -217,7 +226,10 @@ class _Adapter:
 
     def _section(self, bucket: Bucket, *_: object) -> Steps:
         """Saving may interrupt anything. The rest is told apart from steps and loading, and not from hooks."""
-        is_apart = bucket == "checkpoints" or self._session.stopwatch.activity.bucket in ("training", "data")
+        around = self._session.stopwatch.activity
+        if (around.name or "").startswith(hugging_face.SAVES_ON_SIGTERM):  # Training now ends as if it were complete.
+            self._status = "interrupted"
+        is_apart = bucket == "checkpoints" or around.bucket in ("training", "data")
         with self._session.section(bucket) if is_apart else contextlib.nullcontext():
             yield
 

@@ -105,7 +105,9 @@ class TransformersLoop:
         self.function = function
         self.rank, self.world_size = int(trainer.args.process_index), int(trainer.args.world_size)
         self.device: torch.device = trainer.args.device
-        if self.device.type == "cuda" and self.device.index is None:
+        if self.device.type == "cpu":  # Under DDP it is "cpu:0", which equals no tensor's device.
+            self.device = torch.device("cpu")
+        elif self.device.type == "cuda" and self.device.index is None:
             self.device = torch.device("cuda", torch.cuda.current_device())
         #: With several cards and no launcher, the Trainer splits each batch among them, through `DataParallel`.
         self._cards = max(1, int(trainer.args.n_gpu))
@@ -124,6 +126,10 @@ class TransformersLoop:
         state = self._trainer.state
         self.logger_step = self.optimizer_steps = int(state.global_step)
         self.epoch = int(state.epoch or 0)
+
+    def release(self) -> None:
+        """Call last. A closed session lasts until a garbage collection, and must not keep the Trainer that long."""
+        del self._trainer
 
     def own_part(self, batch: Any) -> Any:
         """What the first card gets of a batch. It stands for the others, as rank zero does for the other ranks."""

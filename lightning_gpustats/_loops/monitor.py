@@ -122,6 +122,7 @@ class MonitoredRun:
 
     def __init__(self, settings: LoopSettings, fabric: Any, monitors: list[Monitor] | None) -> None:
         self._settings, self._fabric, self._monitors = settings, fabric, monitors
+        self._trains = bool(settings.optimizers)
         self._state: Literal["new", "between steps", "in a step", "ended"] = "new"
         #: None outside the `with` block, and if monitoring could not start.
         self._driver: Driver | None = None
@@ -131,8 +132,10 @@ class MonitoredRun:
             raise RuntimeError("This run's `with` block has been entered before. Call monitor() again for another run.")
         self._state = "between steps"
         log.run_started()
+        settings, fabric = self._settings, self._fabric
+        del self._settings, self._fabric  # This object often outlives the run, and must not keep the model alive.
         try:
-            loop = PlainLoop(self._settings) if self._fabric is None else FabricLoop(self._settings, self._fabric)
+            loop = PlainLoop(settings) if fabric is None else FabricLoop(settings, fabric)
             loop.handle = self
             monitors = self._monitors
             loop.spelling = spelling_beside(monitors or (), loop.rank)
@@ -155,7 +158,7 @@ class MonitoredRun:
         """
         if not isinstance(stage, str) or stage not in _STAGES:
             raise ValueError(f"stage must be one of {', '.join(map(repr, _STAGES))}, not {stage!r}")
-        if stage == "train" and not self._settings.optimizers:
+        if stage == "train" and not self._trains:
             raise ValueError(
                 "A training step needs an optimizer, and monitor() was given none. Give it one, or pass "
                 "stage='val', 'test' or 'predict'."
@@ -238,7 +241,7 @@ def _unwrapped_model(model: Any) -> torch.nn.Module:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(
             f"model must be a torch.nn.Module (an nn.ModuleDict for several) or Hugging Face's Trainer, not "
-            f"{_kind_of(model)}"
+            f"{_kind_of(model)}" + f" of {type(model).__module__}" * (type(model).__name__ == "Trainer")
         )
     return unwrapped(model)
 

@@ -102,6 +102,10 @@ class PlainLoop:
         self._weights_dtype = main_dtype(self.module)
         self._autocast_dtype: torch.dtype | None = None
 
+    def release(self) -> None:
+        """Call last. A closed session lasts until a garbage collection, and must not keep the model that long."""
+        del self._settings, self.module, self.optimizers
+
     def _placement(self) -> tuple[int, int, torch.device]:
         model = self._settings.wrapped_module
         devices = (tensor.device for tensor in itertools.chain(model.parameters(), model.buffers()))
@@ -194,6 +198,10 @@ class FabricLoop(PlainLoop):
         self._fabric = fabric
         super().__init__(settings)
         self.version = trainer.version_of(fabric)
+
+    def release(self) -> None:
+        super().release()
+        del self._fabric
 
     def _placement(self) -> tuple[int, int, torch.device]:
         return int(self._fabric.global_rank), int(self._fabric.world_size), self._fabric.device

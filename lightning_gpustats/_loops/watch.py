@@ -77,6 +77,7 @@ class UpdateWatch:
             raise
 
     def remove(self) -> None:
+        self._sample, self._with_gradients = [], []
         while self._handles:
             self._handles.pop().remove()
 

@@ -3,7 +3,9 @@
 A module is known by its index in the list from `find_modules`.
 """
 
+import functools
 import threading
+import weakref
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -153,7 +155,8 @@ class ModuleTracker:
         self.modules = modules
         self.events: list[ModuleEvent] = []
         self.thread = threading.get_ident()
-        self.stack = CallStack(self.add_event)
+        # A cycle would keep the model alive until a garbage collection, and the next trial of a sweep needs its memory.
+        self.stack = CallStack(functools.partial(ModuleTracker.add_event, weakref.proxy(self)))
         self.is_off = True
         self.failure: Exception | None = None
         self.tells_modules_apart = False

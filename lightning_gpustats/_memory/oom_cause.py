@@ -8,10 +8,11 @@ from typing import NamedTuple
 import torch
 
 from lightning_gpustats._core.loop import Loop
+from lightning_gpustats._core.modules import checkpoints_own_layers
 from lightning_gpustats._format import units
 from lightning_gpustats._format.keys import STAGE_NAMES
 from lightning_gpustats._format.schema import Leak, OomReport, kind_label
-from lightning_gpustats._report.advice import wording_for
+from lightning_gpustats._report.advice import Wording, wording_for
 from lightning_gpustats._report.fit import CUDA_CONTEXT_MIB, has_bfloat16, uses_expandable_segments
 from lightning_gpustats._report.leaks import advise, describe
 
@@ -66,7 +67,7 @@ def explain(report: OomReport, baselines: "Baselines", leaks: Mapping[str, Leak]
         advice = _worthwhile(savings.of_model_data(), savings.model_data)
     elif growth is not None:
         report.cause = "growth"
-        why, advice = _explain_growth(*growth)
+        why, advice = _explain_growth(*growth, savings.wording)
         if (leak := leaks.get(growth[0])) is not None:
             report.leak, why, advice = leak, f"{why} {describe(leak)}", advise(leak, is_on_card=True)
     elif unused >= notable and report.requested_bytes is None:
@@ -121,7 +122,7 @@ def _what_happened(report: OomReport) -> str:
 # Growth: whether what stays allocated between steps had been rising.
 
 
-def _explain_growth(stage: str, gained: int, steps: int) -> tuple[str, list[str]]:
+def _explain_growth(stage: str, gained: int, steps: int, wording: Wording) -> tuple[str, list[str]]:
     keep_less = "keep `.detach().cpu()` or `.item()` instead."
     reset = "Reset metrics that collect their inputs, or give them `compute_on_cpu=True`."
     if stage == "train":
@@ -129,6 +130,8 @@ def _explain_growth(stage: str, gained: int, steps: int) -> tuple[str, list[str]
         return f"Memory held between steps grew by {units.size(gained)} over {steps} steps.", [look, reset]
     name = STAGE_NAMES[stage]
     why = f"Memory held between batches grew by {units.size(gained)} over {steps} {name} batches."
+    if wording.gather_less:
+        return why, list(wording.gather_less)
     if stage == "predict":
         return why, ["Move each batch's predictions to the CPU, or write them out, before they are collected.", reset]
     return why, [f"Look for outputs that the {name} step appends to a list: {keep_less}", reset]
@@ -268,7 +271,7 @@ class _Savings:
         remedies = self._of_step() if report.model_bytes is None else self._of_weights(report.model_bytes)
         advice = _worthwhile(remedies, report.allocated_bytes + self._requested)
         if report.stage not in ("train", "setup"):
-            advice.append("Do not keep the steps' outputs on the GPU.")
+            advice += self.wording.gather_less or ["Do not keep the steps' outputs on the GPU."]
         return advice or [
             "No usual change would free much here. See the traceback and the snapshot for what holds memory."
         ]
@@ -302,7 +305,7 @@ class _Savings:
             yield _Remedy(text, growing / 2)
         if report.stage != "train":
             return
-        if not is_updating and not getattr(self._loop.module, "is_gradient_checkpointing", False):
+        if not is_updating and not checkpoints_own_layers(self._loop.module):
             yield self._of_checkpointing()
         if self._loop.precision.startswith("32"):
             capability = torch.cuda.get_device_capability(self._loop.device)

@@ -43,6 +43,8 @@ class Wording(NamedTuple):
     group_lengths: str = "a length-grouped sampler"
     pack: str = "position ids or a mask that keeps them apart"
     tune_ddp: str = "halve the traffic with bf16_compress_hook, or lower bucket_cap_mb"
+    #: Whole sentences, for a loop that itself gathers an evaluation's outputs on the GPU.
+    gather_less: tuple[str, ...] = ()
 
     def loader(self, setting: str) -> str:
         """The name of one of a DataLoader's settings."""
@@ -138,6 +140,11 @@ _TRANSFORMERS = Wording(
     shard_while_building="",
     group_lengths='train_sampling_strategy="group_by_length" (group_by_length=True in transformers 4)',
     pack="packing=True in TRL's SFTConfig, or DataCollatorWithFlattening",
+    gather_less=(
+        "The Trainer gathers every batch's predictions on the GPU. Set eval_accumulation_steps=1, which moves them to "
+        "the CPU.",
+        "Or keep less: take the argmax in preprocess_logits_for_metrics, or set batch_eval_metrics=True.",
+    ),
     tune_ddp="lower ddp_bucket_cap_mb, and set ddp_find_unused_parameters=False",
 )
 

@@ -30,6 +30,8 @@ SECTIONS: dict[str, Bucket] = {
     "accelerate.data_loader:broadcast_object_list": "ranks",
     "accelerate.data_loader:synchronize_rng_states": "ranks",
 }
+#: The callback of `enable_jit_checkpoint`, which saves only once the job has been told to stop.
+SAVES_ON_SIGTERM = "JITCheckpointCallback."
 #: The classes whose hooks are empty, or only set a flag.
 _IDLE_CALLBACKS = ("TrainerCallback.", "DefaultFlowCallback.")
 

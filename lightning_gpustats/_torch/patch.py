@@ -29,11 +29,13 @@ class _Patch:
     def __init__(self, owner: Any, attribute: str) -> None:
         self._owner, self._attribute = owner, attribute
         self._own_value = vars(owner).get(attribute)
-        self._original = self._call = getattr(owner, attribute)
+        self._original = getattr(owner, attribute)
         self._wrappers: dict[object, Wrapper] = {}
+        # If `patched` referred to this object, the cycle would keep the owner alive, and that may be a whole Trainer.
+        self._call = call = [self._original]
 
         def patched(*args: Any, **kwargs: Any) -> Any:
-            return self._call(*args, **kwargs)
+            return call[0](*args, **kwargs)
 
         _skip_frame(patched)
         self._patched: Any = patched
@@ -52,7 +54,7 @@ class _Patch:
 
     def _set_wrappers(self, wrappers: dict[object, Wrapper]) -> None:
         self._wrappers = wrappers
-        self._call = functools.reduce(
+        self._call[0] = functools.reduce(
             lambda inner, outer: functools.partial(outer, inner), wrappers.values(), self._original
         )
 

@@ -70,5 +70,6 @@ def test_run_works_under_torchrun(tmp_path):
     run = stored("watched")
     assert (run["status"], run["world_size"], run["strategy"]) == ("finished", 2, "DistributedDataParallel")
     assert curve("watched", "flops/per_batch")[9] == pytest.approx(llama_flops(), rel=0.01)
+    assert min(curve("watched", "memory/parameters_mib").values()) > 0
     assert done.stderr.count("Full report") == 1
     assert "Nothing was monitored" not in done.stderr

@@ -1,9 +1,11 @@
 """Seconds that are planted in a Trainer's run come back in their buckets, and the advice is in its own names."""
 
 import json
+import time
 
 import pytest
 import torch
+from datasets import IterableDataset
 from transformers import Trainer, TrainerCallback
 
 from lightning_gpustats import GPUStatsMonitor, TimeTracerCallback
@@ -170,3 +172,29 @@ def test_we_add_no_wait_for_the_card_and_each_log_has_its_own_row(tmp_path):
     }
     assert logged == curve(tmp_path, "batch_time/intra_step_ms")
     assert "gpu0/utilization.gpu_pct" in watched.state.log_history[-2]
+
+
+@pytest.mark.parametrize(
+    ("shards", "expected"),
+    [
+        (None, "must split its samples by get_worker_info()"),
+        (2, "dataloader_num_workers=2,"),
+        (8, "dataloader_num_workers=4,"),
+    ],
+)
+def test_advice_on_workers_allows_for_a_stream(tmp_path, clock, monkeypatch, shards, expected):
+    """Each worker gets a copy of an iterable data set, and one that does not split itself would repeat its samples."""
+
+    def samples(parts=()):
+        return iter(Texts(on_read=lambda: time.sleep(1)))
+
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return samples()
+
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8), raising=False)
+    stream = Stream() if shards is None else IterableDataset.from_generator(samples, gen_kwargs={"parts": [0] * shards})
+    advice = findings(train(make_trainer(tmp_path, data=stream)))["input-bound"]["advice"][0]
+
+    assert expected in advice
+    assert ("get_worker_info" in advice) == (shards is None)

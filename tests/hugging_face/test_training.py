@@ -3,6 +3,7 @@
 import contextlib
 import pickle
 import sys
+import weakref
 
 import pytest
 import torch
@@ -202,6 +203,7 @@ def test_on_a_card_the_batch_size_that_is_found_is_the_same_as_without_us(tmp_pa
 
 
 @pytest.mark.simulator
+@pytest.mark.filterwarnings("error::FutureWarning")
 def test_running_out_of_memory_is_explained_in_the_trainers_names(tmp_path):
     with pytest.raises(torch.OutOfMemoryError):
         train(too_large(tmp_path))
@@ -373,3 +375,49 @@ def test_arguments_that_a_trainer_cannot_use_are_refused(tmp_path):
         monitor(trainer, torch.optim.SGD(trainer.model.parameters()))
     with pytest.raises(TypeError, match="callbacks must be this package's"):
         monitor(trainer, callbacks=[PrinterCallback()])
+
+
+@pytest.mark.parametrize("use_cpu", [True, pytest.param(False, marks=pytest.mark.cuda)])
+def test_the_trainer_is_freed_with_no_garbage_collection(tmp_path, without_collections, use_cpu):
+    """The next trial of a sweep needs its memory, and persistent workers stop only when their loader is freed."""
+    trainer = make_trainer(tmp_path, use_cpu=use_cpu, eval_strategy="steps", eval_steps=10)
+    with monitor(trainer) as run:
+        trainer.train()
+        trainer.evaluate()
+    references = list(map(weakref.ref, (trainer, trainer.model, trainer.optimizer, *trainer.model.parameters())))
+    del trainer
+
+    assert [reference for reference in references if reference() is not None] == []
+    assert load_report(run).summary["steps"] == 20
+
+
+@pytest.mark.parametrize("is_signalled", [True, False])
+def test_a_job_that_saves_on_sigterm_and_stops_is_interrupted(tmp_path, is_signalled):
+    def stop():
+        if is_signalled:  # The signal's handler starts a timer that does this.
+            callbacks = trainer.callback_handler.callbacks
+            next(each for each in callbacks if hasattr(each, "jit_manager")).jit_manager.is_checkpoint_requested = True
+        else:
+            trainer.control.should_training_stop = True
+
+    is_signalled &= not kit.IS_VERSION_4  # It has no such setting.
+    trainer = make_trainer(tmp_path, callbacks=[At(7, stop)], **{"enable_jit_checkpoint": True} if is_signalled else {})
+    train(trainer)
+
+    assert (stored(tmp_path)["status"], trainer.state.global_step) == (
+        ("interrupted", 8) if is_signalled else ("finished", 7)
+    )
+
+
+@pytest.mark.simulator
+@pytest.mark.filterwarnings("error::FutureWarning")
+def test_predictions_that_fill_the_card_get_the_trainers_remedies(tmp_path):
+    """Each batch's logits take 4 GiB, which the Trainer keeps for `compute_metrics`."""
+    options = {"use_cpu": False, "eval_strategy": "steps", "eval_steps": 2, "evaluation": Texts(30 * BATCH, 2048)}
+    trainer = make_trainer(tmp_path, llama(vocabulary=2**17), **options)
+    trainer.compute_metrics = lambda _: {}
+    with pytest.raises(torch.OutOfMemoryError):
+        train(trainer)
+
+    advice = " ".join(findings(load_report(tmp_path))["out-of-memory"]["advice"])
+    assert ("eval_accumulation_steps" in advice, "compute_on_cpu" in advice) == (True, False)

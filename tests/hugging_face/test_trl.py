@@ -153,3 +153,19 @@ def test_samples_are_counted_as_the_batch_size_counts_them(tmp_path, layout):
 
     assert stored(tmp_path)["totals"]["samples"] == 5 * BATCH
     assert stored(tmp_path, "memory-rank0.jsonl")[-1]["batch_size"] == BATCH
+
+
+def test_a_prompt_that_both_answers_hold_is_not_counted_a_third_time(tmp_path):
+    """These are the fields of a batch of ORPO's, whose Trainer is in TRL's experimental part."""
+
+    class Preferring(Trainer):
+        def compute_loss(self, model, inputs, **_):
+            ids = torch.cat([inputs["chosen_input_ids"], inputs["rejected_input_ids"]])
+            return model(ids, labels=ids).loss
+
+    whole = torch.full((PROMPT + COMPLETION,), 5)
+    pair = {"prompt_input_ids": whole[:PROMPT], "chosen_input_ids": whole, "rejected_input_ids": whole}
+    data = [{**pair, "chosen_labels": whole, "rejected_labels": whole}] * 40
+    train(make_trainer(tmp_path, data=data, kind=Preferring, remove_unused_columns=False, max_steps=5))
+
+    assert stored(tmp_path)["totals"]["tokens"] == 5 * 2 * BATCH * len(whole)

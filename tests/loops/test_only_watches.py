@@ -231,3 +231,21 @@ def test_a_torch_that_hides_backward_costs_that_phase_alone(tmp_path, monkeypatc
     assert curves(tmp_path)["flops/per_batch"] == {4: FLOPS, 9: FLOPS}
     assert "batch_time/backward_ms" not in curves(tmp_path)
     assert len(messages.warnings) == 1
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_the_model_is_freed_with_no_garbage_collection(tmp_path, without_collections, device):
+    def trained():
+        model = torch.nn.Linear(8, 8, device=device)
+        optimizer = torch.optim.AdamW(model.parameters())
+        with monitor(model, optimizer, log_dir=tmp_path) as run:
+            for batch in torch.ones(10, 4, 8, device=device):
+                with run.step(batch):
+                    model(batch).sum().backward()
+                    optimizer.step()
+        return run, list(map(weakref.ref, (model, optimizer, *model.parameters())))
+
+    trained()  # What torch imports in a first step keeps the frames that were running.
+    _run, references = trained()
+
+    assert [reference for reference in references if reference() is not None] == []

@@ -23,8 +23,8 @@ def _say_if_unmonitored(process: int, marker: str, is_rank_zero: bool) -> None:
     # A script that raised, or that only printed its help, may well have a Trainer.
     if is_rank_zero and not hasattr(sys, "last_value") and {"-h", "--help"}.isdisjoint(sys.argv) and sys.stderr:
         sys.stderr.write(
-            "gpustats: Nothing was monitored, because the script ran no Trainer of Lightning or Hugging Face. For "
-            "Fabric or any other loop, put `with lightning_gpustats.monitor(...)` around it.\n"
+            "gpustats: Nothing was monitored, because the script ran no Lightning Trainer, nor Hugging Face's in its "
+            "own process. For Fabric or any other loop, put `with lightning_gpustats.monitor(...)` around it.\n"
         )
 
 

@@ -150,13 +150,19 @@ def _loader_advice(run: Run) -> list[str]:
 
 def _workers_advice(run: Run, free: int | None) -> str:
     """`free` is how many more workers have a core. It is None if that is not known, or if they need none."""
-    workers, wording = run.description.loader.num_workers, run.description.wording
+    workers, shards, wording = (
+        run.description.loader.num_workers,
+        run.description.loader.shards,
+        run.description.wording,
+    )
     name, persistent = wording.loader("num_workers"), wording.loader("persistent_workers")
     if _is_short_of_host_memory(run):
         first = "Do not add loader workers yet: each takes host memory, which this run may be short of."
     elif free == 0:
         cores = units.counted(run.description.cores or 0, "core")
         first = f"The job has {cores}, with none free for another loader worker: ask for more cores."
+    elif shards and (workers or 0) >= shards:
+        first = f"The stream has {units.counted(shards, 'shard')}, and each worker needs one: split it into more files."
     elif workers:
         keep = "" if run.description.loader.persistent_workers else f", with {persistent}=True"
         first = f"Raise {wording.the_loaders('num_workers')} from {workers} while cores are free{keep}."
@@ -164,8 +170,11 @@ def _workers_advice(run: Run, free: int | None) -> str:
         first = "Give the DataLoader more num_workers while cores are free, with persistent_workers=True."
     else:
         now = f" It has {name}=0 now." if workers == 0 else ""
-        settings = wording.loader_with(num_workers=min(4, free or 4), persistent_workers=True)
+        settings = wording.loader_with(num_workers=min(4, free or 4, shards or 4), persistent_workers=True)
         first = f"Load in the background: {settings}.{now}"
+    if shards == 0 and name in first:
+        splitting = "split its samples by get_worker_info(), or each worker repeats them all"
+        return f"The IterableDataset must {splitting}. {first}"
     return first
 
 
