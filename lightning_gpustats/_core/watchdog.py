@@ -20,6 +20,8 @@ from lightning_gpustats._format.schema import Failure, Heartbeat, Stall, SyncedM
 #: Unless the user sets a limit, a wait is a stall once it reaches both this time and this multiple of the longest yet.
 SHORTEST_STALL_S = 180.0
 TIMES_LONGEST_WAIT = 5
+#: Generating one batch of completions shows no progress, and often takes minutes.
+TIMES_IN_GENERATION = 10
 #: If the user interrupts a run that is making no progress, this far shorter wait is enough to count as a stall.
 SHORTEST_INTERRUPTED_STALL_S = 5.0
 
@@ -89,6 +91,8 @@ class Watchdog:
         return self._position is not None and self._find_position().batch != self._position.batch
 
     def _default_limit_s(self, shortest_s: float) -> float:
+        if (position := self._position) is not None and position.phase == "generation":
+            shortest_s *= TIMES_IN_GENERATION
         return max(shortest_s, TIMES_LONGEST_WAIT * self._longest_wait_s)
 
     @property

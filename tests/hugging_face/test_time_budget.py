@@ -59,7 +59,7 @@ def test_on_a_scripted_clock_each_bucket_gets_exactly_its_seconds(tmp_path, cloc
     "use_cpu", [pytest.param(True, marks=pytest.mark.slow), pytest.param(False, marks=pytest.mark.cuda)]
 )
 def test_real_seconds_come_back_within_five_percent(tmp_path, use_cpu):
-    plan = Plan(data=0.02, evaluation=0.25, checkpoints=2, hooks=0.1)
+    plan = Plan(data=0.02, evaluation=0.25, checkpoints=4, hooks=0.1)
     train(planted_trainer(tmp_path, plan, use_cpu=use_cpu))
 
     assert {bucket: seconds(tmp_path)[bucket] for bucket in plan.spent} == pytest.approx(plan.spent, rel=0.05)

@@ -169,3 +169,20 @@ def test_a_prompt_that_both_answers_hold_is_not_counted_a_third_time(tmp_path):
     train(make_trainer(tmp_path, data=data, kind=Preferring, remove_unused_columns=False, max_steps=5))
 
     assert stored(tmp_path)["totals"]["tokens"] == 5 * 2 * BATCH * len(whole)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("place", "stalls"), [("reward", 0), ("training", 1)])
+def test_a_long_generation_is_no_stall(tmp_path, monkeypatch, messages, place, stalls):
+    monkeypatch.setattr("lightning_gpustats._core.watchdog.SHORTEST_STALL_S", 1.0)
+    train(online_trainer(tmp_path, Plan(**{place: 2.5}), max_steps=1))
+
+    assert len(messages.containing("in forward. The run is left alone" if stalls else "in generation")) == stalls
+
+
+def test_padding_to_a_multiple_is_named(tmp_path):
+    """On a card with cuDNN's attention, TRL sets this by itself."""
+    settings, texts = arguments(tmp_path, SFTConfig, pad_to_multiple_of=32), Dataset.from_dict({"text": [WORDS] * 80})
+    report = train(SFTTrainer(llama(), settings, train_dataset=texts, processing_class=tokenizer()))
+
+    assert "lower pad_to_multiple_of from 32" in findings(report)["padding"]["advice"][0]

@@ -151,6 +151,8 @@ def padding(run: Run) -> Outcome:
         first = (
             f'Every sample is padded to {length:,.0f} tokens: pad to the batch\'s longest, as padding="longest" does.'
         )
+        if multiple := run.description.setting("pad_to_multiple_of"):
+            first = f"Every sample is padded to {length:,.0f} tokens: lower pad_to_multiple_of from {multiple}."
         advice.insert(0, first)
     else:  # The length may still be fixed, which one row cannot show. If it is, grouping alone would not help.
         advice[0] = f"Pad each batch only to its longest sample, and use {wording.group_lengths}."
