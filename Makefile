@@ -82,7 +82,7 @@ bench-all: bench
 # Installs nothing: it uses the packages that PYTHON already has. It ends within 8 minutes.
 gpu-check:
 	@$(PYTHON) -c 'import importlib.util as u, sys; \
-		lacks = [name for name in ("torch", "lightning", "msgspec", "rich", "pytest") if not u.find_spec(name)]; \
+		lacks = [name for name in ("torch", "lightning", "msgspec", "rich", "wrapt", "pytest") if not u.find_spec(name)]; \
 		lacks and sys.exit(sys.executable + " lacks " + ", ".join(lacks) + ": run make gpu-check PYTHON=<one with them>")'
 	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
 

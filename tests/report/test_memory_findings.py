@@ -344,7 +344,9 @@ def test_running_out_of_memory_comes_first(tmp_path):
     expected = {"step": 7, "phase": "forward", "cause": "size", "requested_mib": TOO_MUCH_MIB, "batch_size": 4}
     assert {name: finding["evidence"][name] for name in expected} == expected
     assert "memory-headroom" not in findings(tmp_path)
-    assert command("report", tmp_path).out.startswith("The run ran out of memory at step 7.")
+    text = command("report", tmp_path).out
+    assert text.startswith("The run ran out of memory at step 7.")
+    assert "at the peak in the steps that fitted" in text
     assert finding["explanation"].startswith("It was in ")
 
 
@@ -383,6 +385,7 @@ def test_an_oom_that_a_resume_got_past_is_history(tmp_path):
 
     finding = findings(tmp_path)["out-of-memory"]
     assert (finding["severity"], finding["title"]) == ("info", "An earlier attempt ran out of memory at step 7")
+    assert "at the peak, " in command("report", tmp_path).out
 
 
 def small_fits_around_a_large_one():
