@@ -18,8 +18,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from lightning_gpustats._estimate.isolation import SharedState
 from lightning_gpustats._core.modules import checkpoints_own_layers
+from lightning_gpustats._estimate.isolation import SharedState
 from lightning_gpustats._estimate.plain import checkpoints_itself, enable_own_checkpointing, names_for
 from lightning_gpustats._estimate.record import DryRun, LacksValues, NoEstimate, Provenance
 from lightning_gpustats._estimate.result import Alternative, BlockMemory, MemoryEstimate
