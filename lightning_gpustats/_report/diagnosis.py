@@ -46,6 +46,12 @@ class Diagnosis:
         return next((finding for finding in self.findings.values() if finding.severity != "info"), None)
 
     @property
+    def ran_out_of_memory(self) -> bool:
+        """False if the run was later resumed and got past the failed step."""
+        finding = self.findings.get("out-of-memory")
+        return finding is not None and finding.severity == "critical"
+
+    @property
     def verdict(self) -> str:
         if worst := self.worst:
             return f"{worst.title}{worst.gain(': up to {} faster if fixed')}."

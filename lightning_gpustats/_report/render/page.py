@@ -138,7 +138,7 @@ def out_of_memory(diagnosis: Diagnosis) -> OutOfMemory | None:
     if step.total_bytes and step.free_bytes is not None:
         parts |= {"outside": step.total_bytes - step.free_bytes - step.reserved_bytes, "free": step.free_bytes}
     parts = {part: nbytes for part, nbytes in parts.items() if nbytes > 0}
-    return OutOfMemory(step, parts, is_past=finding.severity != "critical")
+    return OutOfMemory(step, parts, is_past=not diagnosis.ran_out_of_memory)
 
 
 # The top of the page: how the run ended, and its main figures

@@ -87,8 +87,7 @@ def _overview(diagnosis: Diagnosis) -> dict[str, list[str]]:
     trace = run.trace
     where = " of ".join(filter(None, [trace.peak_phase, _short(trace.peak_module or "")])) if trace else ""
     # The step that ran out logged nothing, so the peak alone would look healthy.
-    ran_out = diagnosis.findings.get("out-of-memory")
-    fitted = " in the steps that fitted" if ran_out and ran_out.severity == "critical" else ""
+    fitted = " in the steps that fitted" if diagnosis.ran_out_of_memory else ""
     peak = say(peak_memory_mib="{} at the peak" + fitted) or say(used_memory_mib="{} in use on the card" + fitted)
     kinds = memory_by_kind(summary)
     heaviest = heaviest_modules(run, _MODULES_IN_A_LINE)
