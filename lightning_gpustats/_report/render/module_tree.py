@@ -12,7 +12,7 @@ from lightning_gpustats._report.read.profile import Waterfall
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.read.summary import heaviest_modules
 from lightning_gpustats._report.render.charts import LONGEST_NAME
-from lightning_gpustats._report.render.text import passes_ms
+from lightning_gpustats._report.render.profile import passes_ms
 
 MOST_ROWS = 2_000
 _ROWS_AT_FIRST = 20

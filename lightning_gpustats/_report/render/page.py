@@ -20,7 +20,8 @@ from lightning_gpustats._report.read.summary import FIGURES, memory_by_kind, tim
 from lightning_gpustats._report.render.charts import LONGEST_NAME, chart_data, has_charts
 from lightning_gpustats._report.render.flame import flame_graphs
 from lightning_gpustats._report.render.module_tree import module_table
-from lightning_gpustats._report.render.text import bucket_of, lines_heading, rate_of_peak, top_lines, waterfall_heading
+from lightning_gpustats._report.render.profile import rate_of_peak, waterfall_heading
+from lightning_gpustats._report.render.text import bucket_of, lines_heading, top_lines
 
 if TYPE_CHECKING:
     import jinja2

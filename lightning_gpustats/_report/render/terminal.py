@@ -21,6 +21,10 @@ from rich.theme import Theme
 
 _WIDEST = 110
 _NARROWEST = 60
+#: These limits keep a report on about one screen. Lengths are in characters.
+TABLE_ROWS = 5
+LONGEST_CELL = 44
+_LONGEST_NAME = 48
 _THEME = Theme({"critical": "bold red", "warning": "bold yellow", "info": "bold cyan", "good": "bold green"})
 _SPACE_BEFORE_UNIT = re.compile(r"(?<=\d) (?=(?:[KMG]iB|[mµ]?s|[kmµ]?J|MHz|W|°C)\b)")
 # Rich would break a line even at a no-break space. `printable` escapes this character, so no text contains it.
@@ -35,6 +39,10 @@ class OutputError(Exception):
     def __init__(self, cause: OSError) -> None:
         super().__init__(f"Cannot write the output: {cause.strerror or cause}.")
         self.is_pipe_closed = isinstance(cause, BrokenPipeError)
+
+
+def shortened(name: str, longest: int = _LONGEST_NAME) -> str:
+    return name if len(name) <= longest else f"...{name[3 - longest :]}"
 
 
 def printable(text: str) -> str:

@@ -4,18 +4,16 @@ import math
 import os
 import shlex
 import statistics
-import textwrap
 from collections.abc import Callable
 
 from lightning_gpustats._format import units
-from lightning_gpustats._format.blocks import BETWEEN_STEPS, COMMUNICATION, EARLIER, OPTIMIZER, worth_showing
-from lightning_gpustats._format.schema import Hyperparameter, ModuleTime, kind_label
+from lightning_gpustats._format.blocks import worth_showing
+from lightning_gpustats._format.schema import Hyperparameter, kind_label
 from lightning_gpustats._report import ReportError
 from lightning_gpustats._report.comparison import NOTABLE_CHANGE, Change, Comparison, LineChange
 from lightning_gpustats._report.diagnosis import Diagnosis, diagnose
 from lightning_gpustats._report.read.description import StoredBudget
 from lightning_gpustats._report.read.load import QUICK, load_run
-from lightning_gpustats._report.read.profile import Part, Waterfall
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.read.summary import (
     FIGURES,
@@ -25,24 +23,18 @@ from lightning_gpustats._report.read.summary import (
     memory_by_kind,
     time_split,
 )
-from lightning_gpustats._report.render.terminal import Screen, printable
+from lightning_gpustats._report.render.profile import show_profile
+from lightning_gpustats._report.render.terminal import LONGEST_CELL, TABLE_ROWS, Screen, printable, shortened
 from lightning_gpustats._report.rules.lines import FEWEST_SAMPLES, HotLine
 
 # These limits keep a report on about one screen. Later findings get only their first piece of advice.
 _FINDINGS_IN_FULL = 2
 _MODULES_IN_A_LINE = 3
-_TABLE_ROWS = 5
 _LEAST_BUCKET_SHARE = 0.01
 _LEAST_LINE_SHARE = 0.02
-_LEAST_PART_SHARE = 0.0005
 # In characters.
-_LONGEST_NAME = 48
 _LONGEST_LINE = 80
-_LONGEST_CELL = 44
-_LONGEST_PLACES = 60
 
-#: The heading says that a trace's times were scaled down if the factor is this or less.
-_NOTABLE_SCALE = 0.95
 #: A GPU that works for this share of the time gains little from a larger batch, so the closing lines propose none.
 _BUSY_SHARE = 0.9
 
@@ -63,9 +55,7 @@ def show_report(diagnosis: Diagnosis, screen: Screen) -> None:
             screen.paragraph(advice, label="   - ")
     _show_lines(diagnosis, screen)
     if waterfall := diagnosis.run.waterfall:
-        _show_waterfall(waterfall, screen)
-        _show_modules(waterfall, screen)
-        _show_operators(waterfall, screen)
+        show_profile(waterfall, screen)
     screen.gap()
     for reason, rules in diagnosis.unchecked_by_reason.items():
         screen.paragraph(f"Not checked for {', '.join(rules)}: {reason}.", style="dim")
@@ -85,7 +75,7 @@ def _overview(diagnosis: Diagnosis) -> dict[str, list[str]]:
     recomputes = summary.get("hfu", 0) > 1.05 * summary.get("mfu", 0)
     split = ", ".join(f"{label} {units.percent(share)}" for label, share in time_split(summary).items())
     trace = run.trace
-    where = " of ".join(filter(None, [trace.peak_phase, _short(trace.peak_module or "")])) if trace else ""
+    where = " of ".join(filter(None, [trace.peak_phase, shortened(trace.peak_module or "")])) if trace else ""
     # The step that ran out logged nothing, so the peak alone would look healthy.
     fitted = " in the steps that fitted" if diagnosis.ran_out_of_memory else ""
     peak = say(peak_memory_mib="{} at the peak" + fitted) or say(used_memory_mib="{} in use on the card" + fitted)
@@ -111,7 +101,7 @@ def _overview(diagnosis: Diagnosis) -> dict[str, list[str]]:
         "Memory": [*peak, *say(capacity_mib="{} available") * bool(peak), where and f"traced peak in {where}"],
         "  by kind": [f"{kind_label(k)} {units.memory(kinds[k])}" for k in sorted(kinds, key=lambda k: -kinds[k])],
         "  by block": _blocks(run),
-        "  heaviest": [f"{_short(name)} {units.memory(mib)}" for name, mib in heaviest],
+        "  heaviest": [f"{shortened(name)} {units.memory(mib)}" for name, mib in heaviest],
         "Energy": say(
             energy_j="{} in all" + (f" on {cards:.0f} cards" if cards > 1 else ""),
             energy_per_sample_j="{} a sample",
@@ -134,11 +124,7 @@ def _blocks(run: Run) -> list[str]:
     own = dict(heaviest_modules(run, MOST_BLOCKS))
     if all(own.get(block.name) == block.total for block in shown):
         return []
-    return [_short(name) + f" (x{count})" * (count > 1) + f" {units.memory(mib)}" for name, count, mib in shown]
-
-
-def _short(name: str, longest: int = _LONGEST_NAME) -> str:
-    return name if len(name) <= longest else f"...{name[3 - longest :]}"
+    return [shortened(name) + f" (x{count})" * (count > 1) + f" {units.memory(mib)}" for name, count, mib in shown]
 
 
 # The costliest lines. The HTML page also uses the next three functions.
@@ -165,92 +151,14 @@ def bucket_of(line: HotLine) -> str:
 def _show_lines(diagnosis: Diagnosis, screen: Screen) -> None:
     rows = [
         [
-            f"  {_short(line.name, _LONGEST_LINE)}",
+            f"  {shortened(line.name, _LONGEST_LINE)}",
             units.percent(share),
             bucket_of(line),
-            _short(line.usual.inside, _LONGEST_CELL),
+            shortened(line.usual.inside, LONGEST_CELL),
         ]
-        for line, share in top_lines(diagnosis)[:_TABLE_ROWS]
+        for line, share in top_lines(diagnosis)[:TABLE_ROWS]
     ]
     screen.table([lines_heading(diagnosis.run), "of the run", "bucket", "in"], rows, right=range(1, 2))
-
-
-# The time profile. The HTML page also uses the next three functions.
-
-
-def waterfall_heading(waterfall: Waterfall) -> str:
-    profile, length = waterfall.profile, units.duration(waterfall.batch_ms)
-    if not profile.steps:
-        return f"Where the trace's {length} go"
-    start = "From the peak down to MFU," if waterfall.rest.name == "mfu" else "Where the time goes"
-    overhead = "" if waterfall.is_from_ordinary_steps else ", with the profiler's overhead"
-    scaled = f", scaled to {waterfall.scale:.0%}" if waterfall.scale <= _NOTABLE_SCALE else ""
-    return f"{start} in a batch of {length} ({profile.steps:,} traced{overhead}{scaled})"
-
-
-def passes_ms(waterfall: Waterfall, module: ModuleTime) -> dict[str, float]:
-    """A module's forward and backward time in one batch. Empty for work that belongs to neither pass."""
-    if module.name in (OPTIMIZER, BETWEEN_STEPS, COMMUNICATION, EARLIER):
-        return {}
-    return {
-        "forward": waterfall.ms_per_batch(module.forward_ms),
-        "backward": waterfall.ms_per_batch(module.backward_ms),
-    }
-
-
-def rate_of_peak(tflops: float | None, peak_tflops: float | None) -> str:
-    if tflops is None:
-        return ""
-    return units.figure(tflops) + (f" of {units.figure(peak_tflops)}" if peak_tflops else "")
-
-
-def _show_waterfall(waterfall: Waterfall, screen: Screen) -> None:
-    screen.gap()
-    screen.paragraph(waterfall_heading(waterfall), style="bold")
-    rows = []
-    for part in [*(part for part in waterfall.parts.values() if part.share >= _LEAST_PART_SHARE), waterfall.rest]:
-        equals, minus = ("= ", "") if part is waterfall.rest else ("", "-")
-        label = f"  {equals}{waterfall.label(part.name)}"
-        rows.append([label, minus + units.percent(part.share), units.duration(part.ms), _places(part)])
-    screen.table([], rows, right=range(1, 3))
-
-
-def _places(part: Part) -> str:
-    """As many of the part's slowest modules as fit on the line, and at least one."""
-    places = [f"{_short(name, _LONGEST_CELL)} {units.duration(ms)}" for name, ms in part.modules]
-    while len(places) > 1 and len(", ".join(places)) > _LONGEST_PLACES:
-        places.pop()
-    return ", ".join(places)
-
-
-def _show_modules(waterfall: Waterfall, screen: Screen) -> None:
-    rows = []
-    for module in waterfall.profile.telling_modules[:_TABLE_ROWS]:
-        name = _short(module.name, _LONGEST_CELL) + f" x{module.count}" * (module.count > 1)
-        passes = [units.duration(ms) for ms in passes_ms(waterfall, module).values()] or ["", ""]
-        rows.append([f"  {name}", units.percent(waterfall.share(module.ms)), *passes])
-    screen.table(["Modules", "share", "forward", "backward"], rows, right=range(1, 4))
-
-
-def _show_operators(waterfall: Waterfall, screen: Screen) -> None:
-    profile = waterfall.profile
-    rows = [
-        [
-            f"  {_short(operator.name, _LONGEST_CELL)}",
-            units.percent(waterfall.share(operator.ms)),
-            rate_of_peak(operator.tflops, profile.peak_tflops(operator, heaviest.dtype)),
-            textwrap.shorten(f"{heaviest.dtype} {heaviest.shapes}", _LONGEST_CELL, placeholder=" ..."),
-        ]
-        for operator in profile.operators[:_TABLE_ROWS]
-        for heaviest in operator.by_shapes[:1]
-    ]
-    screen.table(["Operators", "share", "TFLOP/s", "heaviest shapes"], rows, right=range(1, 3))
-    misfits = dict.fromkeys(
-        f"{row.module}: rows of {' and '.join(map(str, row.misaligned or ()))} {row.dtype} values"
-        for row in profile.misaligned
-    )
-    for misfit in list(misfits)[:_TABLE_ROWS]:
-        screen.paragraph(f"{misfit} suit tensor cores badly. Pad to a multiple of 64.", label="  ", style="warning")
 
 
 # A comparison
@@ -267,7 +175,7 @@ def show_comparison(comparison: Comparison, screen: Screen) -> None:
             least = f"{NOTABLE_CHANGE:.0%} of a batch"
             screen.paragraph(f"In the traces, no kind of work and no module changed by {least}.")
         _show_times("Kinds, a batch", profile["kinds"], units.duration, screen)
-        _show_times("Modules, a batch", profile["modules"][: 2 * _TABLE_ROWS], units.duration, screen)
+        _show_times("Modules, a batch", profile["modules"][: 2 * TABLE_ROWS], units.duration, screen)
     _show_times("Time spent on", comparison.buckets, units.seconds, screen)
     _show_changed_lines(comparison.lines or [], screen)
     screen.gap()
@@ -290,10 +198,10 @@ def show_setting(value: Hyperparameter) -> str:
 def _show_changes(comparison: Comparison, screen: Screen) -> None:
     own = [entry for entry in comparison.hyperparameters.items() if entry not in comparison.settings.items()]
     rows = [
-        [name, *(_short(show_setting(value), _LONGEST_CELL) for value in pair), "", ""]
-        for name, pair in [*comparison.settings.items(), *own[: 2 * _TABLE_ROWS]]
+        [name, *(shortened(show_setting(value), LONGEST_CELL) for value in pair), "", ""]
+        for name, pair in [*comparison.settings.items(), *own[: 2 * TABLE_ROWS]]
     ]
-    if more := len(own[2 * _TABLE_ROWS :]):
+    if more := len(own[2 * TABLE_ROWS :]):
         rows.append([f"and {more} more in --json", "", "", "", ""])
     for change in comparison.changes:
         metric, a, b = change
@@ -304,20 +212,20 @@ def _show_changes(comparison: Comparison, screen: Screen) -> None:
 
 
 def _show_times(title: str, changes: list[Change], show: Callable[[float], str], screen: Screen) -> None:
-    rows = [[_short(change.name, _LONGEST_CELL), *_both(change, show), change.signed(show)] for change in changes]
+    rows = [[shortened(change.name, LONGEST_CELL), *_both(change, show), change.signed(show)] for change in changes]
     screen.table([title, "A", "B", "change"], rows, right=range(1, 4))
 
 
 def _show_changed_lines(lines: list[LineChange], screen: Screen) -> None:
     rows = [
         [
-            _short(change.line.name, _LONGEST_LINE),
+            shortened(change.line.name, _LONGEST_LINE),
             *_both(change.ms, units.duration),
             change.ms.signed(units.duration),
             change.kind,
-            _short(change.line.usual.inside, _LONGEST_CELL),
+            shortened(change.line.usual.inside, LONGEST_CELL),
         ]
-        for change in lines[: 2 * _TABLE_ROWS]
+        for change in lines[: 2 * TABLE_ROWS]
     ]
     screen.table(["Lines, a batch", "A", "B", "change", "", "in"], rows, right=range(1, 4))
 
