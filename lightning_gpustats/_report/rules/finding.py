@@ -21,6 +21,9 @@ GPU_STATS, MEMORY_TRACER, TIME_TRACER = "GPUStatsMonitor", "MemoryTracerCallback
 FEWEST_BATCHES = 8
 #: In a run of a few seconds, even a large share is too little time to act on.
 SHORTEST_LOSS_S = 0.5
+#: A run or a trace is input-bound if it waits for this share of a batch, and for this long.
+INPUT_WAIT_SHARE = 0.15
+INPUT_WAIT_MS = 2.0  # Lightning's own work of fetching a batch takes less than this.
 
 
 class Loss(NamedTuple):

@@ -9,12 +9,12 @@ from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.rules.finding import (
     FEWEST_BATCHES,
     GPU_STATS,
-    NOT_APPLICABLE,
+    INPUT_WAIT_MS,
+    INPUT_WAIT_SHARE,
     TOO_SHORT,
     Finding,
     Loss,
     Outcome,
-    Unchecked,
     Where,
     needs,
 )
@@ -24,10 +24,8 @@ from lightning_gpustats._report.rules.lines import (
 )
 from lightning_gpustats._report.rules.memory import host_memory
 from lightning_gpustats._report.rules.settings import free_cores
+from lightning_gpustats._report.rules.traced import input_bound_in_trace
 
-INPUT_WAIT_SHARE = 0.15
-# Lightning's own work of fetching a batch takes less than this.
-INPUT_WAIT_MS = 2.0
 EPOCH_START_SHARE = 0.5
 
 _WAITS_FOR_STORAGE = re.compile(r"sleep$|^(boto|fsspec|http|requests|socket|ssl|urllib)|\.recv\w*$")
@@ -36,7 +34,7 @@ _TRAINING, _DATA, _TRANSFER = (keys.BUCKET_KEYS[bucket] for bucket in ("training
 
 def input_bound(run: Run) -> Outcome:
     if run.is_bare_trace:
-        return _in_bare_trace(run)
+        return input_bound_in_trace(run)
     windows = run.settled
     if not {keys.INTER_STEP, keys.INTRA_STEP} <= run.keys:
         return needs(GPU_STATS, run, keys.INTER_STEP, keys.INTRA_STEP)
@@ -176,39 +174,3 @@ def _workers_advice(run: Run, free: int | None) -> str:
         splitting = "split its samples by get_worker_info(), or each worker repeats them all"
         return f"The IterableDataset must {splitting}. {first}"
     return first
-
-
-def _in_bare_trace(run: Run) -> Outcome:
-    """From the spans that a DataLoader records in a profiler's trace."""
-    profile = run.profile
-    if profile is None or not (spans := profile.causes.loading):
-        return NOT_APPLICABLE
-    if not profile.is_complete:
-        return Unchecked("the trace lacks some of the kernels")
-    steps, count = profile.steps or 1, sum(span.count for span in spans)
-    # A profile begins with the first piece of work, so it usually lacks the wait before the first step.
-    waits = count if 0 < count == steps - 1 else steps
-    waited_ms = sum(span.avoidable_ms for span in spans)
-    wait_ms, loading_ms = waited_ms / waits, sum(span.ms for span in spans) / waits
-    batch_ms = wait_ms + max(0.0, profile.span_ms - waited_ms) / steps
-    if wait_ms < max(INPUT_WAIT_MS, INPUT_WAIT_SHARE * batch_ms):
-        return None
-    device, share = "GPU" if profile.is_on_gpu else "model", wait_ms / batch_ms
-    whole = f"each {units.duration(batch_ms)} step" if profile.steps else f"the trace's {units.duration(batch_ms)}"
-    explanation = (
-        f"The DataLoader takes {units.duration(loading_ms)} of {whole}, and the {device} waits for "
-        f"{units.duration(wait_ms)} of that, so {units.percent(share)} of the time is waiting."
-    )
-    first = "Raise the DataLoader's num_workers while cores are free, with persistent_workers=True."
-    if "SingleProcess" in spans[0].what:
-        explanation += " It has num_workers=0."
-        first = "Load in the background: give the DataLoader num_workers for the free cores."
-    return Finding(
-        "warning",
-        f"The {device} waits for data",
-        explanation,
-        {"wait_ms": wait_ms, "step_ms": batch_ms - wait_ms, "wait_share": share, "loading_ms": loading_ms},
-        [first, "Decode and tokenise once, before training."],
-        Loss.of_share(share, profile.span_ms / 1e3),
-        Where(setting="num_workers"),
-    )
