@@ -125,12 +125,19 @@ class Diagnosis:
         return [part for part in parts if part]
 
     @property
-    def unchecked_by_reason(self) -> dict[str, list[str]]:
-        reasons: dict[str, list[str]] = {}
-        for rule, reason in self.unchecked.items():
-            if RULES[rule].explains_ending or not self.run.failed_at_once:
-                reasons.setdefault(reason, []).append(rule)
-        return reasons
+    def not_checked(self) -> str:
+        """One line with the reason that kept the most rules from being checked. Empty if all were checked."""
+        wanted = {
+            rule: reason
+            for rule, reason in self.unchecked.items()
+            if RULES[rule].explains_ending or not self.run.failed_at_once
+        }
+        if not wanted:
+            return ""
+        counts = Counter(wanted.values())
+        rule = max(wanted, key=lambda rule: counts[wanted[rule]])
+        more = len(self.unchecked) - 1
+        return f"Not checked for {rule}: {wanted[rule]}." + f" --json lists {more} more." * bool(more)
 
     @cached_property
     def notes(self) -> list[str]:

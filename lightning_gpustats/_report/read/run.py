@@ -242,6 +242,16 @@ class Run:
         budget = next(filter(None, map(StoredBudget.of, itertools.chain([self.description.time_budget], logged))), None)
         return budget and budget.extended_to(self.ending.stood_still_until)
 
+    @property
+    def is_cut_at_last_row(self) -> bool:
+        """Whether the time budget is that of the last logged row, and so lacks whatever the run did after it."""
+        return self.time_budget is not None and StoredBudget.of(self.description.time_budget) is None
+
+    @cached_property
+    def highest_mfu(self) -> float | None:
+        """The highest MFU or HFU of any row. Above 1 it cannot be right, whatever the mean is."""
+        return max(self.windows.values(keys.MFU) + self.windows.values(keys.HFU), default=None)
+
     @cached_property
     def waterfall(self) -> Waterfall | None:
         if self.profile is None:

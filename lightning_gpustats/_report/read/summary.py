@@ -10,6 +10,8 @@ from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.read.spellings import MACHINE_CPU, MACHINE_MEMORY, module_of
 
 MOST_BLOCKS = 100
+#: The words beside an MFU or a rate that is more than the device can do.
+ABOVE_PEAK = "above the peak, so not right"
 
 
 class SummaryFigure(NamedTuple):

@@ -57,9 +57,7 @@ def show_report(diagnosis: Diagnosis, screen: Screen) -> None:
     if waterfall := diagnosis.run.waterfall:
         show_profile(waterfall, screen)
     screen.gap()
-    for reason, rules in diagnosis.unchecked_by_reason.items():
-        screen.paragraph(f"Not checked for {', '.join(rules)}: {reason}.", style="dim")
-    for note in [*(diagnosis.run.trace.limits if diagnosis.run.trace else ()), *diagnosis.notes]:
+    for note in [diagnosis.not_checked, *(diagnosis.run.trace.limits if diagnosis.run.trace else ()), *diagnosis.notes]:
         screen.paragraph(note, style="dim")
 
 
