@@ -3,7 +3,9 @@
 The allocator's figures are counters on the host. We never reset them, since the user's code may read them too.
 """
 
+import os
 import platform
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeGuard
 
@@ -62,6 +64,22 @@ def _tf32_switches() -> dict[str, bool]:
     # The older `allow_tf32` flags raise once `fp32_precision` has been set, whereas `fp32_precision` reflects both.
     owners = {"matmul": torch.backends.cuda.matmul, "convolution": cudnn.conv, "rnn": cudnn.rnn}  # type: ignore[attr-defined]
     return {kind: owner.fp32_precision == "tf32" for kind, owner in owners.items()}
+
+
+def has_bfloat16(capability: tuple[int, int]) -> bool:
+    """Cards before Ampere have no bfloat16 arithmetic, so mixed precision on them means float16."""
+    return capability >= (8, 0)
+
+
+def uses_expandable_segments() -> bool:
+    """Whether this process's environment turns expandable segments on, so that they need not be advised."""
+    settings = (os.environ.get(f"PYTORCH_{kind}ALLOC_CONF", "") for kind in ("", "CUDA_", "HIP_"))
+    return any(re.search(r"expandable_segments\s*:\s*True", setting) for setting in settings)
+
+
+def default_workspace(capability: tuple[int, int]) -> int:
+    """The bytes that torch gives cuBLAS unless told otherwise. See aten/src/ATen/cuda/CublasHandlePool.cpp."""
+    return (32 * 1024 if capability >= (9, 0) else 2 * 4096 + 8 * 16) * 2**10
 
 
 class AllocatorReading(NamedTuple):

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_gpustats import __version__
 from lightning_gpustats._core.budget import TimeBudget
-from lightning_gpustats._core.devices import describe_device, earlier_peak_mib, tf32_settings
+from lightning_gpustats._core.devices import describe_device, earlier_peak_mib, tf32_settings, uses_expandable_segments
 from lightning_gpustats._core.loop import Loop
 from lightning_gpustats._core.modules import model_checksum
 from lightning_gpustats._core.probe import Window
@@ -27,7 +27,6 @@ from lightning_gpustats._format import codec, handles, hyperparameters, options,
 from lightning_gpustats._format.runfiles import RunFolder
 from lightning_gpustats._format.schema import Heartbeat, Loader, Row, RunFile, SampledStack, Status, Tf32, Versions
 from lightning_gpustats._log import warn_of_failure, warn_once
-from lightning_gpustats._report.fit import uses_expandable_segments
 
 _TICK_S = 1.0
 _LOCAL_FLUSH_S, _REMOTE_FLUSH_S = 1.0, 30.0

@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from lightning_gpustats._core.devices import has_bfloat16
 from lightning_gpustats._core.modules import checkpoints_own_layers
 from lightning_gpustats._estimate.isolation import SharedState
 from lightning_gpustats._estimate.plain import checkpoints_itself, enable_own_checkpointing, names_for
@@ -28,7 +29,6 @@ from lightning_gpustats._estimate.settings import Settings, checked_card, checke
 from lightning_gpustats._estimate.verdict import Verdict, assumptions, judge, uncovered, verdict_on
 from lightning_gpustats._format.blocks import group_repeats, with_children_included
 from lightning_gpustats._format.schema import MEMORY_KINDS
-from lightning_gpustats._report.fit import has_bfloat16
 
 _CARD_COUNTS = (2, 4, 8, 16, 32, 64)
 #: The search for the largest batch ends when it is known to within this share.

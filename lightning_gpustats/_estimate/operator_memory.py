@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_gpustats._core.devices import default_workspace
 from lightning_gpustats._estimate.fake_tensors import Layout, key_of
 from lightning_gpustats._estimate.record import DryRun
 from lightning_gpustats._estimate.settings import CardSpec
 from lightning_gpustats._format.units import round_up
-from lightning_gpustats._report.fit import default_workspace
 from lightning_gpustats._torch import private
 
 _FLOAT = 4

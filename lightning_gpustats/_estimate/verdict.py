@@ -7,12 +7,13 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from lightning_gpustats._core.devices import has_bfloat16
 from lightning_gpustats._estimate.branches import GATHERS, LOOKS_FOR_A_CARD, TESTS_THE_DEVICE, WAITS_FOR_LATER
 from lightning_gpustats._estimate.plain import Wrapper, describe_loop, names_for
 from lightning_gpustats._estimate.record import AllocationHistory, DryRun, Provenance
 from lightning_gpustats._estimate.settings import Settings
 from lightning_gpustats._format.units import MIB, size
-from lightning_gpustats._report.fit import CUDA_CONTEXT_MIB, fits_safely, has_bfloat16, replay
+from lightning_gpustats._report.fit import CUDA_CONTEXT_MIB, fits_safely, replay
 
 Fits = Literal["yes", "borderline", "no"]
 

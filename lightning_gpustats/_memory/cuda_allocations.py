@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lightning_gpustats._core.devices import AllocatorReading, allocator_stats
+from lightning_gpustats._core.devices import AllocatorReading, allocator_stats, default_workspace
 from lightning_gpustats._format.units import round_up
 from lightning_gpustats._memory.allocations import (
     TEMPORARY,
@@ -21,7 +21,7 @@ from lightning_gpustats._memory.allocations import (
     Reading,
     StorageLog,
 )
-from lightning_gpustats._report.fit import ALIGNMENT, LARGEST_SMALL_REQUEST, default_workspace
+from lightning_gpustats._report.fit import ALIGNMENT, LARGEST_SMALL_REQUEST
 from lightning_gpustats._torch import private
 from lightning_gpustats._torch.operators import own_operators
 

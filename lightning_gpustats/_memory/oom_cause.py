@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 import torch
 
+from lightning_gpustats._core.devices import has_bfloat16, uses_expandable_segments
 from lightning_gpustats._core.loop import Loop
 from lightning_gpustats._core.modules import checkpoints_own_layers
 from lightning_gpustats._format import units
 from lightning_gpustats._format.keys import STAGE_NAMES
 from lightning_gpustats._format.schema import Leak, OomReport, kind_label
 from lightning_gpustats._report.advice import Wording, wording_for
-from lightning_gpustats._report.fit import CUDA_CONTEXT_MIB, has_bfloat16, uses_expandable_segments
+from lightning_gpustats._report.fit import CUDA_CONTEXT_MIB
 from lightning_gpustats._report.leaks import advise, describe
 
 #: A cause other than size must account for at least this share of the card.

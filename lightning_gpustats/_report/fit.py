@@ -6,8 +6,6 @@ and can give a segment back only when all of it is free. The sizes are those of 
 
 import itertools
 import math
-import os
-import re
 from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -37,22 +35,6 @@ _LARGEST_TENSOR_SHARE = 0.2
 _SPARE_TENSORS = 0.5
 #: Changes in memory are held back until they add up to this, since the allocator has another pool for small requests.
 _LEAST_CHANGE_MIB = 1.0
-
-
-def has_bfloat16(capability: tuple[int, int]) -> bool:
-    """Cards before Ampere have no bfloat16 arithmetic, so mixed precision on them means float16."""
-    return capability >= (8, 0)
-
-
-def uses_expandable_segments() -> bool:
-    """Whether this process's environment turns expandable segments on, so that they need not be advised."""
-    settings = (os.environ.get(f"PYTORCH_{kind}ALLOC_CONF", "") for kind in ("", "CUDA_", "HIP_"))
-    return any(re.search(r"expandable_segments\s*:\s*True", setting) for setting in settings)
-
-
-def default_workspace(capability: tuple[int, int]) -> int:
-    """The bytes that torch gives cuBLAS unless told otherwise. See aten/src/ATen/cuda/CublasHandlePool.cpp."""
-    return (32 * 1024 if capability >= (9, 0) else 2 * 4096 + 8 * 16) * 2**10
 
 
 # The allocator

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from lightning_gpustats import GPUStatsMonitor
+from lightning_gpustats._core.devices import uses_expandable_segments
 from lightning_gpustats._format import schema
-from lightning_gpustats._report.fit import uses_expandable_segments
 from tests.report.records import budget, rows, store
 from tests.report.support import findings
 from tests.support import Task, loader, make_trainer, read_run_file
