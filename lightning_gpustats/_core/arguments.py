@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 _T = TypeVar("_T")
@@ -34,6 +35,13 @@ def optional_time_limit(name: str, value: Any) -> float | None:
     if value is None:
         return None
     return math.inf if isinstance(value, numbers.Real) and value == math.inf else positive_number(name, value)
+
+
+def listed(value: Any) -> list[Any]:
+    """For an argument that takes one object, a sequence of them, or None."""
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        return list(value)
+    return [] if value is None else [value]
 
 
 def optional_function(name: str, value: _T) -> _T:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from lightning_utilities.core.overrides import is_overridden
@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader, Dataset
 
+from lightning_gpustats._core.arguments import listed
 from lightning_gpustats._core.callback import Monitor
 from lightning_gpustats._core.stacks import line_that_raised, running_line
 from lightning_gpustats._estimate.as_on_cuda import as_on_cuda
@@ -98,7 +99,7 @@ class DryRunner:
             raise TypeError(
                 f"module must be a LightningModule, an nn.Module or a function that builds one, not a {found}"
             )
-        lightning, self._callbacks = lightning_of(self.module), _as_list(callbacks)
+        lightning, self._callbacks = lightning_of(self.module), listed(callbacks)
         if not isinstance(self.module, lightning.LightningModule):
             if self._callbacks:
                 raise ValueError("callbacks are only for a LightningModule")
@@ -281,14 +282,10 @@ def _lines_with_guesses(run: DryRun) -> set[str]:
     return {read.line for read in run.reads if read.provenance >= Provenance.GUESSED}
 
 
-def _as_list(callbacks: Any) -> list[Any]:
-    return [] if callbacks is None else list(callbacks) if isinstance(callbacks, Sequence) else [callbacks]
-
-
 def _taking_part(callbacks: Any, run: DryRun) -> list[Any]:
     """Drops monitors, progress bars and `_IDLE` callbacks, but keeps user subclasses of `_IDLE`, which may do more."""
     chosen = []
-    for callback in _as_list(callbacks):
+    for callback in listed(callbacks):
         kind = type(callback)
         lightnings = {cls.__name__ for cls in kind.__mro__ if cls.__module__.startswith(_LIGHTNING_PACKAGES)}
         run.left_out.extend(f"{kind.__name__} {_LATE[name]}." for name in _LATE.keys() & lightnings)

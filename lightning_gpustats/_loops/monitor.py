@@ -247,7 +247,7 @@ def _unwrapped_model(model: Any) -> torch.nn.Module:
 
 
 def _unwrapped_optimizers(optimizer: Any, model: torch.nn.Module) -> list[Optimizer]:
-    optimizers = list(dict.fromkeys(map(_unwrapped_optimizer, _listed(optimizer))))
+    optimizers = list(dict.fromkeys(map(_unwrapped_optimizer, arguments.listed(optimizer))))
     owned = {id(parameter) for parameter in model.parameters()}
     trained = (parameter for each in optimizers for group in each.param_groups for parameter in group["params"])
     if optimizers and owned.isdisjoint(map(id, trained)):
@@ -291,25 +291,21 @@ def _checked_fabric(fabric: Any) -> Any:
 
 def _checked_loggers(own: Any, fabric: Any) -> list[Any]:
     """The given loggers, then Fabric's, each once."""
-    for logger in _listed(own):
+    for logger in arguments.listed(own):
         if isinstance(logger, type) or not callable(getattr(logger, "log_metrics", None)):
             raise TypeError(f"loggers must have a method log_metrics(metrics, step), which {_kind_of(logger)} lacks")
-    both = (*_listed(own), *(() if fabric is None else fabric.loggers))
+    both = (*arguments.listed(own), *(() if fabric is None else fabric.loggers))
     return list({id(logger): logger for logger in both}.values())
 
 
 def _checked_monitors(callbacks: Any) -> list[Monitor]:
-    for callback in _listed(callbacks):
+    for callback in arguments.listed(callbacks):
         if not isinstance(callback, Monitor):
             raise TypeError(
                 f"callbacks must be this package's, such as GPUStatsMonitor(), not {_kind_of(callback)}: "
                 "monitor() calls none of Lightning's hooks"
             )
-    return list(dict.fromkeys(_listed(callbacks)))
-
-
-def _listed(value: Any) -> Sequence[Any]:
-    return () if value is None else value if isinstance(value, list | tuple) else (value,)
+    return list(dict.fromkeys(arguments.listed(callbacks)))
 
 
 def _kind_of(value: object) -> str:
