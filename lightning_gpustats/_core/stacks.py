@@ -43,7 +43,7 @@ def is_users_module(name: str) -> bool:
     return name.partition(".")[0] not in _NOT_THE_USERS
 
 
-@functools.lru_cache(maxsize=2**15)  # An estimate asks about every loaded module, many times.
+@functools.lru_cache(maxsize=1024)
 def library_file(path: str) -> str | None:
     """The path of an installed library's file, from its package on. None for any other file."""
     path = path.replace(os.sep, "/")

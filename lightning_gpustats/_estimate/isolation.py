@@ -131,8 +131,13 @@ class SharedState:
             return False
         names = object.__getattribute__(item, "__dict__")
         name, file = names.get("__name__"), names.get("__file__")
-        is_users_file = isinstance(file, str) and library_file(file) is None
-        return not (is_users_file or name == "__main__" or name in self._libraries)
+        return not ((isinstance(file, str) and _is_users_file(file)) or name == "__main__" or name in self._libraries)
+
+
+@functools.cache
+def _is_users_file(path: str) -> bool:
+    """Has its own cache, because each search checks every loaded module, which overflows that of `library_file`."""
+    return library_file(path) is None
 
 
 def _parts_of(item: Any) -> list[Any]:
