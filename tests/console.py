@@ -41,6 +41,7 @@ _TIMED = [
     rf"{_NUMBER}x\b",
     rf"ratio of {_NUMBER}",
     rf"at or after step {_NUMBER}",
+    rf"finished {_NUMBER}",  # A run's speed follows its status in the table of `runs`.
 ]
 #: Sizes do not depend on time, but differ a little between releases of torch.
 _SIZE, _SIZE_TOLERANCE = rf"{_NUMBER} [KMG]iB", 0.05
@@ -132,7 +133,7 @@ class Console:
         if words[-1] == "&":
             self._job = _start(words[:-1], os.devnull)
             return ""
-        if words[0] == "lightning-gpustats" and words[1] in ("report", "compare"):  # These need no torch.
+        if words[0] == "lightning-gpustats" and words[1] in ("report", "runs", "compare"):  # These need no torch.
             with contextlib.redirect_stdout(io.StringIO()) as output, contextlib.redirect_stderr(output):
                 self._status = main(words[1:])
             return output.getvalue()

@@ -117,10 +117,10 @@ def test_a_findings_entry_gives_the_thresholds_of_its_rule(rule):
 
 
 def documented_metrics():
-    """The callback, the key's template and the unit of each row of the metrics page."""
+    """The callback, the key's template and any mark of each row of the metrics page."""
     sections = re.split(r"^## ", text_of(ROOT / "docs" / "metrics.md"), flags=re.MULTILINE)[1:]
-    rows = re.compile(r"^\| `(.+?)` \| (.+?) \| .+ \|$", re.MULTILINE)
-    return [(section.split()[0], key, unit) for section in sections for key, unit in rows.findall(section)]
+    rows = re.compile(r"^\| `(.+?)`( ●)? \| .+ \|$", re.MULTILINE)
+    return [(section.split()[0], key, mark) for section in sections for key, mark in rows.findall(section)]
 
 
 def test_each_callback_declares_the_keys_that_the_metrics_page_gives_it():
@@ -130,7 +130,7 @@ def test_each_callback_declares_the_keys_that_the_metrics_page_gives_it():
 
 
 def test_the_metrics_page_marks_the_keys_that_are_logged_by_default():
-    marked = re.findall(r"^\| `(.+?)` \|.* ● \|$", text_of(ROOT / "docs" / "metrics.md"), re.MULTILINE)
+    marked = [key for _, key, mark in documented_metrics() if mark]
     patterns = {name: getattr(lightning_gpustats, name)()._Monitor__patterns for name in get_args(Callback)}
     by_default = [key for key, name in DECLARED.items() if any(fnmatchcase(key, glob) for glob in patterns[name])]
     assert sorted(marked) == sorted(by_default)

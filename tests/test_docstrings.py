@@ -88,7 +88,7 @@ def test_each_has_a_docstring_that_says_more_than_its_name():
 
 def test_the_keys_that_a_docstring_names_are_documented_ones():
     """`memory/<kind>_mib` and `gpu<i>/*` must each match a row of the metrics page."""
-    documented = re.findall(r"^\| `(.*?)` \|", (ROOT / "docs" / "metrics.md").read_text(encoding="utf-8"), re.MULTILINE)
+    documented = re.findall(r"^\| `(.*?)`", (ROOT / "docs" / "metrics.md").read_text(encoding="utf-8"), re.MULTILINE)
     named = {key for thing in PUBLIC.values() for key in re.findall(r"`([\w<>]+/[\w<>*./]*)`", thing.__doc__)}
     patterns = {re.sub(r"<\w+>|(?<=/)$", "*", key) for key in named - {"embedding/other-tables/"}}
     assert len(patterns) >= 10
@@ -130,15 +130,22 @@ def test_each_attribute_is_described(name):
     ("name", "page"),
     [
         ("GPUStatsMonitor", "gpu-stats-monitor"),
-        ("MFUMonitor", "mfu-monitor"),
         ("MemoryTracerCallback", "memory-tracer"),
         ("TimeTracerCallback", "time-tracer"),
+        ("EmbeddingStatsMonitor", "embedding-stats-monitor"),
         ("estimate_memory", "estimate"),
         ("monitor", "any-loop"),
     ],
 )
-def test_the_reference_page_lists_the_same_arguments(name, page):
+def test_the_reference_page_gives_the_signature(name, page):
     text = (ROOT / "docs" / f"{page}.md").read_text(encoding="utf-8")
+    shown = re.search(rf"^```text\n{name}(\(.*?)\n```", text, re.MULTILINE | re.DOTALL)[1]
+    parameters = [each.replace(annotation=each.empty) for each in inspect.signature(PUBLIC[name]).parameters.values()]
+    assert " ".join(shown.split()) == str(inspect.Signature(parameters))
+
+
+def test_the_mfu_monitors_page_lists_the_same_arguments():
+    text = (ROOT / "docs" / "mfu-monitor.md").read_text(encoding="utf-8")
     table = text.partition("| Argument |")[2].partition("\n\n")[0]
     first_column = " ".join(re.findall(r"^\| (.*?) \|", table, re.MULTILINE))
-    assert re.findall(r"`(\w+)`", first_column) == list(inspect.signature(PUBLIC[name]).parameters)
+    assert re.findall(r"`(\w+)`", first_column) == list(inspect.signature(PUBLIC["MFUMonitor"]).parameters)

@@ -2,7 +2,7 @@
 
 A field's name ends in its unit, and a `time` is a Unix time. A field's default is what a reader gets where the file
 lacks it or it is damaged, so a field has no default only if the record is useless without it. Constraints are checked
-on reading, never on writing. docs/run-files.md, docs/memory-tracer.md and docs/time-tracer.md describe the JSON.
+on reading, never on writing. docs/run-files.md lists the files, and sends its readers here for their fields.
 
 None is written as null, except in a class with `omit_defaults`, where it leaves the field out. In those classes,
 `_always` marks the fields that are written whatever their value.
