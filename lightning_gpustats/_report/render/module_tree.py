@@ -1,6 +1,6 @@
 """The page's table of modules: a tree of memory and time, in which a parent's figures include its children's."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from copy import copy
 from dataclasses import dataclass, field
@@ -14,11 +14,13 @@ from lightning_gpustats._report.read.summary import heaviest_modules
 from lightning_gpustats._report.render.charts import LONGEST_NAME
 from lightning_gpustats._report.render.profile import passes_ms
 
-MOST_ROWS = 2_000
 _ROWS_AT_FIRST = 20
 
 #: The figures that a row can have, in the order of the table's columns.
-COLUMNS = ("time", "forward", "backward", "memory", "parameters", "activations", "peak")
+_SUMMED = ("time", "forward", "backward", "memory", "parameters", "activations")
+COLUMNS = (*_SUMMED, "peak")
+#: A smaller share of a parent's figure is what rounding the stored times leaves over.
+_LEAST_REST = 1e-4
 
 
 @dataclass
@@ -32,6 +34,8 @@ class Row:
     repeats: int = 1
     #: By column: `time` as a share of a batch, `forward` and `backward` in ms, and the rest in MiB.
     figures: dict[str, float] = field(default_factory=dict)
+    #: The peak in MiB while the module's own code ran, and not a child's.
+    own_peak: float = 0.0
     children: list["Row"] = field(default_factory=list)
     is_open: bool = False
     is_shown: bool = True
@@ -42,6 +46,10 @@ class Tree(NamedTuple):
     rows: list[Row]
     #: How many of the lightest modules have no row.
     left_out: int = 0
+
+    @property
+    def totals(self) -> dict[str, float]:
+        return _added_up([row for row in self.rows if not row.depth])
 
 
 class ModuleTable(NamedTuple):
@@ -56,7 +64,7 @@ class ModuleTable(NamedTuple):
     is_partial: bool
 
 
-def module_table(run: Run) -> ModuleTable | None:
+def module_table(run: Run, most_rows: int) -> ModuleTable | None:
     modules = list(map(copy, run.trace.modules if run.trace else []))
     for index, module in enumerate(modules):  # The first is the root, which stands for the step's own code.
         module.name = shortened(module.name, LONGEST_NAME) if index else OUTSIDE_MODULES
@@ -65,15 +73,15 @@ def module_table(run: Run) -> ModuleTable | None:
     is_partial = not (modules or timed)
     if is_partial:
         # The totals of the logged modules' parents are not known, so this is a flat list.
-        logged = heaviest_modules(run, MOST_ROWS)
+        logged = heaviest_modules(run, most_rows)
         trees = [Tree([Row(name[-LONGEST_NAME:], figures={"memory": mib}) for name, mib in logged])]
     else:
         blocks = _block_names(modules, timed)
-        trees = [_tree(_with_memory(timed, modules, blocks), sorted_by)]
+        trees = [_tree(_with_memory(timed, modules, blocks), sorted_by, most_rows)]
         if any(name != block for name, block in blocks.items()):
-            # The time profile groups repeated modules, so in this tree each of them has memory figures but no times.
-            single = {name: row for name, row in _timed_rows(run.waterfall).items() if "*" not in name.split(".")}
-            trees.append(_tree(_with_memory(single, modules, {name: name for name in blocks}), sorted_by))
+            # The time profile groups repeated modules, so in this tree one row beside them has the time of them all.
+            single = {name: row for name, row in _timed_rows(run.waterfall).items() if "*" not in name.split(".")[:-1]}
+            trees.append(_tree(_with_memory(single, modules, {name: name for name in blocks}), sorted_by, most_rows))
     rows = [row for tree in trees for row in tree.rows]
     largest = _largest(rows)
     columns = [column for column in COLUMNS if largest[column]]
@@ -113,6 +121,7 @@ def _with_memory(rows: dict[str, Row], modules: list[ModuleMemory], blocks: Mapp
     for module in modules:
         row = rows[blocks[module.name]]
         row.class_name, row.is_compiled = module.class_name, module.compiled
+        row.own_peak = max(row.own_peak, module.peak_mib)
         own = {"memory": module.total_mib, "parameters": module.parameter_mib, "activations": module.activation_mib}
         for holder in with_ancestors(row.name):
             figures = rows[holder].figures
@@ -122,21 +131,46 @@ def _with_memory(rows: dict[str, Row], modules: list[ModuleMemory], blocks: Mapp
     return rows
 
 
-def _tree(rows: dict[str, Row], sorted_by: str) -> Tree:
+def _tree(rows: dict[str, Row], sorted_by: str, most_rows: int) -> Tree:
     by_weight = _heaviest_first(rows)
-    kept = {name: rows.get(name) or Row(name) for row in by_weight[:MOST_ROWS] for name in with_ancestors(row.name)}
+    kept = {name: rows.get(name) or Row(name) for row in by_weight[:most_rows] for name in with_ancestors(row.name)}
     roots: list[Row] = []
-    for row in sorted(kept.values(), key=lambda row: -row.figures.get(sorted_by, 0.0)):
+    for row in kept.values():
         row.depth = len(with_ancestors(row.name)) - 1
         row.is_shown = row.depth == 0
         (kept[parent_of(row.name)].children if row.depth else roots).append(row)
+    left_out: defaultdict[str, list[Row]] = defaultdict(list)
+    for row in by_weight:
+        if row.name not in kept:
+            left_out[parent_of(row.name)].append(row)
+    if left_out[""]:
+        roots.append(Row("(lighter modules)", figures=_added_up(left_out[""])))
+    for row in kept.values():
+        if row.children and (rest := _rest_of(row, left_out[row.name])):
+            row.children.append(rest)
     shown = len(roots)
     for row in kept.values():  # Open the heaviest rows, parents first, while the table stays short.
         if row.is_shown and row.children and (shown + len(row.children) <= _ROWS_AT_FIRST or shown <= 2):
             row.is_open, shown = True, shown + len(row.children)
             for child in row.children:
                 child.is_shown = True
-    return Tree(list(_depth_first(roots)), len(rows.keys() - kept.keys()))
+    return Tree(list(_depth_first(roots, sorted_by)), len(rows.keys() - kept.keys()))
+
+
+def _rest_of(parent: Row, left_out: list[Row]) -> Row | None:
+    """The row that makes a parent's children add up to it. None if they already do."""
+    listed = _added_up(parent.children)
+    rest = {column: whole - listed[column] for column, whole in parent.figures.items() if column in _SUMMED}
+    figures = {column: value for column, value in rest.items() if value > _LEAST_REST * parent.figures[column]}
+    peak = max(parent.own_peak, _added_up(left_out)["peak"])
+    if not figures and peak <= listed["peak"]:
+        return None
+    label = "(itself and lighter modules)" if left_out else "(itself)"
+    return Row(f"{parent.name}.{label}", parent.depth + 1, figures=figures | {"peak": peak}, is_shown=False)
+
+
+def _added_up(rows: Collection[Row]) -> dict[str, float]:
+    return _largest(rows) | {column: sum(row.figures.get(column, 0.0) for row in rows) for column in _SUMMED}
 
 
 def _largest(rows: Collection[Row]) -> dict[str, float]:
@@ -150,7 +184,7 @@ def _heaviest_first(rows: Mapping[str, Row]) -> list[Row]:
     return sorted(rows.values(), key=lambda row: -max(row.figures.get(name, 0.0) / top for name, top in tops.items()))
 
 
-def _depth_first(rows: list[Row]) -> Iterator[Row]:
-    for row in rows:
+def _depth_first(rows: list[Row], sorted_by: str) -> Iterator[Row]:
+    for row in sorted(rows, key=lambda row: -row.figures.get(sorted_by, 0.0)):
         yield row
-        yield from _depth_first(row.children)
+        yield from _depth_first(row.children, sorted_by)

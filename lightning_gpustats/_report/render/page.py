@@ -26,6 +26,8 @@ from lightning_gpustats._report.render.text import bucket_of, lines_heading, top
 if TYPE_CHECKING:
     import jinja2
 
+#: The most modules in a tree.
+MOST_ROWS = 2_000
 _MOST_RANKS = 8
 _FATAL_FINDINGS = {"failed": "Failed", "killed": "Killed", "stalled": "Stalled", "out-of-memory": "Out of memory"}
 #: The page runs its scripts in this order.
@@ -113,7 +115,7 @@ def _content(diagnosis: Diagnosis) -> dict[str, Any]:
         "kinds": kinds,
         "at_peak": {kind: nbytes for kind in kinds if run.trace and (nbytes := run.trace.at_peak.get(kind))},
         "trace": run.trace,
-        "modules": module_table(run),
+        "modules": module_table(run, MOST_ROWS),
         "slowest_ranks": [(rank, windows / slowest.total()) for rank, windows in slowest.most_common(_MOST_RANKS)],
         "charts": chart_data(run),
     }

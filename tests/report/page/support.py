@@ -1,6 +1,7 @@
 """Runs to draw, and ways to read a page."""
 
 import json
+import re
 import shutil
 import time
 
@@ -115,3 +116,50 @@ def overlapping(page, selector):
             return a.left < b.right && b.left < a.right && a.top < b.bottom && b.top < a.bottom;
         }).map(other => [other.textContent, one.textContent]))"""
     )
+
+
+UNITS = {
+    "%": 0.01,
+    "µs": 1e-6,
+    "ms": 1e-3,
+    "s": 1,
+    "min": 60,
+    "h": 3600,
+    "B": 1,
+    "KiB": 2**10,
+    "MiB": 2**20,
+    "GiB": 2**30,
+}
+
+
+def interval(text):
+    """The least and the most that a displayed figure can stand for, in seconds, in bytes or as a fraction."""
+    if text in ("", "–"):  # noqa: RUF001
+        return 0, 0
+    below, digits, unit = re.fullmatch(r"(<?)([\d,.]+) ?(\D+)", text).groups()
+    value, half = float(digits.replace(",", "")), 0.501 * 10 ** -len(digits.partition(".")[2])
+    return (0 if below else value - half) * UNITS[unit], (value + half) * UNITS[unit]
+
+
+def assert_adds_up(parts, whole):
+    """Of displayed figures, within their rounding."""
+    least, most = map(sum, zip(*map(interval, parts), strict=True))
+    assert least <= interval(whole)[1], (parts, whole)
+    assert most >= interval(whole)[0], (parts, whole)
+
+
+def assert_modules_add_up(page):
+    """Every parent in the tree that shows, whether open or not, and the total of the roots."""
+    titles = page.locator("#module-table th").all_text_contents()[1:]
+    rows = page.locator("#module-table tbody:not([hidden]) tr:not(.left-out)").evaluate_all(
+        "all => all.map(row => [Number(row.dataset.depth ?? 0), [...row.cells].slice(1).map(cell => cell.textContent)])"
+    )
+    path = [(rows.pop()[1], [])]
+    families = list(path)
+    for depth, cells in rows:
+        path[depth][1].append(cells)
+        path[depth + 1 :] = [(cells, [])]
+        families.append(path[-1])
+    for whole, children in families:
+        for title, figure, *parts in zip(titles, whole, *children, strict=True) if children else ():
+            assert_adds_up([max(parts, key=interval)] if title == "Peak" else parts, figure)

@@ -19,12 +19,21 @@ const descendants = (node) => node.children.flatMap((child) => [child, ...descen
 const isOpen = (node) => node.toggle?.getAttribute("aria-expanded") === "true";
 const setOpen = (node, opens) => node.toggle?.setAttribute("aria-expanded", opens);
 
+// A number in a name also finds the row of all its repeats, so "blocks.3.mlp" finds "blocks.*.mlp", and the other way.
+function patternFor(wanted) {
+  const parts = wanted.split(".").map((part, _, all) => {
+    if (part === "*") return "(\\d+|\\*)";
+    return /^\d+$/.test(part) && all.length > 1 ? `(${part}|\\*)` : part.replace(/[^\w\s]/g, "\\$&");
+  });
+  return new RegExp(parts.join("\\."));
+}
+
 function runModuleTable(table) {
   const trees = [...table.tBodies].map(readTree);
   const nodes = trees.flatMap(descendants);
   const parents = nodes.filter((node) => node.toggle);
   const headings = [...table.tHead.rows[0].cells];
-  const [filter, sort, expand, repeats] = ["filter", "sort", "expand", "repeats"].map((name) => document.getElementById(`module-${name}`));
+  const [filter, sort, expand, repeats, noMatch] = ["filter", "sort", "expand", "repeats", "no-match"].map((name) => document.getElementById(`module-${name}`));
 
   function showRows() {
     const visit = (parent, isShown) => {
@@ -34,15 +43,20 @@ function runModuleTable(table) {
       }
     };
     for (const tree of trees) visit(tree, true);
+    const wanted = filter.value.trim();
+    const hasMatch = trees.some((tree) => !tree.body.hidden && tree.children.some((node) => !node.isFilteredOut));
+    noMatch.textContent = hasMatch ? "" : `No module in this table has “${wanted}” in its name or class.`;
+    for (const row of table.querySelectorAll(".sum:not(.left-out)")) row.hidden = wanted !== "";
     if (expand) expand.textContent = parents.every(isOpen) ? "Collapse all" : "Expand all";
   }
 
   // A match is shown under its ancestors, which are opened for it. Clearing the filter closes them again.
   function applyFilter() {
     const wanted = filter.value.trim().toLowerCase();
+    const pattern = patternFor(wanted);
     for (const node of nodes.toReversed()) {
       const holdsMatch = node.children.some((child) => !child.isFilteredOut);
-      node.isFilteredOut = !holdsMatch && !node.words.includes(wanted);
+      node.isFilteredOut = !holdsMatch && !pattern.test(node.words);
       node.wasOpen ??= isOpen(node);
       setOpen(node, wanted ? holdsMatch : node.wasOpen);
       if (!wanted) node.wasOpen = null;
@@ -82,6 +96,7 @@ function runModuleTable(table) {
   repeats?.addEventListener("change", () => {
     trees[0].body.hidden = !repeats.checked;
     trees[1].body.hidden = repeats.checked;
+    showRows();
   });
   headings.forEach((heading, column) => heading.addEventListener("click", () => sortBy(column)));
   sort.addEventListener("change", () => sortBy(Number(sort.value)));
