@@ -1,7 +1,6 @@
 """`load_report`: the report as a Python object."""
 
 import copy
-import html
 import os
 from typing import Any
 
@@ -12,13 +11,13 @@ from lightning_gpustats._report.read.files import folder_of_run, local_path
 from lightning_gpustats._report.read.history import read_history
 from lightning_gpustats._report.read.load import load_run, read_run
 from lightning_gpustats._report.read.run import Run
-from lightning_gpustats._report.render.page import render_page, write_page
+from lightning_gpustats._report.render.page import render_for_notebook, write_page
 from lightning_gpustats._report.render.terminal import Screen
 from lightning_gpustats._report.render.text import show_report
 
 
 class Report:
-    """What `lightning-gpustats report` says of a run. `print` gives the text, and a notebook draws the page."""
+    """What `lightning-gpustats report` says of a run. `print` gives the text, and a notebook a small page."""
 
     def __init__(self, diagnosis: Diagnosis) -> None:
         self._diagnosis = diagnosis
@@ -78,15 +77,7 @@ class Report:
         return screen.render().rstrip()
 
     def _repr_html_(self) -> str | None:
-        try:
-            page = render_page(self._diagnosis)
-        except ReportError:  # Plotly or Jinja2 is missing, and the notebook shows the text instead.
-            return None
-        # The frame keeps the page's styles and scripts apart from the notebook's.
-        return (
-            '<iframe title="lightning-gpustats report" sandbox="allow-scripts" '
-            f'style="width: 100%; height: 900px; border: 0" srcdoc="{html.escape(page)}"></iframe>'
-        )
+        return render_for_notebook(self._diagnosis)  # On None, the notebook shows the text.
 
 
 def load_report(path: str | os.PathLike[str] | object) -> Report:
@@ -99,7 +90,7 @@ def load_report(path: str | os.PathLike[str] | object) -> Report:
 
     Returns:
         An object with `verdict`, `summary`, `findings`, `history`, `to_dict()` and `save_html(file)`. It prints as the
-        text report, and a notebook draws it as the page.
+        text report, and a notebook draws it as the page without its charts.
 
     Raises:
         ValueError: If there is no readable run. The message gives the cause.

@@ -7,6 +7,7 @@ import time
 import pytest
 
 from lightning_gpustats import load_report
+from lightning_gpustats._report.render.page import template
 from tests.report.support import STORED_RUN, command, refusal, report, window, write_run
 
 
@@ -29,9 +30,12 @@ def test_changing_what_a_report_returned_does_not_change_the_report():
     assert loaded.to_dict() == report(STORED_RUN)
 
 
-def test_a_notebook_without_plotly_shows_the_text(monkeypatch):
+def test_a_notebook_needs_no_plotly_and_without_jinja2_shows_the_text(monkeypatch):
     monkeypatch.setitem(sys.modules, "plotly.offline", None)
+    assert load_report(STORED_RUN)._repr_html_().startswith("<iframe")
 
+    template.cache_clear()
+    monkeypatch.setitem(sys.modules, "jinja2", None)
     assert load_report(STORED_RUN)._repr_html_() is None
 
 

@@ -11,9 +11,8 @@ from hypothesis import strategies as st
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
 from lightning_gpustats import GPUStatsMonitor
-from lightning_gpustats._report.diagnosis import diagnose
 from lightning_gpustats._report.read.load import load_run
-from lightning_gpustats._report.render.page import _content
+from lightning_gpustats._report.render.charts import chart_data
 from lightning_gpustats._report.render.text import closing_lines
 from tests.report.support import STORED_RUN, command, findings, refusal, report, window, write_run
 from tests.report.workloads import Scripted, all_callbacks, fit_sleeping
@@ -294,7 +293,7 @@ def test_no_value_in_a_run_file_causes_a_traceback(run, data):
 
     assert report(run)["format_version"] == 1
     assert command("report", run).status == command("compare", run, STORED_RUN).status == 0
-    assert json.dumps(_content(diagnose(load_run(str(run))))["charts"], allow_nan=False)
+    assert json.dumps(chart_data(load_run(str(run))), allow_nan=False)
 
 
 def has(holder, key):

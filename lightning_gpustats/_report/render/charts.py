@@ -98,6 +98,10 @@ def chart_data(run: Run) -> Json:
     }
 
 
+_NO_GROUP: Json = {"charts": [], "readings": []}
+NO_CHARTS: Json = {"over_time": _NO_GROUP, "phases": None, "ranks": _NO_GROUP, "memory_curve": None}
+
+
 def has_charts(data: Json) -> bool:
     return any([data["over_time"]["charts"], data["phases"], data["ranks"]["charts"], data["memory_curve"]])
 

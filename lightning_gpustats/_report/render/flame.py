@@ -1,13 +1,14 @@
 """The page's flame graphs: the sampled stacks as one tree of boxes for the training thread, and one for the workers."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from lightning_gpustats._format.schema import SampledStack
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.rules.lines import every_priced_stack, idle_shares, is_wait_for_gpu, name_of
 
-#: Boxes under this share of their graph are merged, which also bounds the size of the page.
+#: Boxes under this share of their graph are too small to see, and are merged.
 _LEAST_SHARE = 0.004
 #: The sampler stores fewer, so this only guards against a damaged file.
 _MOST_FRAMES = 32
@@ -24,6 +25,8 @@ class Box:
     #: The box's time by what it cost, which is also a CSS class: the device "waited", or it was "hidden" behind the
     #: device's work, or that is "unmeasured".
     parts: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    #: The times of the stacks that end in this box.
+    own: list[dict[str, float]] = field(default_factory=list)
     children: dict[object, "Box"] = field(default_factory=dict)
 
     @property
@@ -34,18 +37,28 @@ class Box:
         for part, seconds in parts.items():
             self.parts[part] += seconds
 
-    def shown_children(self, graph_s: float) -> list["Box"]:
-        """The longest first. Those that are too small to see come last, as one box."""
-        shown, rest = [], Box("smaller parts", "group")
-        for child in sorted(self.children.values(), key=lambda child: -child.seconds):
-            if child.seconds > _LEAST_SHARE * graph_s:
-                shown.append(child)
-            else:
-                rest.add(child.parts)
-        return [*shown, rest] if rest.seconds else shown
+    def descendants(self) -> Iterator["Box"]:
+        for child in self.children.values():
+            yield child
+            yield from child.descendants()
+
+    def merge_small(self, least_s: float) -> None:
+        """Leave children that fill this box: the longest first, then the small ones as one, then its own time."""
+        if not self.children:
+            return
+        children = sorted(self.children.values(), key=lambda child: -child.seconds)
+        small, own = Box("smaller parts", "group"), Box("other" if self.kind == "group" else "itself", "group")
+        for parts in self.own:
+            own.add(parts)
+        shown = [child for child in children if child.seconds > least_s]
+        for child in children[len(shown) :]:
+            small.add(child.parts)
+        for child in shown:
+            child.merge_small(least_s)
+        self.children = dict(enumerate(box for box in (*shown, small, own) if box.seconds))
 
 
-def flame_graphs(run: Run) -> dict[str, Box]:
+def flame_graphs(run: Run, most_boxes: int) -> dict[str, Box]:
     """By process. The workers have a graph of their own, since they run at the same time as the training thread."""
     roots = {process: Box(label, "group") for process, label in _ROOTS.items()}
     prices = {id(stack): seconds for stack, seconds in every_priced_stack(run)}
@@ -63,6 +76,10 @@ def flame_graphs(run: Run) -> dict[str, Box]:
         for key, label, kind in _levels(run, stack):
             box = box.children.setdefault(key, Box(label, kind))
             box.add(parts)
+        box.own.append(parts)
+    for root in roots.values():
+        too_many = sorted((box.seconds for box in root.descendants()), reverse=True)[most_boxes:]
+        root.merge_small(max([_LEAST_SHARE * root.seconds, *too_many]))
     return {process: root for process, root in roots.items() if root.seconds}
 
 

@@ -1,6 +1,8 @@
 """The report as one HTML file that needs no network. This file gathers what the templates in assets/ show."""
 
 import functools
+import html
+import json
 import os
 import re
 import time
@@ -17,7 +19,7 @@ from lightning_gpustats._report import ReportError
 from lightning_gpustats._report.diagnosis import Diagnosis
 from lightning_gpustats._report.read.files import CSV, is_run_file
 from lightning_gpustats._report.read.summary import FIGURES, memory_by_kind, time_split
-from lightning_gpustats._report.render.charts import LONGEST_NAME, chart_data, has_charts
+from lightning_gpustats._report.render.charts import LONGEST_NAME, NO_CHARTS, chart_data, has_charts
 from lightning_gpustats._report.render.flame import flame_graphs
 from lightning_gpustats._report.render.module_tree import module_table
 from lightning_gpustats._report.render.profile import rate_of_peak, waterfall_heading
@@ -26,8 +28,11 @@ from lightning_gpustats._report.render.text import bucket_of, lines_heading, top
 if TYPE_CHECKING:
     import jinja2
 
-#: The most modules in a tree.
+#: The most modules in a tree, and the most boxes in a flame graph.
 MOST_ROWS = 2_000
+#: A notebook stores all that it shows, so it gets the first of these limits with which the page is small enough.
+_NOTEBOOK_ROWS, _NOTEBOOK_BYTES = (200, 100, 50, 10), 250_000
+_FRAME = 'title="lightning-gpustats report" sandbox="allow-scripts" style="width: 100%; height: 900px; border: 0"'
 _MOST_RANKS = 8
 _FATAL_FINDINGS = {"failed": "Failed", "killed": "Killed", "stalled": "Stalled", "out-of-memory": "Out of memory"}
 #: The page runs its scripts in this order.
@@ -57,10 +62,27 @@ def render_page(diagnosis: Diagnosis) -> str:
         page = template("report.html.j2")
     except ImportError as error:
         raise ReportError(f"The page needs two more packages: pip install plotly jinja2 ({error})") from None
-    content = _content(diagnosis)
+    charts = chart_data(diagnosis.run)
     # Plotly is nearly all of a page's size and of its time to load, so a page with no charts goes without.
-    plotly = [get_plotlyjs()] if has_charts(content["charts"]) else []
-    return page.render(content, style=asset("report.css"), scripts=[*plotly, *map(asset, _SCRIPTS)])
+    plotly = [get_plotlyjs()] if has_charts(charts) else []
+    return page.render(_content(diagnosis, MOST_ROWS), charts=charts, plotly=plotly, is_abridged=False)
+
+
+def render_for_notebook(diagnosis: Diagnosis) -> str | None:
+    """The page without its charts, which need Plotly's 5 MB. None if Jinja2 is missing or the page stays too large."""
+    try:
+        page = template("report.html.j2")
+    except ImportError:
+        return None
+    for most_rows in _NOTEBOOK_ROWS:
+        text = page.render(_content(diagnosis, most_rows), charts=NO_CHARTS, plotly=[], is_abridged=True)
+        # The frame keeps the page's styles and scripts apart from the notebook's. In single quotes, the page's many
+        # double quotes need no escaping.
+        source = html.escape(text, quote=False).replace("'", "&#39;")
+        frame = f"<iframe {_FRAME} srcdoc='{source}'></iframe>"
+        if len(json.dumps(frame)) <= _NOTEBOOK_BYTES:  # A notebook is a JSON file.
+            return frame
+    return None
 
 
 @functools.cache  # Compiling takes longer than rendering, and `--watch` renders again and again.
@@ -92,7 +114,7 @@ def asset(name: str) -> str:
     return (resources.files("lightning_gpustats._report.render") / "assets" / name).read_text(encoding="utf-8")
 
 
-def _content(diagnosis: Diagnosis) -> dict[str, Any]:
+def _content(diagnosis: Diagnosis, most_rows: int) -> dict[str, Any]:
     run, oom = diagnosis.run, out_of_memory(diagnosis)
     started, kinds = run.description.started, memory_by_kind(diagnosis.summary)
     slowest = Counter(map(int, run.settled_ranks.values(keys.SLOWEST_RANK)))
@@ -108,16 +130,17 @@ def _content(diagnosis: Diagnosis) -> dict[str, Any]:
         "tiles": _tiles(diagnosis, oom),
         "budget": run.time_budget,
         "top_lines": top_lines(diagnosis),
-        "flames": flame_graphs(run),
+        "flames": flame_graphs(run, most_rows),
         "split": time_split(diagnosis.summary),
         "waterfall": run.waterfall,
         "oom": oom,
         "kinds": kinds,
         "at_peak": {kind: nbytes for kind in kinds if run.trace and (nbytes := run.trace.at_peak.get(kind))},
         "trace": run.trace,
-        "modules": module_table(run, MOST_ROWS),
+        "modules": module_table(run, most_rows),
         "slowest_ranks": [(rank, windows / slowest.total()) for rank, windows in slowest.most_common(_MOST_RANKS)],
-        "charts": chart_data(run),
+        "style": asset("report.css"),
+        "scripts": list(map(asset, _SCRIPTS)),
     }
 
 

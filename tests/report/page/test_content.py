@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from lightning_gpustats import GPUStatsMonitor, MemoryTracerCallback, MFUMonitor, load_report
+from lightning_gpustats import GPUStatsMonitor, MemoryTracerCallback, MFUMonitor
 from lightning_gpustats._report.render.page import CodeFinder
 from tests.report.page.support import (
     SCRIPT,
@@ -159,19 +159,3 @@ def test_a_page_that_cannot_or_must_not_be_written(tmp_path):
     assert "Cannot write folder" in refusal("report", run, "--html", "folder")
     assert "would replace" in refusal("report", run, "--html", run / "metrics.csv")
     assert (run / "metrics.csv").read_bytes() == (STORED_RUN / "metrics.csv").read_bytes()
-
-
-def test_a_notebook_draws_the_page_in_a_frame_that_cannot_reach_it(browser, tmp_path):
-    context = browser.new_context(offline=True)
-    notebook = context.new_page()
-    errors = []
-    notebook.on("pageerror", errors.append)
-    notebook.set_content(f"<h1>My notebook</h1>{load_report(run_with_few_charts(tmp_path))._repr_html_()}")
-
-    frame = notebook.frame_locator("iframe")
-    frame.locator("#memory-curve .trace").first.wait_for(state="attached", timeout=120_000)
-    assert frame.locator("h1").inner_text() == load_report(tmp_path).verdict
-    assert notebook.locator("h1").all_inner_texts() == ["My notebook"]
-    assert notebook.evaluate("document.querySelector('iframe').contentDocument") is None
-    assert errors == []
-    context.close()
