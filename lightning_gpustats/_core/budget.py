@@ -8,7 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from lightning_gpustats._format import schema
 from lightning_gpustats._format.keys import BUCKETS, RARE_BUCKETS, Bucket
@@ -85,15 +85,23 @@ class Activity:
     phase: Phase | None = None
 
 
+class StepKind(NamedTuple):
+    """A slowed step is compared with the ordinary steps of its kind."""
+
+    bucket: Bucket
+    #: Under accumulation, most batches do not, and are shorter for that.
+    steps_optimizer: bool
+
+
 class TimeBudget:
     def __init__(self) -> None:
         self._started = time.time()
         self._started_on_clock = time.perf_counter()
         self._ms: dict[Bucket, float] = dict.fromkeys(BUCKETS, 0.0)
         self._hook_ms: defaultdict[str, float] = defaultdict(float)
-        #: Step times by bucket and by cause of delay. A slowed step's time beyond the usual is charged to its cause.
-        self._steps: defaultdict[tuple[Bucket, Delay | None], Mean] = defaultdict(Mean)
-        self._shortest_step_ms: dict[Bucket, float] = {}
+        #: Step times by kind and by cause of delay. A slowed step's time beyond the usual is charged to its cause.
+        self._steps: defaultdict[tuple[StepKind, Delay | None], Mean] = defaultdict(Mean)
+        self._shortest_step_ms: dict[StepKind, float] = {}
         self._earlier_s = 0.0
         #: The wait for the first batch of each epoch but the first.
         self.epoch_starts_ms = 0.0
@@ -125,12 +133,12 @@ class TimeBudget:
                 if activity.name is not None:
                     self._hook_ms[activity.name] += ms
 
-    def add_step(self, bucket: Bucket, ms: float, slowed_by: Delay | None) -> None:
-        """Count a step whose pieces have been added to `bucket`."""
-        if ms < self._shortest_step_ms.get(bucket, math.inf):
-            self._shortest_step_ms[bucket] = ms
-        self._steps[bucket, slowed_by].add(ms)
-        self._batches += bucket == "training"
+    def add_step(self, kind: StepKind, ms: float, slowed_by: Delay | None) -> None:
+        """Count a step whose pieces have been added to its bucket."""
+        if ms < self._shortest_step_ms.get(kind, math.inf):
+            self._shortest_step_ms[kind] = ms
+        self._steps[kind, slowed_by].add(ms)
+        self._batches += kind.bucket == "training"
 
     def close(self) -> None:
         """Any time that the timeline did not measure, as after the device has failed, goes to `other`."""
@@ -147,11 +155,11 @@ class TimeBudget:
 
     def _delays(self) -> Iterator[tuple[Bucket, Delay, float]]:
         """The extra time of slowed steps. It is computed on demand, since the usual step time is not known at first."""
-        for (bucket, delay), steps in self._steps.copy().items():
+        for (kind, delay), steps in self._steps.copy().items():
             if delay is not None:
-                usual = self._steps.get((bucket, None))
-                usual_ms = (usual and usual.value) or self._shortest_step_ms[bucket]
-                yield bucket, delay, max(0.0, steps.total - steps.count * usual_ms)
+                usual = self._steps.get((kind, None))
+                usual_ms = (usual and usual.value) or self._shortest_step_ms[kind]
+                yield kind.bucket, delay, max(0.0, steps.total - steps.count * usual_ms)
 
     def describe(self) -> schema.TimeBudget:
         """The `time_budget` section of run.json. Another thread calls this too, which is why it reads copies."""

@@ -247,10 +247,12 @@ class Schedule:
         return step.group not in self._reserved or purpose == self._reserved_for
 
     def claim(self, step: Step) -> None:
-        """Mark the batch as slowed by monitoring. Call from a probe's `batch_started`, once `allows` has agreed."""
+        """Mark the batch as slowed by monitoring. Call from a probe's `batch_started`, once `allows` has agreed.
+
+        A batch that would be slow without us keeps its cause. So does the first optimizer step, which makes its state.
+        """
         step.steady = False
-        if step.slowed_by != "startup":
-            step.slowed_by = "monitoring"
+        step.slowed_by = step.slowed_by or ("startup" if step.group == 1 else "monitoring")
 
     def stage_started(self) -> None:
         self._graphs = compiled_graphs()

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from lightning_gpustats._core.budget import Activity, Delay, TimeBudget, WindowTimes
+from lightning_gpustats._core.budget import Activity, Delay, StepKind, TimeBudget, WindowTimes
 from lightning_gpustats._core.probe import Stage, Step
 from lightning_gpustats._format.keys import BUCKETS, Bucket
 from lightning_gpustats._log import explain_once
@@ -361,7 +361,8 @@ class Stopwatch:
                 self._budget.epoch_starts_ms += sum(ms for activity, ms in pieces if activity.bucket == "data")
             step_ms = self._add_to_window(group.step, group.times, pieces)
             if not self._is_repeating:
-                self._budget.add_step(moved.get("training", "training"), step_ms, group.step.slowed_by)
+                kind = StepKind(moved.get("training", "training"), group.step.ends_group)
+                self._budget.add_step(kind, step_ms, group.step.slowed_by)
 
     def _buckets_moved_in(self, group: _Group) -> Mapping[Bucket, Bucket]:
         """Maps each bucket to the one that gets its time in this group's stage. This also updates `steps_done`."""

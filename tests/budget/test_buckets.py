@@ -9,7 +9,7 @@ import pytest
 import torch
 from lightning.pytorch.profilers import SimpleProfiler
 
-from lightning_gpustats import GPUStatsMonitor
+from lightning_gpustats import GPUStatsMonitor, MemoryTracerCallback
 from tests.budget.planted import BATCHES, CALLS, THREE, Plan, PlantedLoader, PlantedTask, Slow, fit_planted
 from tests.every_callback.kit import monitors
 from tests.gpu_stats.workloads import last, square_batches, square_task, tflops_for
@@ -200,6 +200,35 @@ def test_a_slow_first_step_is_startup_and_a_traced_one_is_monitoring(tmp_path, c
 
     make_trainer(tmp_path, monitors(THREE)).fit(Uneven(), Repeat(torch.ones(4, 8), 10))
     assert seconds_of(tmp_path) == pytest.approx({"training": 10, "startup": 7, "monitoring": 3})
+
+
+@pytest.mark.parametrize("warmup", [0, 4], ids=["the first step is traced", "a later step is traced"])
+def test_under_accumulation_the_optimizers_own_time_is_not_monitoring(tmp_path, clock, warmup):
+    class Slowly(torch.optim.SGD):
+        def step(self, closure):
+            loss = super().step(closure)
+            time.sleep(next(seconds, 5))
+            return loss
+
+    task, seconds = Task(), iter([5 if warmup else 25])
+    task.configure_optimizers = lambda: Slowly(task.parameters(), 0.1)
+    trainer = make_trainer(tmp_path, [MemoryTracerCallback(warmup=warmup)], accumulate_grad_batches=4)
+    trainer.fit(task, Repeat(torch.ones(4, 8), 24))
+    assert seconds_of(tmp_path) == pytest.approx({"training": 30} if warmup else {"training": 30, "startup": 20})
+
+
+@pytest.mark.slow
+def test_the_batch_after_a_compilation_is_not_monitoring_although_it_is_traced(tmp_path, clock):
+    class Compiles(Task):
+        def training_step(self, batch, batch_idx):
+            if batch_idx == 1:
+                torch.compile(lambda x: 2 * x, backend="eager")(batch)
+            time.sleep(4 if batch_idx == 2 else 1)  # As if it recorded CUDA graphs.
+            return self.loss(batch)
+
+    make_trainer(tmp_path, [MemoryTracerCallback()]).fit(Compiles(), Repeat(torch.ones(4, 8), 10))
+    torch.compiler.reset()
+    assert seconds_of(tmp_path) == pytest.approx({"training": 10, "compilation": 3})
 
 
 def test_starting_a_loader_is_charged_to_the_stage_that_it_serves(tmp_path, clock):
