@@ -61,6 +61,13 @@ class _Frame(NamedTuple):
     starts_loop: bool = False
 
 
+class _Instruction(NamedTuple):
+    name: str
+    #: For a call, the dotted name that the source calls, such as "time.sleep".
+    callee: str = ""
+    drops_result: bool = False
+
+
 def _cached(function: Callable[[CodeType, int], _Result]) -> Callable[[CodeType, int], _Result]:
     """Caches by the code's identity. Equal code may be in two files, and compiled code may have no hash at all."""
     cache: dict[tuple[int, int], tuple[CodeType, _Result]] = {}
@@ -101,11 +108,12 @@ def _frame(code: CodeType, offset: int) -> _Frame:
 def read_stack(stack: Sequence[FrameCopy], bucket: Bucket) -> SampledStack:
     """`stack` has the innermost frame first, and `bucket` is what the loop was doing."""
     code, offset, names = stack[0]
-    instruction, callee = _instruction_at(code, offset)
+    instruction = _instruction_at(code, offset)
+    callee = instruction.callee
     innermost_first = (_frame(code, offset) for code, offset, _ in stack)
     frames = list(itertools.takewhile(lambda frame: not frame.starts_loop, innermost_first))[::-1]
     # Python gives up the GIL as a function starts, so the time until then belongs to its caller.
-    if instruction == "RESUME":
+    if instruction.name == "RESUME":
         frames = frames[:-1]
     users = [index for index, frame in enumerate(frames) if frame.owner == "user"]
     after_users = users[-1] + 1 if users else 0
@@ -116,10 +124,10 @@ def read_stack(stack: Sequence[FrameCopy], bucket: Bucket) -> SampledStack:
     is_compiling = any(frame.file == "torch/_dynamo/convert_frame.py" for frame in called)
     if type(names.get(callee.rpartition(".")[0])) in _PLAIN_TYPES:  # It calls a method of a global list or array.
         doing = doing or "python"
-    elif _SYNCS.search(callee) or _TRUTH_TESTS.fullmatch(instruction):
+    elif _SYNCS.search(callee) or _TRUTH_TESTS.fullmatch(instruction.name):
         doing = "sync"
     elif doing is None:
-        doing = "operator" if frames and _is_in_torch(frames[-1], instruction, callee, names) else "python"
+        doing = "operator" if frames and _is_in_torch(frames[-1], instruction, names) else "python"
     if not (users or libraries):  # Lightning's loops say least, so start from the last of Lightning's frames.
         called = called[max((i for i, frame in enumerate(called) if frame.package in _LIGHTNING), default=0) :]
         called = [frame for frame in called if frame.package == "torch"] + called
@@ -133,32 +141,34 @@ def read_stack(stack: Sequence[FrameCopy], bucket: Bucket) -> SampledStack:
     )
 
 
-def _is_in_torch(frame: _Frame, instruction: str, callee: str, names: dict[str, Any]) -> bool:
+def _is_in_torch(frame: _Frame, instruction: _Instruction, names: dict[str, Any]) -> bool:
     """Whether the innermost frame may be running an operator. Its variables are never read, so this is a guess."""
     if frame.owner != "user" and "torch" not in names:
         return frame.package == "torch"
-    if not callee:
-        return bool(_OPERATORS.match(instruction))
-    root, _, attributes = callee.partition(".")
+    if not instruction.callee:
+        return bool(_OPERATORS.match(instruction.name))
+    root, _, attributes = instruction.callee.partition(".")
     known, method = names.get(root), attributes.rpartition(".")[2]
     if type(known) is ModuleType:
         return str(vars(known).get("__name__")).partition(".")[0] == "torch"
     if method:  # An attribute such as `self.activation` may hold a function of torch.
-        return hasattr(torch.Tensor, method) or not any(hasattr(kind, method) for kind in _PLAIN_TYPES)
+        # A tensor's `sort` or `add` returns its result, so a call that drops it is a list's or a set's.
+        may_be_tensors = hasattr(torch.Tensor, method) and not instruction.drops_result
+        return may_be_tensors or not any(hasattr(kind, method) for kind in _PLAIN_TYPES)
     if type(known) is BuiltinFunctionType:
         return str(known.__module__).partition(".")[0] == "torch"
     return root not in names and not hasattr(builtins, root)
 
 
 @_cached
-def _instruction_at(code: CodeType, offset: int) -> tuple[str, str]:
-    """The instruction's name and, for a call, the dotted name that the source calls, such as "time.sleep".
-
-    A native function has no frame, so this is the only way to its name.
-    """
-    instruction = dis.opname[code.co_code[max(0, offset)]]
-    if "CALL" not in instruction:
-        return instruction, ""
+def _instruction_at(code: CodeType, offset: int) -> _Instruction:
+    """A native function has no frame, so the source of its call is the only way to its name."""
+    names = (dis.opname[opcode] for opcode in code.co_code[max(0, offset) :: 2])
+    name = next(names)
+    if "CALL" not in name:
+        return _Instruction(name)
+    of_this_call = ("CACHE", "CALL") if name == "PRECALL" else ("CACHE",)
+    following = next((later for later in names if later not in of_this_call), None)
     if sys.version_info >= (3, 11):
         first, last, start, end = next(itertools.islice(code.co_positions(), offset // 2, None))
     else:
@@ -170,4 +180,4 @@ def _instruction_at(code: CodeType, offset: int) -> tuple[str, str]:
     while removed:  # `ast.parse` is not used, since on Python 3.11 it can make another thread's call of it fail.
         text, removed = re.subn(r"\([^()]*\)", "\0", text)
     match = re.search(r"(?<![\w.])([\w.]+)\0$", text)
-    return instruction, match[1] if match else ""
+    return _Instruction(name, match[1] if match else "", drops_result=following == "POP_TOP")

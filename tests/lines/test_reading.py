@@ -75,6 +75,19 @@ def test_the_users_line_the_call_that_it_is_in_and_what_that_does(native, action
     assert (sample.doing, sample.inside[-len(inside) :]) == (doing, inside)
 
 
+def test_a_method_that_tensors_have_too_is_plain_python_where_its_result_is_dropped():
+    own = SimpleNamespace(ids=[2, 1], seen=set(), weights=X.clone())
+
+    def step():
+        own.ids.sort()
+        own.seen.add(1)
+        own.weights.mul_(1)
+        id(own.weights.round())
+
+    doings = {native: sample_at(native, step).doing for native in ("sort", "add", "mul_", "round")}
+    assert doings == {"sort": "python", "add": "python", "mul_": "operator", "round": "operator"}
+
+
 def test_code_that_has_no_hash_as_the_compiler_makes_it():
     def wait():
         time.sleep(0)
