@@ -73,7 +73,7 @@ bench: .venv/installed
 		$(SIMULATE) --if-no-gpu python -m benchmarks.overhead $(ARGS)
 
 bench-all: bench
-	for name in sampling watching flop_counts memory_trace ranks rank_times soak report_scale many_runs trace_files \
+	for name in short_run sampling watching flop_counts memory_trace ranks rank_times soak report_scale many_runs trace_files \
 			after_trace estimate_accuracy estimate_plain estimate_sweep estimate_published estimate_scale \
 			tensorboard_view hugging_face; do \
 		$(IN_VENV) $(SIMULATE) --if-no-gpu python -m benchmarks.$$name || exit; done

@@ -8,7 +8,7 @@ import time
 import pytest
 from lightning.pytorch.callbacks import LambdaCallback
 
-from benchmarks import hook_time, own_loop, ranks, report_scale, sampler_load, soak, trace_files, whole_run
+from benchmarks import hook_time, own_loop, ranks, report_scale, sampler_load, short_run, soak, trace_files, whole_run
 from benchmarks.contenders import CONTENDERS, OURS
 from benchmarks.harness import MLP, Spread, Workload, interleave, verdict
 from benchmarks.in_turns import train_in_turns
@@ -126,3 +126,11 @@ def test_every_benchmark_that_make_runs_can_start():
     assert sorted(importlib.import_module(f"benchmarks.{name}").__name__ for name in names) == sorted(
         f"benchmarks.{name}" for name in scripts
     )
+
+
+@pytest.mark.slow
+def test_a_short_run_bears_our_imports_which_the_monitoring_bucket_cannot_see():
+    """The run without us is two tiny steps."""
+    result = short_run.compare(short_run.Plan("mlp", turns=2, steps_a_turn=1))
+    assert 0 < result.monitoring < 1 - 1 / result.ratio
+    assert result.once_imported < result.ratio
