@@ -73,9 +73,10 @@ def _monitored(function: Function, method: Callable[..., Any], trainer: Any, /, 
     call = partial(method, trainer)
     try:
         # The monitors import Lightning, which may import transformers, so they could not be imported with it.
-        from lightning_gpustats._loops.hugging_face import TrainerSettings, monitored_call
+        from lightning_gpustats._loops.adapter import Settings
+        from lightning_gpustats._loops.hugging_face import monitored_call
 
-        call = partial(monitored_call, trainer, TrainerSettings(), None, function, call)
+        call = partial(monitored_call, trainer, Settings(), function, call)
     except Exception as error:
         log.warn_of_failure("Monitoring", error)
     return call(*args, **kwargs)

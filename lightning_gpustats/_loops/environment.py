@@ -43,7 +43,7 @@ def monitors_from_environment() -> list[object]:
 
 
 def default_monitors(rank: int) -> list["Monitor"]:
-    """The three monitors, with whatever options are in force. No session has told our log the rank yet."""
+    """The three monitors, with the options of `GPUSTATS`. `rank` is passed because no session has set the log's yet."""
     monitors, problems = make_monitors(options.in_force())
     if problems and rank == 0:
         log.warn_once("variable", f"Part of {VARIABLE} is ignored. {' '.join(problems)}")
@@ -78,7 +78,7 @@ def make_monitors(given: Options) -> tuple[list["Monitor"], list[str]]:
 def _made(kind: type["Monitor"], given: dict[str, object], problems: list[str]) -> "Monitor":
     """Arguments are tried in the order of the signature, since a later one's range may depend on an earlier one."""
     accepted: dict[str, Any] = {}
-    for name, parameter in _parameters(kind).items():
+    for name, parameter in inspect.signature(kind).parameters.items():
         if (value := given.get(f"{kind.__name__}.{name}", given.get(name, ...))) is ...:
             continue
         if isinstance(value, list):  # A monitor whose keys no pattern can match keeps its usual ones.
@@ -105,16 +105,12 @@ def _refusal(kind: type, arguments: dict[str, Any]) -> str | None:
     return None
 
 
-def _parameters(kind: type) -> dict[str, inspect.Parameter]:
-    return dict(inspect.signature(kind).parameters)
-
-
 def _takes_only_functions(parameter: inspect.Parameter) -> bool:
     return {get_origin(each) or each for each in get_args(parameter.annotation)} == {Callable, type(None)}
 
 
 def _no_such_name(option: str, kinds: list[type["Monitor"]]) -> str:
-    parameters = (each for kind in kinds for each in _parameters(kind).values())
+    parameters = (each for kind in kinds for each in inspect.signature(kind).parameters.values())
     names = sorted({each.name for each in parameters if not _takes_only_functions(each)})
     if close := difflib.get_close_matches(option, names, n=1, cutoff=0.8):
         return f"No monitor takes {option!r}. Did you mean {close[0]}?"

@@ -11,18 +11,16 @@ from functools import partial
 from typing import Any
 
 from lightning_gpustats import _log as log
-from lightning_gpustats._core.callback import Monitor, probe_factories, spelling_beside
 from lightning_gpustats._core.dashboards import publish_report
 from lightning_gpustats._core.guard import never_raises
 from lightning_gpustats._core.loggers import finalize_loggers
 from lightning_gpustats._core.ranks import follow_rank_zero
-from lightning_gpustats._core.session import Session
 from lightning_gpustats._core.tensors import tensors_in
 from lightning_gpustats._core.timeline import PLAIN
 from lightning_gpustats._format.keys import Bucket
 from lightning_gpustats._format.schema import Function, Status
-from lightning_gpustats._loops.environment import default_monitors
-from lightning_gpustats._loops.hugging_face_loop import TrainerSettings, TransformersLoop, dashboards_of, is_integration
+from lightning_gpustats._loops.adapter import Adapter, Settings
+from lightning_gpustats._loops.hugging_face_loop import TransformersLoop, dashboards_of, is_integration
 from lightning_gpustats._loops.watch import BackwardWatch
 from lightning_gpustats._torch import hugging_face, patch
 from lightning_gpustats._torch.operators import uncompiled
@@ -30,21 +28,21 @@ from lightning_gpustats._torch.operators import uncompiled
 Call = Callable[..., Any]
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
-#: A generator that runs up to its `yield` before a call, and on from there once the call has returned.
-Steps = Generator[None, None, None]
-Around = Callable[[Arguments, Keywords], Steps]
+#: Our code around one call: a generator that runs up to its `yield` before the call, and on from there after it.
+Around = Generator[None, None, None]
+Handler = Callable[[Arguments, Keywords], Around]
 
 #: The ids of the Trainers that are in a monitored call. Their further calls, such as an evaluation, are part of it.
 _monitored: set[int] = set()
-#: A changed Trainer may also make monitoring fail, and the two share one warning.
-_CHANGED = "failure:Monitoring"
+#: The name under which a failure of ours is warned of. An unfamiliar Trainer may cause one, and gets just one warning.
+_FAILURE = "failure:Monitoring"
 
 
 class MonitoredTrainer:
     """What `monitor(trainer)` returns. Inside its block, the Trainer's calls are monitored."""
 
-    def __init__(self, trainer: Any, settings: TrainerSettings, monitors: Sequence[Monitor] | None) -> None:
-        self._trainer, self._settings, self._monitors = trainer, settings, monitors
+    def __init__(self, trainer: Any, settings: Settings) -> None:
+        self._trainer, self._settings = trainer, settings
         self._cancels: list[patch.Cancel] = []
         self._last_state = trainer.state
 
@@ -56,8 +54,7 @@ class MonitoredTrainer:
     def __enter__(self) -> "MonitoredTrainer":
         if self._trainer is None or self._cancels:
             raise RuntimeError("This `with` block has been entered before. Call monitor() again for another.")
-        wrapper = partial(monitored_call, self._trainer, self._settings, self._monitors)
-        self._cancels = hugging_face.wrap_calls(self._trainer, wrapper)
+        self._cancels = hugging_face.wrap_calls(self._trainer, partial(monitored_call, self._trainer, self._settings))
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -67,14 +64,7 @@ class MonitoredTrainer:
 
 
 def monitored_call(
-    trainer: Any,
-    settings: TrainerSettings,
-    monitors: Sequence[Monitor] | None,
-    function: Function,
-    call: Call,
-    /,
-    *args: Any,
-    **kwargs: Any,
+    trainer: Any, settings: Settings, function: Function, call: Call, /, *args: Any, **kwargs: Any
 ) -> Any:
     """Make one of `hugging_face.CALLS` inside a session."""
     if id(trainer) in _monitored:
@@ -85,48 +75,35 @@ def monitored_call(
         if function == "fit":
             log.run_started()
         try:
-            adapter = stack.enter_context(_Adapter(trainer, TransformersLoop(trainer, function, settings), monitors))
+            adapter = _TrainerAdapter(trainer, function, settings)
+            stack.push(adapter.close)
             adapter.attach()
         except Exception as error:
             log.warn_of_failure("Monitoring", error)
         return call(*args, **kwargs)
 
 
-class _Adapter:
+class _TrainerAdapter(Adapter):
     """One session of a Trainer. A batch lasts from `training_step` to the event that follows it."""
 
-    def __init__(self, trainer: Any, loop: TransformersLoop, monitors: Sequence[Monitor] | None) -> None:
-        self._trainer, self._loop = trainer, loop
-        loop.spelling = spelling_beside(monitors or (), loop.rank)
-        self._session = Session(loop, probe_factories(default_monitors(loop.rank) if monitors is None else monitors))
+    def __init__(self, trainer: Any, function: Function, settings: Settings) -> None:
+        self._trainer, self._loop = trainer, TransformersLoop(trainer, function, settings)
+        super().__init__(self._loop, settings.monitors)
         self._session.stopwatch.fetches_whole_steps = True
-        self._thread = threading.get_ident()
-        self._cancels: list[patch.Cancel] = []
         self._timed_classes: set[type] = set()
         self._dashboards: list[Any] = []
-        #: Whether the next fetch passes over the batches that a resumed run has had.
+        #: Whether the next fetch skips the batches that were trained on before a resume.
         self._skips_batches = False
         self._has_run_step = False
         self._status: Status = "finished"
-        self._is_evaluating = loop.function != "fit"
+        self._is_evaluating = function != "fit"
         #: Whether the step is making its batch from prompts, and whether `compute_loss` is known to get that batch.
         self._awaits_batch, self._computes_loss = False, True
-        #: What the integrations get beside the logs of the running `on_log`.
+        #: Our metrics, which are added to the logs that the integrations get during `on_log`.
         self._row: dict[str, float] = {}
 
-    @property
-    def is_off(self) -> bool:
-        return self._session.is_off
-
-    def give_up(self, error: Exception) -> None:
-        self._session.give_up(error)
-
-    def __enter__(self) -> "_Adapter":
-        return self
-
-    def __exit__(self, kind: object, exception: BaseException | None, traceback: object) -> None:
-        while self._cancels:
-            self._cancels.pop()()
+    def close(self, kind: object, exception: BaseException | None, traceback: object) -> None:
+        self._cleanup.close()
         self._end_session(exception)
         self._loop.release()
         del self._trainer
@@ -138,7 +115,7 @@ class _Adapter:
             self._session.failed(exception)
         else:
             if self._session.writer.folder is None and self._loop.rank == 0:
-                log.warn_once(_CHANGED, f"{type(self._trainer).__name__} has a loop of its own, so nothing was seen.")
+                log.warn_once(_FAILURE, f"{type(self._trainer).__name__} has a loop of its own, so nothing was seen.")
             self._session.finished(self._status)
         publish_report(self._loop, self._dashboards, self._session.writer.folder)
         finalize_loggers(self._loop, "success" if exception is None else "failed")
@@ -147,7 +124,7 @@ class _Adapter:
 
     @never_raises
     def attach(self) -> None:
-        arounds: dict[str, Around] = {
+        handlers: dict[str, Handler] = {
             "trainer.evaluation_loop": self._evaluation_loop,
             "trainer.prediction_step": self._prediction_step,
             "trainer.callback_handler.on_log": self._on_log,
@@ -155,7 +132,7 @@ class _Adapter:
         if self._loop.function == "fit":
             sections = hugging_face.SECTIONS.items()
             has_ranks = self._loop.world_size > 1
-            arounds |= {
+            handlers |= {
                 **{path: partial(self._section, bucket) for path, bucket in sections if has_ranks or bucket != "ranks"},
                 hugging_face.TRAINING_LOOP: self._training_loop,
                 "trainer.get_batch_samples": self._get_batch_samples,
@@ -169,51 +146,51 @@ class _Adapter:
                 "trainer.callback_handler.on_step_end": self._on_step_end,
                 "trainer.callback_handler.on_epoch_end": self._on_epoch_end,
             }
-            self._backward = BackwardWatch(self._backward_started, self._session.backward_ended)
-            self._cancels.append(self._backward.remove)
+            self._backward = BackwardWatch(self._backward_started, self._session.backward_ended, self._cleanup)
         elif self._loop.world_size > 1:
             follow_rank_zero(self._loop.rank)
         missing = []
-        for path, around in arounds.items():
-            if (cancel := hugging_face.wrap(self._trainer, path, self._wrapper(around))) is None:
+        for path, handler in handlers.items():
+            if (cancel := hugging_face.wrap(self._trainer, path, self._wrapper(handler))) is None:
                 missing.append(path.replace(":", "."))
             else:
-                self._cancels.append(cancel)
+                self._cleanup.callback(cancel)
         if missing:
             log.warn_once(
-                _CHANGED,
+                _FAILURE,
                 f"With transformers {self._loop.version} there is no {', '.join(missing)}, so some time may be shown "
                 "as `other`, or some figures may be absent. Training goes on.",
             )
         self._time_callbacks()
 
-    def _wrapper(self, around: Around) -> patch.Wrapper:
+    def _wrapper(self, handler: Handler) -> patch.Wrapper:
         def wrapper(call: Call, /, *args: Any, **kwargs: Any) -> Any:
-            if threading.get_ident() != self._thread:  # Work in the background takes none of the loop's time.
+            if threading.get_ident() != self._thread:
                 return call(*args, **kwargs)
-            self._resume(steps := around(args, kwargs))
+            self._resume(around := handler(args, kwargs))
             try:
                 result = call(*args, **kwargs)
             except BaseException as exception:
                 self._session.note_where_raised(exception)
-                steps.close()
+                around.close()
                 raise
-            self._resume(steps)
+            self._resume(around)
             return result
 
         return wrapper
 
     @uncompiled
     @never_raises
-    def _resume(self, steps: Steps) -> None:
-        next(steps, None)
+    def _resume(self, around: Around) -> None:
+        next(around, None)
 
     def _time_callbacks(self) -> None:
         for kind in set(map(type, self._trainer.callback_handler.callbacks)) - self._timed_classes:
             self._timed_classes.add(kind)
-            self._cancels += hugging_face.wrap_hooks(kind, lambda name: self._wrapper(partial(self._hook, name)))
+            for cancel in hugging_face.wrap_hooks(kind, lambda name: self._wrapper(partial(self._hook, name))):
+                self._cleanup.callback(cancel)
 
-    def _hook(self, name: str, args: Arguments, kwargs: Keywords) -> Steps:
+    def _hook(self, name: str, args: Arguments, kwargs: Keywords) -> Around:
         owner = type(args[0])  # It may be a subclass that calls its base's hook.
         if not is_integration(owner):
             section = self._session.section("hooks", f"{owner.__name__}.{name}")
@@ -224,18 +201,18 @@ class _Adapter:
         with section:
             yield
 
-    def _section(self, bucket: Bucket, *_: object) -> Steps:
-        """Saving may interrupt anything. The rest is told apart from steps and loading, and not from hooks."""
-        around = self._session.stopwatch.activity
-        if (around.name or "").startswith(hugging_face.SAVES_ON_SIGTERM):  # Training now ends as if it were complete.
+    def _section(self, bucket: Bucket, *_: object) -> Around:
+        """Books a call's time to `bucket`. Inside a hook, only a save does so, and other calls stay that hook's."""
+        outer = self._session.stopwatch.activity
+        if (outer.name or "").startswith(hugging_face.SAVES_ON_SIGTERM):  # The Trainer will return as if it were done.
             self._status = "interrupted"
-        is_apart = bucket == "checkpoints" or around.bucket in ("training", "data")
-        with self._session.section(bucket) if is_apart else contextlib.nullcontext():
+        has_own_section = bucket == "checkpoints" or outer.bucket in ("training", "data")
+        with self._session.section(bucket) if has_own_section else contextlib.nullcontext():
             yield
 
     # Training.
 
-    def _training_loop(self, *_: object) -> Steps:
+    def _training_loop(self, *_: object) -> Around:
         self._end_earlier_attempt()
         yield
 
@@ -243,7 +220,7 @@ class _Adapter:
         if self._session.stage is not None:
             self._session.start_again()
 
-    def _on_train_begin(self, *_: object) -> Steps:
+    def _on_train_begin(self, *_: object) -> Around:
         loop, session = self._loop, self._session
         self._end_earlier_attempt()
         self._time_callbacks()
@@ -258,7 +235,7 @@ class _Adapter:
         self._skips_batches = loop.is_resuming and not self._trainer.args.ignore_data_skip
         session.stage_started("train")
 
-    def _get_batch_samples(self, *_: object) -> Steps:
+    def _get_batch_samples(self, *_: object) -> Around:
         bucket: Bucket = "restarts" if self._skips_batches else "data"
         self._skips_batches = False
         self._end_evaluation()
@@ -266,8 +243,8 @@ class _Adapter:
         with self._session.section(bucket):
             yield
 
-    def _training_step(self, args: Arguments, kwargs: Keywords) -> Steps:
-        """A batch without tensors is only raw material, such as GRPO's prompts. The real one goes to `compute_loss`."""
+    def _training_step(self, args: Arguments, kwargs: Keywords) -> Around:
+        """If the inputs hold no tensor, as with GRPO's prompts, the batch starts once `compute_loss` gets tensors."""
         self._has_run_step, inputs = True, self._inputs_in(args, kwargs)
         self._end_evaluation()
         self._awaits_batch = self._computes_loss and not tensors_in(inputs)
@@ -283,7 +260,7 @@ class _Adapter:
         if self._awaits_batch:
             self._awaits_batch = self._computes_loss = False
 
-    def _compute_loss(self, args: Arguments, kwargs: Keywords) -> Steps:
+    def _compute_loss(self, args: Arguments, kwargs: Keywords) -> Around:
         if self._awaits_batch:
             self._awaits_batch = False
             self._session.batch_started(self._inputs_in(args, kwargs))
@@ -292,15 +269,15 @@ class _Adapter:
     def _backward_started(self, outputs: Sequence[Any]) -> None:
         self._session.backward_started(next(iter(outputs), None))
 
-    def _on_pre_optimizer_step(self, *_: object) -> Steps:
+    def _on_pre_optimizer_step(self, *_: object) -> Around:
         yield
         self._session.optimizer_started()
 
-    def _on_substep_end(self, *_: object) -> Steps:
+    def _on_substep_end(self, *_: object) -> Around:
         self._end_batch(ends_group=False)
         yield
 
-    def _on_step_end(self, *_: object) -> Steps:
+    def _on_step_end(self, *_: object) -> Around:
         self._end_batch(ends_group=True)
         self._loop.follow_trainer()
         yield
@@ -312,7 +289,7 @@ class _Adapter:
         self._end_evaluation()
         self._session.batch_ended(self._session.step.batch, ends_group)
 
-    def _on_epoch_end(self, *_: object) -> Steps:
+    def _on_epoch_end(self, *_: object) -> Around:
         self._session.epoch_ended()
         self._time_callbacks()
         yield
@@ -326,7 +303,7 @@ class _Adapter:
             self._session.row_is_due()
             self._session.switch_to("logging")
 
-    def _on_log(self, args: Arguments, kwargs: Keywords) -> Steps:
+    def _on_log(self, args: Arguments, kwargs: Keywords) -> Around:
         session, history = self._session, self._trainer.state.log_history
         entry = history[-1] if history else {}
         is_due, is_summary = session.stopwatch.activity is PLAIN["logging"], "total_flos" in entry
@@ -348,7 +325,7 @@ class _Adapter:
 
     # Evaluation and prediction.
 
-    def _evaluate(self, *_: object) -> Steps:
+    def _evaluate(self, *_: object) -> Around:
         before, self._is_evaluating = self._is_evaluating, True
         try:
             with self._session.section("evaluation"), self._loop.log.apart():
@@ -356,8 +333,8 @@ class _Adapter:
         finally:
             self._is_evaluating = before
 
-    def _evaluation_loop(self, *_: object) -> Steps:
-        """Before training has begun, or after its end, the batches of a callback's evaluation are not followed."""
+    def _evaluation_loop(self, *_: object) -> Around:
+        """An evaluation that a callback runs before training begins, or after it ends, gets no stage."""
         self._end_evaluation()
         if self._loop.function != "fit" or self._session.stage == "train":
             self._session.stage_started("predict" if self._loop.function == "predict" else "val")
@@ -365,11 +342,11 @@ class _Adapter:
         self._end_evaluation()
 
     def _end_evaluation(self) -> None:
-        """An evaluation that raises is left open for the report of the failure, but the user may catch the error."""
+        """Also called from training: an evaluation that raised stays open, and the user may have caught the error."""
         if self._session.stage not in (None, "train"):
             self._session.stage_ended()
 
-    def _prediction_step(self, args: Arguments, kwargs: Keywords) -> Steps:
+    def _prediction_step(self, args: Arguments, kwargs: Keywords) -> Around:
         if self._session.stage not in (None, "train"):
             self._session.batch_started(batch := self._inputs_in(args, kwargs))
             yield

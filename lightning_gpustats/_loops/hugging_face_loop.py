@@ -1,9 +1,9 @@
-"""Hugging Face's Trainer as a `Loop`: its settings, and the way from our rows into its logs."""
+"""Hugging Face's Trainer as a `Loop`: its settings, and how our metrics reach its logs."""
 
 import contextlib
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterator, Mapping, Sized
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from lightning_gpustats._format.keys import Bucket
 from lightning_gpustats._format.options import Spelling
 from lightning_gpustats._format.schema import Function, Loader, LoopKind
 from lightning_gpustats._loops import placement
+from lightning_gpustats._loops.adapter import Settings
 
 #: The Trainer uploads all of `output_dir` to the Hub, except checkpoints and whatever starts with an underscore.
 FOLDER = "_gpustats"
@@ -23,19 +24,11 @@ ROW_EVERY_N_STEPS = 10
 _AUTOCAST = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _SHARDING = {"FSDP": "FSDP", "DEEPSPEED": "DeepSpeed"}
 #: These differ in every run of a sweep, and say nothing of its speed.
-_NO_SETTINGS = ("output_dir", "logging_dir", "run_name")
-
-
-class TrainerSettings(NamedTuple):
-    """The arguments of `monitor()`, checked."""
-
-    log_dir: str | None = None
-    loggers: Sequence[Any] = ()
-    log_every_n_steps: int | None = None
+_IGNORED_ARGUMENTS = ("output_dir", "logging_dir", "run_name")
 
 
 class TrainerLog:
-    """A logger that holds the newest value of each key until the Trainer logs, so that ours are on the user's steps."""
+    """A logger that holds the newest value of each key until the Trainer logs, so that our curves share its steps."""
 
     def __init__(self) -> None:
         self._unlogged: dict[str, float] = {}
@@ -62,7 +55,7 @@ def is_integration(callback: type) -> bool:
     return any(kind.__module__.startswith("transformers.integrations.") for kind in callback.__mro__)
 
 
-# `publish_report` knows Lightning's loggers, by their names. These two show it the runs of the Trainer's integrations.
+# `publish_report` recognises Lightning's loggers by class name. These two present the Trainer's integrations as those.
 
 
 class WandbLogger(NamedTuple):
@@ -100,7 +93,7 @@ class TransformersLoop:
     batches_fetched = 0
     synced_metrics = ()
 
-    def __init__(self, trainer: Any, function: Function, settings: TrainerSettings) -> None:
+    def __init__(self, trainer: Any, function: Function, settings: Settings) -> None:
         self._trainer, self._arguments, self._settings = trainer, trainer.args, settings
         self.function = function
         self.rank, self.world_size = int(trainer.args.process_index), int(trainer.args.world_size)
@@ -156,7 +149,7 @@ class TransformersLoop:
     @property
     def hyperparameters(self) -> Mapping[Any, Any]:
         of_model = {name: getattr(self.module, name, None) for name in ("name_or_path", "peft_config")}
-        arguments = {name: value for name, value in self._arguments.to_dict().items() if name not in _NO_SETTINGS}
+        arguments = {name: value for name, value in self._arguments.to_dict().items() if name not in _IGNORED_ARGUMENTS}
         return {name: value for name, value in of_model.items() if value} | arguments
 
     @property
@@ -196,7 +189,7 @@ class TransformersLoop:
     def data_parallel_size(self) -> int:
         if (split := getattr(self._trainer.accelerator, "parallelism_config", None)) is not None:
             return max(1, self.world_size // int(split.non_data_parallel_size))
-        return self._cards * placement.batches_at_a_time(self._trainer.model_wrapped, self.world_size)
+        return self._cards * placement.data_parallel_size(self._trainer.model_wrapped, self.world_size)
 
     @property
     def precision(self) -> str:

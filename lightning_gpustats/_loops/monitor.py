@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from types import TracebackType
 from typing import Any, Literal, get_args, overload
 
@@ -13,19 +14,17 @@ from torch.optim import Optimizer
 
 from lightning_gpustats import _log as log
 from lightning_gpustats._core import arguments
-from lightning_gpustats._core.callback import Monitor, probe_factories, spelling_beside
+from lightning_gpustats._core.callback import Monitor
 from lightning_gpustats._format.keys import BUCKETS, Bucket
+from lightning_gpustats._loops.adapter import Settings
 from lightning_gpustats._loops.driver import Driver
-from lightning_gpustats._loops.environment import default_monitors
 from lightning_gpustats._loops.hugging_face import MonitoredTrainer
-from lightning_gpustats._loops.hugging_face_loop import TrainerSettings
 from lightning_gpustats._loops.placement import derives_from, unwrapped
-from lightning_gpustats._loops.plain import FabricLoop, LoopSettings, PlainLoop
+from lightning_gpustats._loops.plain import FabricLoop, PlainLoop
 from lightning_gpustats._torch.operators import uncompiled
 
 StepStage = Literal["train", "val", "test", "predict"]
 _STAGES = get_args(StepStage)
-_LOG_EVERY_N_STEPS = 50
 
 
 @overload
@@ -97,32 +96,34 @@ def monitor(
     Returns:
         A context manager. For a loop it serves one run, and has the methods `step` and `section`.
     """
+    if log_every_n_steps is not None:
+        log_every_n_steps = arguments.whole_number("log_every_n_steps", log_every_n_steps, minimum=0)
     monitors = None if callbacks is None else _checked_monitors(callbacks)
-    every = (
-        None if log_every_n_steps is None else arguments.whole_number("log_every_n_steps", log_every_n_steps, minimum=0)
-    )
+    settings = Settings(_checked_folder(log_dir), _checked_loggers(loggers), log_every_n_steps, monitors)
     if any(kind.__module__ == "transformers.trainer" and kind.__name__ == "Trainer" for kind in type(model).__mro__):
         if optimizer is not None or fabric is not None:
             raise TypeError("optimizer and fabric must be left out for a Trainer, which has its own")
-        folder = _kept_from_the_hub(_checked_folder(log_dir), model.args)
-        return MonitoredTrainer(model, TrainerSettings(folder, _checked_loggers(loggers, None), every), monitors)
-    settings = LoopSettings(
-        module=_unwrapped_model(model),
-        wrapped_module=model,
-        optimizers=_unwrapped_optimizers(optimizer, model),
-        log_dir=_checked_folder(log_dir),
-        loggers=_checked_loggers(loggers, _checked_fabric(fabric)),
-        log_every_n_steps=_LOG_EVERY_N_STEPS if every is None else every,
-    )
-    return MonitoredRun(settings, fabric, monitors)
+        _check_is_not_uploaded(settings.log_dir, model.args)
+        return MonitoredTrainer(model, settings)
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(
+            f"model must be a torch.nn.Module (an nn.ModuleDict for several) or Hugging Face's Trainer, not "
+            f"{_kind_of(model)}" + f" of {type(model).__module__}" * (type(model).__name__ == "Trainer")
+        )
+    if fabric is not None:
+        if not derives_from(fabric, "Fabric"):
+            raise TypeError(f"fabric must be a Fabric or None, not {_kind_of(fabric)}")
+        settings = settings._replace(loggers=_checked_loggers([*settings.loggers, *fabric.loggers]))
+    return MonitoredRun(model, _unwrapped_optimizers(optimizer, model), fabric, settings)
 
 
 class MonitoredRun:
     """What `monitor()` returns: a context manager for one run, whose `step` and `section` mark the parts of a loop."""
 
-    def __init__(self, settings: LoopSettings, fabric: Any, monitors: list[Monitor] | None) -> None:
-        self._settings, self._fabric, self._monitors = settings, fabric, monitors
-        self._trains = bool(settings.optimizers)
+    def __init__(self, model: torch.nn.Module, optimizers: list[Optimizer], fabric: Any, settings: Settings) -> None:
+        kind = PlainLoop if fabric is None else partial(FabricLoop, fabric)
+        self._make_loop = partial(kind, model, optimizers, settings)
+        self._monitors, self._trains = settings.monitors, bool(optimizers)
         self._state: Literal["new", "between steps", "in a step", "ended"] = "new"
         #: None outside the `with` block, and if monitoring could not start.
         self._driver: Driver | None = None
@@ -132,16 +133,13 @@ class MonitoredRun:
             raise RuntimeError("This run's `with` block has been entered before. Call monitor() again for another run.")
         self._state = "between steps"
         log.run_started()
-        settings, fabric = self._settings, self._fabric
-        del self._settings, self._fabric  # This object often outlives the run, and must not keep the model alive.
         try:
-            loop = PlainLoop(settings) if fabric is None else FabricLoop(settings, fabric)
+            loop = self._make_loop()
             loop.handle = self
-            monitors = self._monitors
-            loop.spelling = spelling_beside(monitors or (), loop.rank)
-            self._driver = Driver(loop, probe_factories(default_monitors(loop.rank) if monitors is None else monitors))
+            self._driver = Driver(loop, self._monitors)
         except Exception as error:
             log.warn_of_failure("Monitoring", error)
+        del self._make_loop  # This object often outlives the run, and must not keep the model alive.
         return self
 
     def __exit__(self, kind: object, exception: BaseException | None, traceback: TracebackType | None) -> None:
@@ -164,7 +162,7 @@ class MonitoredRun:
                 "stage='val', 'test' or 'predict'."
             )
         self._check_is_running("run.step()")
-        return _StepContext(self._step_entered, self._step_left, batch, stage)
+        return _StepContext(partial(self._step_entered, batch, stage), self._step_left)
 
     def section(self, bucket: Bucket) -> AbstractContextManager[None]:
         """Use as `with run.section("checkpoints"):` to say where time goes. Unmarked time between steps is "data".
@@ -209,19 +207,13 @@ class MonitoredRun:
 
 
 class _StepContext:
-    def __init__(
-        self,
-        entered: Callable[[Any, StepStage], None],
-        left: Callable[[BaseException | None], None],
-        batch: Any,
-        stage: StepStage,
-    ) -> None:
-        self._entered, self._left, self._batch, self._stage = entered, left, batch, stage
+    def __init__(self, entered: Callable[[], None], left: Callable[[BaseException | None], None]) -> None:
+        self._entered, self._left = entered, left
 
     # The `with` statement may be inside a compiled function, and the compiler must not trace the session.
     @uncompiled
     def __enter__(self) -> None:
-        self._entered(self._batch, self._stage)
+        self._entered()
 
     @uncompiled
     def __exit__(self, kind: object, exception: BaseException | None, traceback: TracebackType | None) -> None:
@@ -237,22 +229,13 @@ def _callers_line() -> str:
 # The checks of `monitor()`'s arguments. Each error names the argument.
 
 
-def _unwrapped_model(model: Any) -> torch.nn.Module:
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(
-            f"model must be a torch.nn.Module (an nn.ModuleDict for several) or Hugging Face's Trainer, not "
-            f"{_kind_of(model)}" + f" of {type(model).__module__}" * (type(model).__name__ == "Trainer")
-        )
-    return unwrapped(model)
-
-
 def _unwrapped_optimizers(optimizer: Any, model: torch.nn.Module) -> list[Optimizer]:
     optimizers = list(dict.fromkeys(map(_unwrapped_optimizer, arguments.listed(optimizer))))
     owned = {id(parameter) for parameter in model.parameters()}
     trained = (parameter for each in optimizers for group in each.param_groups for parameter in group["params"])
     if optimizers and owned.isdisjoint(map(id, trained)):
         raise ValueError(
-            f"optimizer holds none of the parameters of model ({type(_unwrapped_model(model)).__name__}). Pass the "
+            f"optimizer holds none of the parameters of model ({type(unwrapped(model)).__name__}). Pass the "
             "model that it trains, and make the optimizer after any wrapper, such as FSDP, has replaced them."
         )
     return optimizers
@@ -272,30 +255,22 @@ def _checked_folder(log_dir: Any) -> str | None:
     return None if log_dir is None else os.fsdecode(log_dir)
 
 
-def _kept_from_the_hub(log_dir: str | None, settings: Any) -> str | None:
-    if log_dir is not None and settings.push_to_hub:
-        inner = os.path.relpath(os.path.realpath(log_dir), os.path.realpath(settings.output_dir))
+def _check_is_not_uploaded(log_dir: str | None, training: Any) -> None:
+    if log_dir is not None and training.push_to_hub:
+        inner = os.path.relpath(os.path.realpath(log_dir), os.path.realpath(training.output_dir))
         if not inner.startswith("_") and inner.split(os.sep)[0] != os.pardir:
             raise ValueError(
                 f"log_dir {log_dir!r} is in output_dir, which push_to_hub uploads. Give a folder outside it, or one "
                 "whose name starts with an underscore."
             )
-    return log_dir
 
 
-def _checked_fabric(fabric: Any) -> Any:
-    if fabric is not None and not derives_from(fabric, "Fabric"):
-        raise TypeError(f"fabric must be a Fabric or None, not {_kind_of(fabric)}")
-    return fabric
-
-
-def _checked_loggers(own: Any, fabric: Any) -> list[Any]:
-    """The given loggers, then Fabric's, each once."""
-    for logger in arguments.listed(own):
+def _checked_loggers(loggers: Any) -> list[Any]:
+    """A logger that is given twice, as it may be through Fabric, is kept once."""
+    for logger in arguments.listed(loggers):
         if isinstance(logger, type) or not callable(getattr(logger, "log_metrics", None)):
             raise TypeError(f"loggers must have a method log_metrics(metrics, step), which {_kind_of(logger)} lacks")
-    both = (*arguments.listed(own), *(() if fabric is None else fabric.loggers))
-    return list({id(logger): logger for logger in both}.values())
+    return list({id(logger): logger for logger in arguments.listed(loggers)}.values())
 
 
 def _checked_monitors(callbacks: Any) -> list[Monitor]:

@@ -52,7 +52,7 @@ def devices_of_node(own: torch.device, world_size: int) -> list[torch.device]:
     return [own]
 
 
-def batches_at_a_time(model: torch.nn.Module, world_size: int) -> int:
+def data_parallel_size(model: torch.nn.Module, world_size: int) -> int:
     if isinstance(model, torch.nn.parallel.DistributedDataParallel):
         return dist.get_world_size(model.process_group)
     return max(1, world_size // _tensor_parallel_size(model))

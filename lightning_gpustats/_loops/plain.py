@@ -9,7 +9,7 @@ import numbers
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,28 +19,20 @@ from lightning_gpustats._core.tensors import tensors_in
 from lightning_gpustats._format.keys import Bucket
 from lightning_gpustats._format.options import Spelling
 from lightning_gpustats._format.schema import Function, LoopKind
+from lightning_gpustats._loops.adapter import Settings
 from lightning_gpustats._loops.placement import (
-    batches_at_a_time,
     count_nodes,
+    data_parallel_size,
     devices_of_node,
     main_dtype,
     parallel_wrapper_of,
     precision_of,
+    unwrapped,
 )
 from lightning_gpustats._torch import lightning
 from lightning_gpustats._torch.autograd import SavedTensors, nodes_behind, result_dtypes
 
-
-class LoopSettings(NamedTuple):
-    """The arguments of `monitor()`, checked."""
-
-    module: torch.nn.Module
-    #: The model as the user calls it.
-    wrapped_module: torch.nn.Module
-    optimizers: list[torch.optim.Optimizer]
-    log_dir: str | None
-    loggers: list[Any]
-    log_every_n_steps: int
+_LOG_EVERY_N_STEPS = 50
 
 
 class Progress:
@@ -88,15 +80,15 @@ class PlainLoop:
     epoch_batches = None
     synced_metrics = ()
 
-    def __init__(self, settings: LoopSettings) -> None:
-        self._settings = settings
+    def __init__(self, model: torch.nn.Module, optimizers: list[torch.optim.Optimizer], settings: Settings) -> None:
+        """`model` is what the user calls, with any wrappers."""
+        self._model, self.module, self.optimizers = model, unwrapped(model), optimizers
         #: Without an optimizer, the driver corrects this once it knows the first step's stage.
-        self.function: Function = "fit" if settings.optimizers else "validate"
-        self.module = settings.module
-        self.optimizers = settings.optimizers
-        self.loggers = settings.loggers
-        self.log_every_n_steps = settings.log_every_n_steps
-        self.progress = Progress(_steps_taken(settings.optimizers))
+        self.function: Function = "fit" if optimizers else "validate"
+        self._log_dir, self.loggers = settings.log_dir, settings.loggers
+        every = settings.log_every_n_steps
+        self.log_every_n_steps = _LOG_EVERY_N_STEPS if every is None else every
+        self.progress = Progress(_steps_taken(optimizers))
         self.is_resuming = self.progress.steps > 0
         self.rank, self.world_size, self.device = self._placement()
         self._weights_dtype = main_dtype(self.module)
@@ -104,11 +96,10 @@ class PlainLoop:
 
     def release(self) -> None:
         """Call last. A closed session lasts until a garbage collection, and must not keep the model that long."""
-        del self._settings, self.module, self.optimizers
+        del self._model, self.module, self.optimizers
 
     def _placement(self) -> tuple[int, int, torch.device]:
-        model = self._settings.wrapped_module
-        devices = (tensor.device for tensor in itertools.chain(model.parameters(), model.buffers()))
+        devices = (tensor.device for tensor in itertools.chain(self._model.parameters(), self._model.buffers()))
         device = next((device for device in devices if device.type not in ("cpu", "meta")), torch.device("cpu"))
         if dist.is_available() and dist.is_initialized():
             return dist.get_rank(), dist.get_world_size(), device
@@ -121,8 +112,8 @@ class PlainLoop:
     @property
     def log_dir(self) -> str | None:
         """Only rank zero asks its logger, since a logger on another rank would pick the next version."""
-        if self._settings.log_dir is not None:
-            return self._settings.log_dir
+        if self._log_dir is not None:
+            return self._log_dir
         folder = getattr(self.loggers[0], "log_dir", None) if self.loggers and self.rank == 0 else None
         if not isinstance(folder, str | os.PathLike):
             return None
@@ -146,7 +137,7 @@ class PlainLoop:
 
     @property
     def data_parallel_size(self) -> int:
-        return batches_at_a_time(self._settings.wrapped_module, self.world_size)
+        return data_parallel_size(self._model, self.world_size)
 
     @property
     def precision(self) -> str:
@@ -182,7 +173,7 @@ class PlainLoop:
 
     @property
     def strategy(self) -> str | None:
-        return parallel_wrapper_of(self._settings.wrapped_module)
+        return parallel_wrapper_of(self._model)
 
     @property
     def num_nodes(self) -> int | None:
@@ -190,13 +181,13 @@ class PlainLoop:
 
 
 class FabricLoop(PlainLoop):
-    """Works with both `lightning.fabric` and `lightning_fabric`, so it checks no class."""
+    """A plain loop whose `Fabric`, from either of Lightning's import paths, knows its ranks, device and precision."""
 
     kind: LoopKind = "fabric"
 
-    def __init__(self, settings: LoopSettings, fabric: Any) -> None:
+    def __init__(self, fabric: Any, *args: Any) -> None:
         self._fabric = fabric
-        super().__init__(settings)
+        super().__init__(*args)
         self.version = trainer.version_of(fabric)
 
     def release(self) -> None:

@@ -2,11 +2,11 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
 from lightning_gpustats._log import warn_once
 from lightning_gpustats._torch import patch, private
@@ -17,21 +17,20 @@ _SAMPLED_PARAMETERS = 8
 
 
 class BackwardWatch:
-    """Stands between `torch.autograd.backward` and the engine until `remove`, and passes every call on unchanged.
+    """Wraps the call from `torch.autograd.backward` to the engine, until `cleanup` closes.
 
     Torch has no hook for this. Hooks on a model's output miss a loop that calls the model's parts or other methods,
     and are copied and compiled with the model. Hooks on parameters cost more as the model grows, and in compiled code
     they fire only when the pass is over.
     """
 
-    def __init__(self, started: Callable[[Sequence[Any]], None], ended: Callable[[], None]) -> None:
+    def __init__(self, started: Callable[[Sequence[Any]], None], ended: Callable[[], None], cleanup: ExitStack) -> None:
         """`started` gets the tensors that the pass starts from. Neither function may raise."""
         self._started, self._ended = uncompiled(started), uncompiled(ended)
         #: The thread whose passes are reported. None between steps, and during a pass, to leave nested ones out.
         self.thread: int | None = None
-        self.remove: patch.Cancel = lambda: None
         try:
-            self.remove = patch.wrap("user_runs_backward", self._run_backward)
+            cleanup.callback(patch.wrap("user_runs_backward", self._run_backward))
         except private.MissingTorchName as error:
             warn_once("torch:user_runs_backward", f"{error} Backward is timed as forward, and each batch is a step.")
 
@@ -57,7 +56,11 @@ class UpdateWatch:
     """
 
     def __init__(
-        self, optimizers: Sequence[Optimizer], started: Callable[[bool], None], ended: Callable[[], None]
+        self,
+        optimizers: Sequence[Optimizer],
+        started: Callable[[bool], None],
+        ended: Callable[[], None],
+        cleanup: ExitStack,
     ) -> None:
         """`started` is told whether the step has a closure, and so begins with a forward pass. Neither may raise."""
         self._started, self._ended = uncompiled(started), uncompiled(ended)
@@ -67,19 +70,11 @@ class UpdateWatch:
         trained = [p for each in optimizers for group in each.param_groups for p in group["params"] if p.requires_grad]
         self._sample = trained[:: len(trained) // _SAMPLED_PARAMETERS + 1]
         self._with_gradients: list[torch.Tensor] = []
-        self._handles: list[RemovableHandle] = []
-        try:
-            for optimizer in optimizers:
-                self._handles.append(optimizer.register_step_pre_hook(self._before_step))
-                self._handles.append(optimizer.register_step_post_hook(self._after_step))
-        except BaseException:
-            self.remove()
-            raise
-
-    def remove(self) -> None:
-        self._sample, self._with_gradients = [], []
-        while self._handles:
-            self._handles.pop().remove()
+        cleanup.callback(self._sample.clear)
+        cleanup.callback(self.forget)
+        for optimizer in optimizers:
+            cleanup.enter_context(optimizer.register_step_pre_hook(self._before_step))
+            cleanup.enter_context(optimizer.register_step_post_hook(self._after_step))
 
     # The compiler traces the hooks of a compiled step. A call to us would break the graph, but an assignment does not.
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
