@@ -43,6 +43,8 @@ class Listed:
     #: What could not be read.
     problem: str | None = None
     summary: dict[str, float] = field(default_factory=dict)
+    #: The highest MFU or HFU of any row that was read.
+    highest_mfu: float | None = None
     #: The first finding's `id`, `severity` and `title`.
     finding: dict[str, str] | None = None
     #: None if the run has no record of them. Otherwise, like `settings`, those that differ between the runs.
@@ -197,6 +199,7 @@ def _read(path: Path, name: str, limits: ReadLimits) -> Listed:
         row.problem = cause.replace(f"{path}{os.sep}", "").replace(f"{path} ", "The folder ").replace(str(path), name)
         return row
     row.status, row.stage, row.share_read = run.ending.status or None, run.stage, run.log.share_read
+    row.highest_mfu = run.highest_mfu
     if not run.windows and (functions := run.description.functions) and "fit" not in functions:
         row.stage = "val" if functions[0] == "validate" else functions[0]
     # A run that is still going, or was killed, often ends in half a line.

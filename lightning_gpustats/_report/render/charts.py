@@ -1,11 +1,13 @@
 """The figures that the page draws, thinned so that its size does not grow with the run."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from lightning_gpustats._format import keys, units
 from lightning_gpustats._format.schema import MemoryEvent
 from lightning_gpustats._report.read.run import LoggedWindow, Run
+from lightning_gpustats._report.read.summary import ABOVE_PEAK
 
 MOST_POINTS = 600
 MOST_EVENTS = 4_000
@@ -30,18 +32,30 @@ class Chart(NamedTuple):
     scale: float = 1.0
     #: Whether thinning keeps each group's highest value instead of its mean.
     keeps_highest: bool = False
+    #: Whose figures these are in a run of several ranks.
+    whose: str = "rank 0"
+    #: The device's peak, before `scale`. A higher value cannot be right, so thinning keeps it and the chart flags it.
+    peak: float = math.inf
 
 
 def _across_ranks(title: str, unit: str, key: str) -> Chart:
     forms = {"highest": keys.RANKS_MAX, "mean": keys.RANKS_MEAN, "lowest": keys.RANKS_MIN}
-    return Chart(title, unit, {name: form.format(metric=keys.short_name(key)) for name, form in forms.items()})
+    lines = {name: form.format(metric=keys.short_name(key)) for name, form in forms.items()}
+    return Chart(title, unit, lines, whose="across ranks")
+
+
+def _of_cards(title: str, unit: str, key: str, *, keeps_highest: bool = False) -> Chart:
+    return Chart(title, unit, {"": key}, keeps_highest=keeps_highest, whose="rank 0's node")
 
 
 _PHASES = {"forward": keys.FORWARD, "backward": keys.BACKWARD, "optimizer": keys.OPTIMIZER, "waiting": keys.INTER_STEP}
+_LAGS = {"slowest rank": keys.SLOWEST_LAG, "each step's slowest": keys.IMBALANCE}
+_LAG = Chart("Lag behind the other ranks", "ms", _LAGS, whose="across ranks")
 _RANKS = (
-    Chart("Lag of the slowest rank", "ms", {"lag": keys.SLOWEST_LAG}),
     _across_ranks("Between steps", "ms", keys.INTER_STEP),
     _across_ranks("Forward", "ms", keys.FORWARD),
+    _across_ranks("Backward, less waits", "ms", keys.OWN_BACKWARD),
+    _across_ranks("Optimizer", "ms", keys.OPTIMIZER),
     _across_ranks("GPU utilisation", "%", keys.GPU_UTILIZATION),
     _across_ranks("Peak memory", "MiB", keys.TORCH_PEAK),
     _across_ranks("Temperature", "°C", keys.GPU_TEMPERATURE),
@@ -56,13 +70,14 @@ def _over_time(run: Run) -> list[Chart]:
     }
     unit = next((unit for unit, key in rates.items() if key in run.keys), "batches/s")
     allocator = {"reserved": keys.TORCH_RESERVED, "peak": keys.TORCH_PEAK, "allocated": keys.TORCH_ALLOCATED}
-    card_memory = Chart("Card memory in use", "MiB", {"": keys.MEMORY_USED}, keeps_highest=True)
+    card_memory = _of_cards("Card memory in use", "MiB", keys.MEMORY_USED, keeps_highest=True)
+    peak_tflops = run.windows.highest(keys.PEAK_TFLOPS) or math.inf
     return [
-        Chart("Throughput", unit, {unit: rates[unit]}),
-        Chart("MFU", "%", {"MFU": keys.MFU}, scale=100)
+        Chart("Throughput", unit, {unit: rates[unit]}, whose="rank 0" if unit == "batches/s" else "all ranks"),
+        Chart("MFU", "%", {"MFU": keys.MFU}, scale=100, peak=1)
         if keys.MFU in run.keys
-        else Chart("Model compute", "TFLOP/s", {"TFLOP/s": keys.TFLOPS}),
-        Chart("GPU utilisation", "%", {"": keys.GPU_UTILIZATION}),
+        else Chart("Model compute", "TFLOP/s", {"TFLOP/s": keys.TFLOPS}, peak=peak_tflops),
+        _of_cards("GPU utilisation", "%", keys.GPU_UTILIZATION),
         Chart(
             "Allocator memory",
             "MiB",
@@ -70,9 +85,9 @@ def _over_time(run: Run) -> list[Chart]:
             keeps_highest=True,
         ),
         *[card_memory] * (len(run.cards) > 1 or run.own_card_key(keys.TORCH_RESERVED) not in run.keys),
-        Chart("Power", "W", {"": keys.POWER_DRAW}),
-        Chart("Temperature", "°C", {"": keys.GPU_TEMPERATURE}, keeps_highest=True),
-        Chart("Clock", "MHz", {"": keys.SM_CLOCK}),
+        _of_cards("Power", "W", keys.POWER_DRAW),
+        _of_cards("Temperature", "°C", keys.GPU_TEMPERATURE, keeps_highest=True),
+        _of_cards("Clock", "MHz", keys.SM_CLOCK),
         Chart("Host CPU", "% of a core", {"CPU": keys.HOST_CPU}),
         Chart(
             "Host memory",
@@ -93,17 +108,20 @@ def chart_data(run: Run) -> Json:
     return {
         "over_time": _charts_and_readings(_fill(chart, windows, run.cards) for chart in _over_time(run)),
         "phases": by_phase if by_phase and _has_a_line(by_phase) else None,
+        "lag": _charts_and_readings([_fill(_LAG, ranks, [])]),
         "ranks": _charts_and_readings(_fill(chart, ranks, []) for chart in _RANKS),
         "memory_curve": _memory_curve(timeline) if len(timeline) > 1 else None,
     }
 
 
 _NO_GROUP: Json = {"charts": [], "readings": []}
-NO_CHARTS: Json = {"over_time": _NO_GROUP, "phases": None, "ranks": _NO_GROUP, "memory_curve": None}
+NO_CHARTS: Json = {"over_time": _NO_GROUP, "phases": None, "lag": _NO_GROUP, "ranks": _NO_GROUP, "memory_curve": None}
 
 
 def has_charts(data: Json) -> bool:
-    return any([data["over_time"]["charts"], data["phases"], data["ranks"]["charts"], data["memory_curve"]])
+    return any(
+        [data["phases"], data["memory_curve"], *(data[name]["charts"] for name in ("over_time", "lag", "ranks"))]
+    )
 
 
 def _has_a_line(chart: Json) -> bool:
@@ -128,7 +146,8 @@ def _reading(chart: Json) -> Json:
         return units.figure(value) + (unit if unit.startswith("%") else f" {unit}")
 
     values = [f"{line['name']} " * (len(lines) > 1) + show(line["y"][0]) for line in lines]
-    return {"title": chart["title"], "step": lines[0]["x"][0], "text": "; ".join(values)}
+    text = "; ".join(values) + f" ({ABOVE_PEAK})" * bool(chart["above_peak"])
+    return {"title": chart["title"], "whose": chart["whose"], "step": lines[0]["x"][0], "text": text}
 
 
 def _latest_by_step(windows: Sequence[LoggedWindow]) -> list[LoggedWindow]:
@@ -153,16 +172,22 @@ def _fill(chart: Chart, windows: Sequence[LoggedWindow], cards: list[int]) -> Js
     if "" in key_by_name:
         key_by_name = {f"gpu{card}": chart.lines[""].format(i=card) for card in sorted(cards[:_MOST_CARDS])}
     groups = _in_groups(windows, MOST_POINTS)
-    lines = []
+    lines, above_peak = [], []
     for name, key in key_by_name.items():
         steps, values = [], []
         for group in groups:
             if found := [window.metrics[key] for window in group if key in window.metrics]:
                 steps.append(group[-1].step)
-                values.append(_rounded(chart.scale * (max(found) if chart.keeps_highest else sum(found) / len(found))))
+                if is_above := max(found) > chart.peak:
+                    above_peak.append(steps[-1])
+                value = max(found) if chart.keeps_highest or is_above else sum(found) / len(found)
+                values.append(_rounded(chart.scale * value))
         if steps:
             lines.append({"name": name, "x": steps, "y": values})
-    return {"title": chart.title, "unit": chart.unit, "lines": lines} if lines else None
+    if not lines:
+        return None
+    flags = {"above_peak": above_peak, "flag": ABOVE_PEAK}
+    return {"title": chart.title, "unit": chart.unit, "whose": chart.whose, "lines": lines, **flags}
 
 
 def _memory_curve(timeline: list[MemoryEvent]) -> Json:

@@ -3,22 +3,25 @@
 import functools
 import html
 import json
+import math
 import os
 import re
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from importlib import resources
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lightning_gpustats import __version__
 from lightning_gpustats._format import keys, units
-from lightning_gpustats._format.schema import TRACED_KINDS, OomReport, kind_label
+from lightning_gpustats._format.schema import TRACED_KINDS, MemoryTrace, OomReport, kind_label
 from lightning_gpustats._report import ReportError
 from lightning_gpustats._report.diagnosis import Diagnosis
+from lightning_gpustats._report.read.description import StoredBudget
 from lightning_gpustats._report.read.files import CSV, is_run_file
-from lightning_gpustats._report.read.summary import FIGURES, memory_by_kind, time_split
+from lightning_gpustats._report.read.run import Run
+from lightning_gpustats._report.read.summary import ABOVE_PEAK, FIGURES, memory_by_kind, time_split
 from lightning_gpustats._report.render.charts import LONGEST_NAME, NO_CHARTS, chart_data, has_charts
 from lightning_gpustats._report.render.flame import flame_graphs
 from lightning_gpustats._report.render.module_tree import module_table
@@ -33,7 +36,18 @@ MOST_ROWS = 2_000
 #: A notebook stores all that it shows, so it gets the first of these limits with which the page is small enough.
 _NOTEBOOK_ROWS, _NOTEBOOK_BYTES = (200, 100, 50, 10), 250_000
 _FRAME = 'title="lightning-gpustats report" sandbox="allow-scripts" style="width: 100%; height: 900px; border: 0"'
-_MOST_RANKS = 8
+_MOST_RANKS, _MOST_HOOKS = 8, 3
+#: Of the run's time. Smaller buckets and hooks count as "other".
+_LEAST_BUCKET_SHARE, _LEAST_HOOK_SHARE = 0.001, 0.01
+#: A smaller share of a whole is what adding floats leaves over.
+_ROUNDING = 1e-9
+_RANK_PHASES = {
+    "between steps": keys.INTER_STEP,
+    "forward": keys.FORWARD,
+    "backward, less waits": keys.OWN_BACKWARD,
+    "optimizer": keys.OPTIMIZER,
+}
+_CAUSES = {"collections": "garbage collection", "loading": "waiting for its batch", "sizes": "a larger batch"}
 _FATAL_FINDINGS = {"failed": "Failed", "killed": "Killed", "stalled": "Stalled", "out-of-memory": "Out of memory"}
 #: The page runs its scripts in this order.
 _SCRIPTS = ("modules.js", "flame.js", "figures.js", "charts.js")
@@ -117,7 +131,7 @@ def asset(name: str) -> str:
 def _content(diagnosis: Diagnosis, most_rows: int) -> dict[str, Any]:
     run, oom = diagnosis.run, out_of_memory(diagnosis)
     started, kinds = run.description.started, memory_by_kind(diagnosis.summary)
-    slowest = Counter(map(int, run.settled_ranks.values(keys.SLOWEST_RANK)))
+    budget = run.time_budget
     return {
         "diagnosis": diagnosis,
         # A page may be shared, so it does not show the folders above the run.
@@ -128,26 +142,84 @@ def _content(diagnosis: Diagnosis, most_rows: int) -> dict[str, Any]:
         "code": CodeFinder(_names_in_findings(diagnosis, oom)),
         "banner": _banner(diagnosis),
         "tiles": _tiles(diagnosis, oom),
-        "budget": run.time_budget,
+        # A bare CSV file does not say how many ranks there were.
+        "has_ranks": (run.description.world_size or 1 + bool(run.log.ranks)) > 1,
+        "budget": budget,
+        "buckets": _buckets(budget) if budget else {},
+        "hooks": _hooks(budget) if budget else {},
         "top_lines": top_lines(diagnosis),
         "flames": flame_graphs(run, most_rows),
         "split": time_split(diagnosis.summary),
         "waterfall": run.waterfall,
         "oom": oom,
         "kinds": kinds,
-        "at_peak": {kind: nbytes for kind in kinds if run.trace and (nbytes := run.trace.at_peak.get(kind))},
+        "at_peak": _kinds_at_peak(run.trace) if run.trace and run.trace.at_peak else {},
         "trace": run.trace,
         "modules": module_table(run, most_rows),
-        "slowest_ranks": [(rank, windows / slowest.total()) for rank, windows in slowest.most_common(_MOST_RANKS)],
+        "ranks": _rank_evidence(run),
         "style": asset("report.css"),
         "scripts": list(map(asset, _SCRIPTS)),
     }
 
 
+# Wholes and their parts
+
+
+def _with_rest(parts: Mapping[str, float], whole: float, rest: str = "other") -> dict[str, float]:
+    """The parts that are not empty, with what they leave of the whole added to the part named `rest`."""
+    filled = {name: size for name, size in parts.items() if size > 0}
+    if (left := whole - sum(filled.values())) > _ROUNDING * whole:
+        filled[rest] = filled.get(rest, 0) + left
+    return filled
+
+
+def _buckets(budget: StoredBudget) -> dict[str, float]:
+    large = (bucket for bucket, share in budget.shares.items() if share >= _LEAST_BUCKET_SHARE)
+    return _with_rest({bucket: budget.seconds[bucket] for bucket in large}, budget.total_s)
+
+
+def _hooks(budget: StoredBudget) -> dict[str, float]:
+    least_s = _LEAST_HOOK_SHARE * budget.total_s
+    slow = {hook.name: hook.seconds for hook in budget.hooks[:_MOST_HOOKS] if hook.seconds >= least_s}
+    return slow and _with_rest(slow, budget.seconds["hooks"])
+
+
+def _kinds_at_peak(trace: MemoryTrace) -> dict[str, float]:
+    return _with_rest({kind: trace.at_peak.get(kind, 0) for kind in TRACED_KINDS}, trace.peak_bytes, "unknown")
+
+
+class RankEvidence(NamedTuple):
+    #: The share of the windows in which each rank was the slowest.
+    slowest: dict[str, float]
+    #: The lowest and the highest time of each phase that any rank took.
+    phases_ms: dict[str, tuple[float, float]]
+    #: How far each step's slowest rank lags, by cause.
+    causes_ms: dict[str, float]
+
+
+def _rank_evidence(run: Run) -> RankEvidence:
+    rows = run.settled_ranks
+    slowest = Counter(map(int, rows.values(keys.SLOWEST_RANK)))
+    shares = {f"rank {rank}": windows / slowest.total() for rank, windows in slowest.most_common(_MOST_RANKS)}
+    phases = {}
+    for phase, key in _RANK_PHASES.items():
+        lowest, highest = (
+            rows.per_batch(end.format(metric=keys.short_name(key))) for end in (keys.RANKS_MIN, keys.RANKS_MAX)
+        )
+        if lowest is not None and highest is not None and lowest <= highest:
+            phases[phase] = (lowest, highest)
+    causes = {_CAUSES[cause]: rows.per_batch(key) or 0.0 for cause, key in keys.IMBALANCE_BY.items()}
+    return RankEvidence(
+        shares and _with_rest(shares, 1, "other ranks"),
+        phases,
+        _with_rest(causes, rows.per_batch(keys.IMBALANCE) or 0.0),
+    )
+
+
 class OutOfMemory(NamedTuple):
     step: OomReport
     #: Each part's bytes, by the CSS class that colours it. The parts add up to the card's memory, if that is known.
-    parts: dict[str, int]
+    parts: dict[str, float]
     #: Whether the run was later resumed and got past the failed step.
     is_past: bool
 
@@ -158,13 +230,12 @@ def out_of_memory(diagnosis: Diagnosis) -> OutOfMemory | None:
     if finding is None:
         return None
     step = next(report for report in diagnosis.run.oom_reports if report.rank == finding.evidence["rank"])
-    parts: dict[str, int] = {kind: step.kinds.get(kind, 0) for kind in TRACED_KINDS}
+    parts = _with_rest({kind: step.kinds.get(kind, 0) for kind in TRACED_KINDS}, step.allocated_bytes, "unknown")
     if step.allocated_bytes or step.total_bytes:
         parts["unused"] = step.reserved_bytes - step.allocated_bytes
     if step.total_bytes and step.free_bytes is not None:
         parts |= {"outside": step.total_bytes - step.free_bytes - step.reserved_bytes, "free": step.free_bytes}
-    parts = {part: nbytes for part, nbytes in parts.items() if nbytes > 0}
-    return OutOfMemory(step, parts, is_past=not diagnosis.ran_out_of_memory)
+    return OutOfMemory(step, _with_rest(parts, step.total_bytes, "rest"), is_past=not diagnosis.ran_out_of_memory)
 
 
 # The top of the page: how the run ended, and its main figures
@@ -178,6 +249,8 @@ class Tile(NamedTuple):
     fill: float | None = None
     #: The CSS class for a figure that is itself the fault.
     tone: str = ""
+    #: Why the figure cannot be trusted.
+    flag: str = ""
 
 
 def _banner(diagnosis: Diagnosis) -> tuple[str, str]:
@@ -194,6 +267,15 @@ def _banner(diagnosis: Diagnosis) -> tuple[str, str]:
     return ending.in_words.capitalize(), "info" if ending.in_words == "running" else "warning"
 
 
+def above_peak(summary: Mapping[str, float], highest_mfu: float | None) -> str:
+    """The words beside a run's mean MFU or FLOP/s if that, or any one row, is above the peak. Otherwise empty."""
+    if summary.get("mfu", 0) > 1 or summary.get("tflops", 0) > (summary.get("peak_tflops") or math.inf):
+        return ABOVE_PEAK
+    if highest_mfu is not None and highest_mfu > 1:
+        return f"MFU or HFU reached {units.percent(highest_mfu)}: {ABOVE_PEAK}"
+    return ""
+
+
 def _tiles(diagnosis: Diagnosis, oom: OutOfMemory | None) -> list[Tile]:
     summary = diagnosis.summary
     shown = {name: FIGURES[name].show(value) for name, value in summary.items()}
@@ -204,21 +286,21 @@ def _tiles(diagnosis: Diagnosis, oom: OutOfMemory | None) -> list[Tile]:
 
     tiles = []
     if "duration_s" in summary:
-        tiles.append(Tile("Duration", shown["duration_s"], f"{shown['goodput']} training", summary["goodput"]))
+        label = "Duration" + ", to the last row" * diagnosis.run.is_cut_at_last_row
+        tiles.append(Tile(label, shown["duration_s"], f"{shown['goodput']} training", summary["goodput"]))
     rates = [name for name in ("tokens_per_s", "samples_per_s", "batches_per_s") if name in summary]
     if rates:
         second = "".join(f"{shown[name]} {FIGURES[name].label.lower()}" for name in rates[1:2])
         tiles.append(Tile(FIGURES[rates[0]].label, shown[rates[0]], second))
+    of_peak, flag = detail(peak_tflops="{}"), above_peak(summary, diagnosis.run.highest_mfu)
     if "mfu" in summary:
-        of_peak = detail(peak_tflops="{}")
         if of_peak and "tflops" in shown:
             number, unit = shown["tflops"].split()
             of_peak = f"{number} of {of_peak}" if of_peak.endswith(unit) else f"{number} {unit} of {of_peak}"
         label = "MFU, measured peak" if diagnosis.run.description.flops.peak_source == "measured" else "MFU"
-        label += " (too high to be right)" * (summary["mfu"] > 1)
-        tiles.append(Tile(label, shown["mfu"], of_peak, summary["mfu"]))
+        tiles.append(Tile(label, shown["mfu"], of_peak, summary["mfu"], flag=flag))
     elif "tflops" in summary:
-        tiles.append(Tile("Model compute", shown["tflops"], "no known peak"))
+        tiles.append(Tile("Model compute", shown["tflops"], f"of {of_peak}" if of_peak else "no known peak", flag=flag))
     if "batch_ms" in summary:
         tiles.append(Tile("Batch time", shown["batch_ms"], detail(wait_ms="{} waiting")))
     if "gpu_utilization_pct" in summary:

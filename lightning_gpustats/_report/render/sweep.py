@@ -6,13 +6,15 @@ from lightning_gpustats import __version__
 from lightning_gpustats._format import units
 from lightning_gpustats._format.schema import Hyperparameter
 from lightning_gpustats._report import ReportError
-from lightning_gpustats._report.read.summary import FIGURES
-from lightning_gpustats._report.render.page import asset, template
+from lightning_gpustats._report.read.summary import ABOVE_PEAK, FIGURES
+from lightning_gpustats._report.render.page import above_peak, asset, template
 from lightning_gpustats._report.render.terminal import Screen, width_of
 from lightning_gpustats._report.render.text import show_setting
 from lightning_gpustats._report.sweep import UNREADABLE, Listed, Sweep
 
 _ABSENT = "-"
+#: It follows these figures in a run that went above its peak.
+_MARK, _MARKED = "(!)", ("mfu", "hfu", "tflops")
 _GAP = 2
 #: A terminal shows only the two ends of a longer value.
 _LONGEST_VALUE = 24
@@ -41,12 +43,24 @@ def _words(name: str, heading: str, cells: list[str]) -> Column:
     return Column(name, heading, cells, [None] * len(cells))
 
 
+def _is_above_peak(row: Listed) -> bool:
+    return bool(above_peak(row.summary, row.highest_mfu))
+
+
+def _notes(sweep: Sweep) -> list[str]:
+    is_marked = any(_is_above_peak(row) and row.summary.keys() & _MARKED & set(sweep.figures) for row in sweep.rows)
+    return [f"{_MARK} In some or all of this run's rows, MFU or HFU is {ABOVE_PEAK}."] * is_marked + sweep.notes
+
+
 def _main_columns(sweep: Sweep) -> list[Column]:
     statuses = [(row.status or _ABSENT) + f" {row.stage}" * (row.stage not in ("train", None)) for row in sweep.rows]
     columns = [_words("name", "Run", [row.name for row in sweep.rows]), _words("status", "Status", statuses)]
     for name in sweep.figures:
         figure, values = FIGURES[name], [row.summary.get(name) for row in sweep.rows]
-        cells = [_ABSENT if value is None else figure.show(value) for value in values]
+        marks = [f" {_MARK}" * (name in _MARKED and _is_above_peak(row)) for row in sweep.rows]
+        cells = [
+            _ABSENT if value is None else figure.show(value) + mark for value, mark in zip(values, marks, strict=True)
+        ]
         columns.append(Column(name, figure.label, cells, values, descends=figure.better != "lower"))
     return columns
 
@@ -105,7 +119,7 @@ def show_sweep(sweep: Sweep, screen: Screen) -> None:
         right = [index for index, column in enumerate(columns) if column.is_numeric and column is not findings]
         screen.table([column.heading for column in columns], rows, right=right, styles=styles)
     screen.gap()
-    for note in sweep.notes:
+    for note in _notes(sweep):
         screen.paragraph(note, style="dim")
 
 
@@ -133,7 +147,7 @@ def render_sweep(sweep: Sweep) -> str:
         columns=[*_main_columns(sweep), findings, *_differing_columns(sweep)],
         tones=list(map(_tone, sweep.rows)),
         sort=sweep.sort,
-        notes=sweep.notes,
+        notes=_notes(sweep),
         version=__version__,
         style=asset("report.css"),
         script=asset("runs.js"),

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.report.records import rows, store
 from tests.report.support import command
 from tests.report.test_runs import stored
 
@@ -72,3 +73,14 @@ def test_on_a_phone_the_table_scrolls_and_the_names_stay(page):
 
     assert page.evaluate("document.documentElement.scrollWidth") == 375
     assert 0 <= page.locator("tbody th").first.bounding_box()["x"] < 30
+
+
+def test_an_mfu_above_the_peak_is_marked_on_the_page_and_in_the_text(page):
+    marked = page.locator("tbody tr", has_text="(!)")
+    assert (marked.locator("th").all_text_contents(), "120% (!)" in marked.inner_text()) == (["version_2"], True)
+    assert "above the peak, so not right" in page.locator("footer").inner_text()
+
+    store("spiky", rows(lambda number: {"flops/mfu": 1.3 if number == 5 else 0.4}))
+    assert "50% (!)" in command("runs", "spiky").out  # Of nine rows after warm-up.
+    assert "above the peak, so not right" in command("runs", "spiky").out
+    assert "(!)" not in command("runs", "logs/version_9").out

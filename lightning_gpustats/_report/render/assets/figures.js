@@ -59,10 +59,10 @@ function stepTicks({ range: [first, last], width }) {
   return { tick0: 0, dtick, tickangle: 0, tickformat: ",d", hoverformat: ",d", tickprefix: "step ", showtickprefix: "first" };
 }
 
-function byStep(lines, unit, figure) {
+function byStep(lines, unit, figure, remark = () => "") {
   const describe = (step) => {
     const values = lines.filter(({ x }) => x.includes(step)).map(({ name, x, y }) => `${name} ${inWords(y[x.indexOf(step)], unit)}`);
-    return `step ${step.toLocaleString("en")}: ${values.join(", ")}`;
+    return `step ${step.toLocaleString("en")}: ${values.join(", ")}${remark(step)}`;
   };
   return { positions: ascending(lines.flatMap((line) => line.x)), unit, figure, describe };
 }
@@ -72,18 +72,25 @@ function lineChart(chart) {
   const lines = chart.lines.map((line) => ({ ...line, y: line.y.map((value) => value * factor) }));
   const isAlone = lines.length === 1;
   const top = highest(lines.flatMap((line) => line.y));
-  const range = [0, unit === "%" ? Math.max(104, top) : top * 1.12 || 1];
-  return byStep(lines, unit, (view) => ({
+  const range = [0, unit === "%" ? Math.max(100, top) * 1.04 : top * 1.12 || 1];
+  const isFlagged = (step) => chart.above_peak.includes(step);
+  const remark = (step) => (isFlagged(step) ? ` (${chart.flag})` : "");
+  const figure = (view) => ({
     data: lines.map((line, number) => ({
       ...line,
       mode: line.x.length > 1 ? "lines" : "markers",
+      ...(chart.above_peak.length && {
+        mode: "lines+markers",
+        marker: { color: colour("critical"), size: line.x.map((step) => (isFlagged(step) ? 8 : 0)), opacity: 1 },
+      }),
       line: { color: series(number), width: 1.8 },
       fill: isAlone ? "tozeroy" : "none",
       fillcolor: series(number, 0.1),
-      hovertemplate: `%{y:,.4~r} ${unit}`,
+      hovertemplate: line.x.map((step) => `%{y:,.4~r} ${unit}${remark(step)}`),
     })),
     layout: layout(view, { showlegend: !isAlone, x: stepTicks(view), y: { range } }),
-  }));
+  });
+  return byStep(lines, unit, figure, remark);
 }
 
 function phaseChart({ lines }) {
