@@ -49,7 +49,8 @@ class Tree(NamedTuple):
 
     @property
     def totals(self) -> dict[str, float]:
-        return _added_up([row for row in self.rows if not row.depth])
+        """Without a peak, since the step's own may lie in the optimizer, where no module runs."""
+        return _added_up([row for row in self.rows if not row.depth]) | {"peak": 0.0}
 
 
 class ModuleTable(NamedTuple):

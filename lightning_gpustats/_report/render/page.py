@@ -37,8 +37,8 @@ MOST_ROWS = 2_000
 _NOTEBOOK_ROWS, _NOTEBOOK_BYTES = (200, 100, 50, 10), 250_000
 _FRAME = 'title="lightning-gpustats report" sandbox="allow-scripts" style="width: 100%; height: 900px; border: 0"'
 _MOST_RANKS, _MOST_HOOKS = 8, 3
-#: Of the run's time. Smaller buckets and hooks count as "other".
-_LEAST_BUCKET_SHARE, _LEAST_HOOK_SHARE = 0.001, 0.01
+#: Of the run's time. Quicker hooks count as "other".
+_LEAST_HOOK_SHARE = 0.01
 #: A smaller share of a whole is what adding floats leaves over.
 _ROUNDING = 1e-9
 _RANK_PHASES = {
@@ -145,7 +145,6 @@ def _content(diagnosis: Diagnosis, most_rows: int) -> dict[str, Any]:
         # A bare CSV file does not say how many ranks there were.
         "has_ranks": (run.description.world_size or 1 + bool(run.log.ranks)) > 1,
         "budget": budget,
-        "buckets": _buckets(budget) if budget else {},
         "hooks": _hooks(budget) if budget else {},
         "top_lines": top_lines(diagnosis),
         "flames": flame_graphs(run, most_rows),
@@ -171,11 +170,6 @@ def _with_rest(parts: Mapping[str, float], whole: float, rest: str = "other") ->
     if (left := whole - sum(filled.values())) > _ROUNDING * whole:
         filled[rest] = filled.get(rest, 0) + left
     return filled
-
-
-def _buckets(budget: StoredBudget) -> dict[str, float]:
-    large = (bucket for bucket, share in budget.shares.items() if share >= _LEAST_BUCKET_SHARE)
-    return _with_rest({bucket: budget.seconds[bucket] for bucket in large}, budget.total_s)
 
 
 def _hooks(budget: StoredBudget) -> dict[str, float]:

@@ -162,4 +162,7 @@ def assert_modules_add_up(page):
         families.append(path[-1])
     for whole, children in families:
         for title, figure, *parts in zip(titles, whole, *children, strict=True) if children else ():
-            assert_adds_up([max(parts, key=interval)] if title == "Peak" else parts, figure)
+            if title != "Peak":
+                assert_adds_up(parts, figure)
+            elif whole is not families[0][0]:  # The total has no peak.
+                assert_adds_up([max(parts, key=interval)], figure)

@@ -94,7 +94,7 @@ def test_a_run_of_one_window_gives_its_figures_in_words(open_report, tmp_path):
     readings = dict(zip(*(page.locator(f".readings {tag}").all_inner_texts() for tag in ("dt", "dd")), strict=True))
     assert readings["GPU utilisation, step 9"] == "98.0%"
     assert readings["Allocator memory, step 9"] == "reserved 9.77 GiB; peak 8.79 GiB; allocated 1,000 MiB"
-    assert readings["Forward, step 9"] == "highest 30.0 ms; lowest 20.0 ms"
+    assert readings["Forward, across ranks, step 9"] == "highest 30.0 ms; lowest 20.0 ms"
     assert "step 99% 99.0 ms" in page.locator("#phases").inner_text()
 
 
