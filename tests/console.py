@@ -32,7 +32,7 @@ STORED_RUN = "examples/simulated_run"
 _PATIENCE_S = 300
 
 _NUMBER = r"<?\d[\d,]*(?:\.\d+)?(?:e[-+]\d+)?"
-_SHARE = rf"(?:{'|'.join(BUCKET_KEYS)}) {_NUMBER}%"
+_SHARE = rf"(?:{'|'.join(BUCKET_KEYS)}|the rest) {_NUMBER}%"
 #: Each of these depends on time, so it matches any other of its kind. Even the buckets' order depends on time.
 _TIMED = [
     rf"{_SHARE}(?:, {_SHARE})*",

@@ -23,12 +23,13 @@ Bucket = Literal[
     "logging",
     "startup",
     "restarts",
+    "stalled",
     "monitoring",
     "other",
 ]
 BUCKETS: tuple[Bucket, ...] = get_args(Bucket)
-#: Few loops can fill these, so the files and the loggers leave them out while they are empty.
-RARE_BUCKETS: tuple[Bucket, ...] = ("generation", "ranks")
+#: Few runs fill these, so the files and the loggers leave them out while they are empty.
+RARE_BUCKETS: tuple[Bucket, ...] = ("generation", "ranks", "stalled")
 
 
 Callback = Literal[

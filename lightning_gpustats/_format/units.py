@@ -55,6 +55,11 @@ def duration(ms: float) -> str:
     return _scaled(ms, {"µs": 1e-3, "ms": 1, "s": 1e3, "min": 6e4, "h": 3.6e6})
 
 
+def part_of(part_ms: float, whole_ms: float, whole: str) -> str:
+    """Such as "2.00 ms of each 8.00 ms batch (25%)", where `whole` is "each {} batch"."""
+    return f"{duration(part_ms)} of {whole.format(duration(whole_ms))} ({percent(part_ms / (whole_ms or 1.0))})"
+
+
 def energy(joules: float) -> str:
     return _scaled(joules, {"µJ": 1e-6, "mJ": 1e-3, "J": 1, "kJ": 1e3, "kWh": 3.6e6})
 

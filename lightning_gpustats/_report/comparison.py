@@ -145,11 +145,11 @@ class Comparison:
         a, b = self.a, self.b
         # A run without a trace does not list the trace rules as unchecked, yet their findings must not count as fixed.
         need_trace = [name for name, rule in RULES.items() if rule.reads_trace]
-        unchecked = {*b.unchecked, *need_trace} - {*b.findings, *b.passed}
+        unchecked = {*b.unchecked, *need_trace} - {*b.found, *b.passed}
         return {
-            "new": [rule for rule in b.findings if rule not in a.findings],
-            "fixed": [rule for rule in a.findings if rule not in b.findings and rule not in unchecked],
-            "remaining": [rule for rule in b.findings if rule in a.findings],
+            "new": [rule for rule in b.findings if rule not in a.found],
+            "fixed": [rule for rule in a.findings if rule not in b.found and rule not in unchecked],
+            "remaining": [rule for rule in b.found if rule in a.found],
             "unchecked": [rule for rule in a.findings if rule in unchecked],
         }
 

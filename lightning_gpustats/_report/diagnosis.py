@@ -11,13 +11,12 @@ from lightning_gpustats._format.keys import STAGE_NAMES
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.read.summary import MOST_BLOCKS, heaviest_blocks, heaviest_modules, summarise
 from lightning_gpustats._report.rules import RULES
-from lightning_gpustats._report.rules.finding import MEMORY_TRACER, Finding, Unchecked, all_ranks
+from lightning_gpustats._report.rules.causes import join_by_cause
+from lightning_gpustats._report.rules.finding import GPU_STATS, MEMORY_TRACER, TOO_SHORT, Finding, Unchecked
 from lightning_gpustats._report.rules.lines import HotLine, hot_lines, note_on_workers
 
 #: The version of the JSON that the commands print. Adding a field does not change it.
 JSON_FORMAT_VERSION = 1
-#: The verdict calls a run healthy (an all-clear) only if at least this share of the wall clock was training.
-HIGH_GOODPUT = 0.8
 #: A note suggests `run.section()` if over this share of the time is in "data" and "other", where unmarked work lands.
 _NOTABLE_UNMARKED_SHARE = 0.2
 
@@ -53,54 +52,33 @@ class Diagnosis:
 
     @property
     def verdict(self) -> str:
+        """The thing to change, or that nothing needs changing."""
+        run, ending = self.run, self.run.ending
         if worst := self.worst:
             return f"{worst.title}{worst.gain(': up to {} faster if fixed')}."
-        if self.run.is_bare_trace:
-            return "No known cause of slowness shows in this trace."
-        low_mfu = self.findings.get("low-mfu")
-        if reservation := self._reservation:
-            return f"{reservation} {low_mfu.title}." if low_mfu else reservation
-        if low_mfu:
-            return f"{low_mfu.title}. {low_mfu.explanation}"
-        if self.unchecked or not self.run.is_on_gpu:  # Most rules are about a GPU.
-            return "Nothing that could be checked holds this run back."
-        return "Nothing holds this run back."
+        if run.is_bare_trace:
+            return "Nothing in this trace needs changing."
+        if ending.status == "running" and ending.heartbeat is not None:
+            return "Nothing needs changing so far."
+        if ending.status == "interrupted":
+            after = "" if run.last_step is None else f" after step {run.last_step:,}"
+            return f"Nothing needed changing until the run was interrupted{after}."
+        if "input-bound" in self.unchecked and GPU_STATS not in run.callbacks:
+            return f"Add {GPU_STATS}() to learn what holds this run back."
+        if self.unchecked.get("input-bound") == TOO_SHORT.reason:
+            return "Train for more steps: this run is too short to judge."
+        return "Nothing needs changing." if self.is_all_clear else "Nothing in what was logged needs changing."
 
     @property
     def is_all_clear(self) -> bool:
-        return self.worst is None and self._reservation is None and "low-mfu" not in self.findings
+        """Whether the whole of a finished run was judged, and has no fault."""
+        is_whole = self.run.ending.is_normal and self.run.time_budget is not None
+        return is_whole and self.worst is None and "input-bound" not in self.unchecked
 
     @property
-    def _reservation(self) -> str | None:
-        """Why a run in which no rule found a fault still gets no all-clear."""
-        run, budget = self.run, self.run.time_budget
-        if run.ending.status == "running":
-            age = "" if run.last_step_age_s is None else f"; its last step was {units.seconds(run.last_step_age_s)} ago"
-            return f"The run has not finished{age}. No fault shows so far."
-        if run.ending.status == "interrupted":
-            after = "" if run.last_step is None else f" after step {run.last_step:,}"
-            return f"The run was interrupted{after}. No fault showed until then."
-        if run.ending.is_unfinished and not run.ending.is_normal:
-            return "The run's end was not recorded. No fault shows in the recorded part."
-        if "input-bound" in self.unchecked:
-            return "Too little was logged to say what holds this run back."
-        if budget is None:
-            return "No fault shows in the logged steps, but the rest of the run's time was not recorded."
-        for stall in run.ending.stalls:  # A stall inside a step counts as training, so goodput does not show it.
-            if stall.passed_after_s > (1 - HIGH_GOODPUT) * budget.total_s:
-                return (
-                    f"The run stood still for {units.seconds(stall.passed_after_s)} of its "
-                    f"{units.seconds(budget.total_s)}, at step {stall.step} in {stall.phase}."
-                )
-        if budget.goodput < HIGH_GOODPUT:
-            bucket, share = next(entry for entry in budget.shares.items() if entry[0] != "training")
-            return (
-                f"Only {units.percent(budget.goodput)} of the run's {units.seconds(budget.total_s)} was training; the "
-                f"largest other part is {bucket}, with {units.percent(share)}.{_remedy_for(bucket, run)}"
-            )
-        if not run.ending.status:
-            return "No fault shows, but a CSV file does not say whether its run finished."
-        return None
+    def found(self) -> list[str]:
+        """The ids of all the rules that found something, whether or not another finding has taken theirs in."""
+        return [name for rule, finding in self.findings.items() for name in (rule, *dict(finding.includes))]
 
     @property
     def setting(self) -> list[str]:
@@ -126,7 +104,7 @@ class Diagnosis:
 
     @property
     def not_checked(self) -> str:
-        """One line with the reason that kept the most rules from being checked. Empty if all were checked."""
+        """One line, with the reason that kept the most rules from being checked. Empty if all were checked."""
         wanted = {
             rule: reason
             for rule, reason in self.unchecked.items()
@@ -134,8 +112,9 @@ class Diagnosis:
         }
         if not wanted:
             return ""
-        counts = Counter(wanted.values())
-        rule = max(wanted, key=lambda rule: counts[wanted[rule]])
+        counts, has_failed = Counter(wanted.values()), self.run.ending.status == "failed"
+        # After a failure, what could have explained it matters most. Otherwise that matters least.
+        rule = max(wanted, key=lambda rule: (RULES[rule].explains_ending == has_failed, counts[wanted[rule]]))
         more = len(self.unchecked) - 1
         return f"Not checked for {rule}: {wanted[rule]}." + f" --json lists {more} more." * bool(more)
 
@@ -147,16 +126,14 @@ class Diagnosis:
             return list(run.notes)
         notes = [*_notes_on_progress(run), *run.notes]
         if run.log.is_from_lightning:
-            notes.append("These figures are as Lightning's own monitors logged them.")
-        notes += [*_notes_on_time(run, self.findings), *_notes_on_flops(run, self.summary), *_notes_on_peak(run)]
+            return [*notes, "These figures are as Lightning's own monitors logged them.", *_notes_on_mfu(run)]
+        notes += _notes_on_time(run, self.findings)
+        notes += [*_notes_on_mfu(run), *_notes_on_flops(run, self.summary), *_notes_on_peak(run)]
         has_kinds = run.trace or keys.MEMORY_PEAK in run.keys
         if run.stage == "train" and not has_kinds and MEMORY_TRACER not in run.callbacks:
             notes.append("Add MemoryTracerCallback() for memory by kind and by module.")
-        if run.is_bare_csv and not run.log.is_from_lightning:
-            way = "there is none beside this CSV file, so copy it from where the run was logged"
-            if run.unread_description is not None:
-                way = "give the run's folder instead of its CSV file"
-            notes.append(f"The run's settings, traces and counts of samples are in gpustats/: {way}.")
+        if run.is_bare_csv and run.unread_description is None:
+            notes.append("The run's settings, traces and counts of samples are in gpustats/: copy it beside this file.")
         return notes
 
     def as_json(self) -> dict[str, Any]:
@@ -174,6 +151,7 @@ class Diagnosis:
                 "precision": description.precision or None,
                 "world_size": description.world_size,
                 "share_read": self.run.log.share_read,
+                "ends_at_last_row": self.run.is_cut_at_last_row,
             },
             "summary": self.summary,
             "time_budget": budget and {name: codec.to_dict(budget)[name] for name in ("total_s", "seconds", "hooks")},
@@ -185,20 +163,7 @@ class Diagnosis:
             "hot_lines": [line.as_json() for line in self.hot_lines],
             "profile": self.run.profile and self.run.profile.as_json(),
             "waterfall": self.run.waterfall and self.run.waterfall.as_json(),
-            "findings": [
-                {
-                    "id": rule,
-                    "severity": finding.severity,
-                    "title": finding.title,
-                    "explanation": finding.explanation,
-                    "place": _known(finding.where._asdict()),
-                    "evidence": _known(finding.evidence),
-                    "advice": finding.advice,
-                    "max_speedup": finding.loss.max_speedup,
-                    "seconds_lost": finding.loss.seconds,
-                }
-                for rule, finding in self.findings.items()
-            ],
+            "findings": [_finding_as_json(rule, finding) for rule, finding in self.findings.items()],
             "unchecked": [{"id": rule, "reason": reason} for rule, reason in self.unchecked.items()],
             "notes": self.notes,
         }
@@ -216,13 +181,11 @@ def diagnose(run: Run, *, without: Collection[str] = ()) -> Diagnosis:
     # After these faults the card's free memory is not really spare, or a larger batch would take scarce host memory.
     if findings.keys() & {"memory-leak", "fragmentation", "host-memory", "killed", "failed"}:
         findings.pop("memory-headroom", None)
-    for symptom in ("host-bound", "host-sync", "slow-code") if "debug-mode" in findings else ():
-        findings.pop(symptom, None)
     if any(finding.severity != "info" for finding in findings.values()):  # A fault already explains a low MFU.
         findings.pop("low-mfu", None)
     return Diagnosis(
         run,
-        dict(sorted(findings.items(), key=lambda entry: _urgency(*entry), reverse=True)),
+        join_by_cause(run, dict(sorted(findings.items(), key=lambda entry: _urgency(*entry), reverse=True))),
         {rule: outcome.reason for rule, outcome in outcomes.items() if isinstance(outcome, Unchecked)},
         [rule for rule, outcome in outcomes.items() if outcome is None],
     )
@@ -232,15 +195,19 @@ def _known(fields: Mapping[str, object]) -> dict[str, object]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def _remedy_for(bucket: str, run: Run) -> str:
-    """Advice to add to the verdict if a bucket that no rule covers has lowered the goodput."""
-    if bucket == "ranks":
-        return " That is the wait for other ranks." + ("" if run.log.ranks else f" {all_ranks(run)} names a slow one.")
-    remedy = " A longer run spends a far smaller share on that." if bucket in ("startup", "monitoring") else ""
-    if bucket == "monitoring" and (steps := run.description.flops.counted_steps):
-        given = run.spelling.argument("MFUMonitor", "flops_per_batch")
-        remedy += f" FLOPs were counted in {units.counted(steps, 'step')}; {given} avoids that."
-    return remedy
+def _finding_as_json(rule: str, finding: Finding) -> dict[str, Any]:
+    return {
+        "id": rule,
+        "severity": finding.severity,
+        "title": finding.title,
+        "explanation": finding.explanation,
+        "place": _known(finding.where._asdict()),
+        "evidence": _known(finding.evidence),
+        "advice": finding.advice,
+        "max_speedup": finding.loss.max_speedup,
+        "seconds_lost": finding.loss.seconds,
+        "includes": [_finding_as_json(*included) for included in finding.includes],
+    }
 
 
 def _urgency(rule: str, finding: Finding) -> tuple[bool, bool, float, bool]:
@@ -268,11 +235,8 @@ def _notes_on_progress(run: Run) -> list[str]:
 
 def _notes_on_time(run: Run, findings: Collection[str]) -> list[str]:
     notes = []
-    if run.stage == "train" and run.windows and run.time_budget is None and keys.GOODPUT not in run.keys:
-        notes.append(
-            "This run has no time budget, as those stored by 0.1.0 have none. The figures are of steady steps "
-            "alone, and the wait before a batch also holds hooks and logging."
-        )
+    if run.stage == "train" and keys.INTER_STEP in run.keys and run.time_budget is None:
+        notes.append("These files have no time budget, so the wait before a batch also holds hooks and logging.")
     if (budget := run.time_budget) and "input-bound" not in findings:  # `input-bound` already has this note.
         unmarked = sum(budget.shares.get(bucket, 0.0) for bucket in ("data", "other"))
         notes.extend(run.description.wording.mark_sections if unmarked > _NOTABLE_UNMARKED_SHARE else ())
@@ -280,6 +244,16 @@ def _notes_on_time(run: Run, findings: Collection[str]) -> list[str]:
     if run.windows and not run.settled:
         notes.append("Every logged step was warm-up, counted or traced, so the times are longer than usual.")
     return notes
+
+
+def _notes_on_mfu(run: Run) -> list[str]:
+    if (highest := run.highest_mfu or 0) <= 1:
+        return []
+    return [
+        f"A row has {units.percent(highest)} of the peak, which cannot be right: the "
+        f"{run.description.flops.peak_source or 'logged'} peak is too low for this device, or the FLOPs are too high, "
+        "as when kernels skip work that is counted."
+    ]
 
 
 def _notes_on_flops(run: Run, summary: Mapping[str, float]) -> list[str]:
@@ -291,11 +265,6 @@ def _notes_on_flops(run: Run, summary: Mapping[str, float]) -> list[str]:
     elif "tflops" in summary and "mfu" not in summary:
         measure = run.spelling.argument("MFUMonitor", "peak_tflops", "measure")
         notes.append(f"The device has no known peak: {measure} gives MFU.")
-    if summary.get("mfu", 0) > 1:
-        notes.append(
-            f"An MFU of {units.percent(summary['mfu'])} cannot be right: the {flops.peak_source or 'logged'} "
-            "peak is too low for this device, or the FLOPs are too high, as when kernels skip work that is counted."
-        )
     if flops.uncounted_operators:
         notes.append(f"FLOPs leave out {', '.join(flops.uncounted_operators[:5])}, so MFU is too low.")
     if flops.inference_error > keys.FLOPS_TOLERANCE:
@@ -308,7 +277,7 @@ def _notes_on_flops(run: Run, summary: Mapping[str, float]) -> list[str]:
 
 
 def _notes_on_peak(run: Run) -> list[str]:
-    if run.log.is_from_lightning or not run.windows:
+    if not run.windows:
         return []
     # An allocator that counts retries also tracks its peak, so if a row has retries but no peak, we omitted the peak.
     latest = run.windows.all[-1].metrics

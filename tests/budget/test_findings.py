@@ -202,7 +202,7 @@ def test_the_text_the_closing_message_and_the_page_lead_with_the_duration(tmp_pa
     text = command("report", tmp_path, "--html", tmp_path / "page.html").out
     overview = text.split("\n\n")[1].splitlines()
     assert overview[0].split(maxsplit=1) == ["Duration", line]
-    assert "4.00 batches/s, 1.00 batches/s by the wall clock" in overview[1]
+    assert "4.00 batches/s (1.00 over the whole run)" in overview[1]
     page = (tmp_path / "page.html").read_text(encoding="utf-8")
     assert page.index("Where the time went") < page.index("checkpoints <b>75%</b>") < page.index('id="findings"')
 

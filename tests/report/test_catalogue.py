@@ -103,6 +103,11 @@ def recompilation(folder, count):
     return store(folder, rows(), time_budget=seconds, recompilations=[schema.Recompilation("forward", count)])
 
 
+@case("lost-time", fault=61, near_miss=59)
+def lost_time(folder, seconds):
+    return store(folder, rows(), time_budget=budget(training=10, startup=seconds))
+
+
 @case("input-bound", fault=16, near_miss=14)
 def input_bound(folder, wait_ms):
     return store(folder, rows({"batch_time/inter_step_ms": wait_ms, "batch_time/intra_step_ms": 100 - wait_ms}))

@@ -303,7 +303,9 @@ def test_the_duration_holds_a_stall_up_to_now_or_to_the_kill(tmp_path, silent_s,
 
     result = report(tmp_path)
     assert result["summary"]["duration_s"] == pytest.approx(40 + added_s, abs=time.time() - before + 1e-3)
-    assert result["time_budget"]["seconds"]["training"] == 40
+    seconds = result["time_budget"]["seconds"]
+    assert (seconds["training"], seconds["other"]) == (40, 0)
+    assert seconds["stalled"] == pytest.approx(result["summary"]["duration_s"] - 40)
 
 
 @pytest.mark.parametrize(("utilization_pct", "lost_s"), [(98, None), (49, 0.5 * 40)])
@@ -330,7 +332,7 @@ def test_a_run_that_failed_before_its_first_row_is_told_nothing_about_speed(tmp_
     write_run(tmp_path, map(window, range(rows)), status="failed", **settings)
     text = " ".join(command("report", tmp_path).out.split())
 
-    assert [words in text for words in ("tensor cores", "slowdown", "Add MFUMonitor")] == [bool(rows)] * 3
+    assert [words in text for words in ("tensor cores", "Add MFUMonitor")] == [bool(rows)] * 2
     assert "Not checked for out-of-memory" in text
     assert "slowdown" in unchecked(tmp_path)
 
@@ -498,7 +500,7 @@ def test_no_value_in_these_files_causes_a_traceback(tmp_path, name):
     odd = {**to_dict(identify_this_process()), "pid": 10**20, "file": 3, "line": "x"}
     for value in (None, -1, 0, 1e29, math.nan, True, "\0<b>", [1], odd):
         write_file(tmp_path, name, **dict.fromkeys(names.split(), value))
-        assert not report(tmp_path)["verdict"].startswith("Nothing")
+        assert report(tmp_path)["verdict"] != "Nothing needs changing."
 
 
 class RankOneMisbehaves(Task):
@@ -602,8 +604,8 @@ def test_a_stall_in_the_loader_of_a_killed_run_gets_a_lower_bound_and_advice_tha
     write_file(tmp_path, "heartbeat.json", time=1030, every_s=5)
     write_file(tmp_path, "stall-rank0.json", step=40, phase="data", since=1000)
 
-    stall = findings(tmp_path)["stalled"]
-    assert stall["explanation"] == "It made no progress for at least 30.0 s."
+    stall = findings(tmp_path)["killed"]
+    assert stall["explanation"].startswith("It made no progress for at least 30.0 s. ")
     assert ("num_workers=0" in stall["advice"][0]) == (workers > 0)
 
 
@@ -708,12 +710,7 @@ def test_a_killed_run_has_the_line_at_which_it_had_stalled(tmp_path):
     write_stalls(tmp_path, [{}, {}])
     write_file(tmp_path, "heartbeat.json", time=1030, every_s=5)
 
-    assert findings(tmp_path)["killed"]["place"] == {
-        "file": "/home/me/train.py",
-        "line": 5,
-        "function": "main",
-        "rank": 0,
-    }
+    assert findings(tmp_path)["killed"]["place"] == line_at(5, "main")
 
 
 def test_running_out_of_memory_has_its_rank_module_and_line(tmp_path):

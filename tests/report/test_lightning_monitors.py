@@ -56,6 +56,23 @@ def test_fabrics_throughput_monitor(tmp_path, devices):
     )
 
 
+@pytest.mark.parametrize("first_step", [0, 1])
+@pytest.mark.parametrize("batches_a_step", [1, 4])
+def test_a_long_fabric_run_has_its_steps_and_one_thing_to_do(tmp_path, first_step, batches_a_step):
+    """Lightning's own example counts steps from 1."""
+    fabric = Fabric(accelerator="cpu", loggers=CSVLogger(tmp_path, name="", version=""))
+    monitor = throughput.ThroughputMonitor(fabric, window_size=3)
+    for steps in range(50, 11_251, 50):
+        monitor.update(time=steps / 4, batches=steps * batches_a_step, samples=8 * steps * batches_a_step)
+        monitor.compute_and_log(step=steps - 1 + first_step)
+    fabric.logger.save()
+
+    result = report(tmp_path)
+    assert result["summary"]["steps"] == 11_250
+    assert result["verdict"] == "Add GPUStatsMonitor() to learn what holds this run back."
+    assert result["notes"] == ["These figures are as Lightning's own monitors logged them."]
+
+
 def test_a_run_too_short_for_any_rate_is_told_why(tmp_path):
     assert "only after window_size batches" in refusal("report", fit(tmp_path, [ThroughputMonitor(batch_size_fn=len)]))
 

@@ -80,6 +80,7 @@ def test_the_json_s_fields():
             "advice",
             "max_speedup",
             "seconds_lost",
+            "includes",
         ]
 
 

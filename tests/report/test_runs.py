@@ -18,7 +18,7 @@ from benchmarks import many_runs
 from lightning_gpustats import GPUStatsMonitor, MFUMonitor
 from tests.console import only_light_dependencies
 from tests.report.records import rows, store
-from tests.report.support import command, refusal, report
+from tests.report.support import command, refusal, report, stored_report
 from tests.support import ROOT, Task, loader, make_trainer
 
 STORED = Path(__file__).parent / "runs"
@@ -193,7 +193,7 @@ def test_a_run_whose_rows_were_cut_off_says_so(lines):
 
 def test_the_runs_of_earlier_releases_are_listed_as_their_reports_had_them():
     for run in listing(STORED)["runs"]:
-        then = json.loads((STORED / f"{run['name']}.report.json").read_text())
+        then = stored_report(run["name"])
         assert (run["status"], run["finding"]["id"]) == (then["run"]["status"], then["findings"][0]["id"])
         assert run["summary"] == pytest.approx(then["summary"])
     assert len(names(STORED)) == 4

@@ -57,7 +57,7 @@ def test_a_run_of_three_batches_is_not_judged(tmp_path, clock):
 
     assert findings(tmp_path) == {}
     assert "too few" in unchecked(tmp_path)["input-bound"]
-    assert report(tmp_path)["verdict"].startswith("Too little")
+    assert report(tmp_path)["verdict"].startswith("Train for more steps")
 
 
 @pytest.mark.simulator

@@ -3,7 +3,6 @@
 Beside each is the JSON report that release 0.2.0 gave for it.
 """
 
-import json
 from pathlib import Path
 
 import pytest
@@ -11,7 +10,7 @@ import pytest
 from lightning_gpustats._format import schema
 from lightning_gpustats._report.read.files import RowLimit
 from lightning_gpustats._report.read.load import THOROUGH, load_run
-from tests.report.support import report
+from tests.report.support import report, stored_report
 
 RUNS = Path(__file__).parent / "runs"
 
@@ -30,8 +29,12 @@ def figures_of(value, path=""):
 
 @pytest.mark.parametrize("name", ["format-1", "0.2.0-failed", "0.2.0-killed", "0.2.0-traced"])
 def test_a_stored_run_gives_the_figures_that_it_gave_in_0_2_0(name):
-    expected, found = json.loads((RUNS / f"{name}.report.json").read_text()), report(RUNS / name)
+    expected, found = stored_report(name), report(RUNS / name)
 
+    # The same figures are now filed in other places: a stall has a bucket, and findings with one cause are nested.
+    found["findings"] = [entry for finding in found["findings"] for entry in (finding, *finding["includes"])]
+    if budget := found["time_budget"]:
+        budget["seconds"]["other"] += budget["seconds"]["stalled"]
     figures = figures_of(found)
     assert {path: figures.get(path) for path in figures_of(expected)} == pytest.approx(figures_of(expected))
     assert found["run"]["status"] == expected["run"]["status"]

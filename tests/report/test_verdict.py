@@ -8,6 +8,7 @@ import torch
 
 from lightning_gpustats import GPUStatsMonitor, MFUMonitor
 from lightning_gpustats._format import schema
+from lightning_gpustats._report.read.summary import ABOVE_PEAK
 from tests.report.records import budget, rows, store
 from tests.report.support import assert_quiet, command, findings, report, unchecked
 from tests.report.workloads import Scripted
@@ -16,42 +17,83 @@ from tests.support import Repeat, Task, loader, make_trainer
 STEP, WAIT, FORWARD = "batch_time/intra_step_ms", "batch_time/inter_step_ms", "batch_time/forward_ms"
 
 
+ALL_CLEAR, AS_LOGGED = "Nothing needs changing.", "Nothing in what was logged needs changing."
+
+
 @pytest.mark.parametrize(
-    ("status", "seconds", "start"),
+    ("status", "seconds", "verdict"),
     [
-        ("finished", {"training": 81, "startup": 19}, "Nothing"),
+        ("finished", {"training": 2.7, "startup": 0.8}, ALL_CLEAR),
+        ("finished", {"training": 8, "startup": 20, "compilation": 50, "monitoring": 5}, ALL_CLEAR),
+        ("finished", {"training": 810, "startup": 190}, ALL_CLEAR),
         (
             "finished",
-            {"training": 79, "startup": 15, "other": 6},
-            "Only 79% of the run's 1.67 min was training; the largest other part is startup",
+            {"training": 750, "startup": 250},
+            "Starting up takes much of the run: up to 1.33x faster if fixed.",
         ),
-        ("finished", {"training": 50, "restarts": 50}, "Only 50%"),
-        ("finished", None, "No fault shows in the logged steps"),
-        ("running", {"training": 100}, "The run has not finished; its last step was"),
-        ("interrupted", {"training": 100}, "The run was interrupted after step 79"),
-        ("unknown", {"training": 100}, "The run's end was not recorded"),
-        ("failed", {"training": 100}, "The run failed"),
+        ("finished", {"training": 90, "restarts": 90}, "Restarts take much of the run: up to 2.0x faster if fixed."),
+        ("finished", {"training": 6, "ranks": 2}, "Rank 0 waits for the other ranks: up to 1.33x faster if fixed."),
+        ("finished", None, AS_LOGGED),
+        ("running", {"training": 100}, AS_LOGGED),
+        ("interrupted", {"training": 100}, "Nothing needed changing until the run was interrupted after step 79."),
+        ("unknown", {"training": 100}, AS_LOGGED),
+        ("failed", {"training": 100}, "The run failed with an exception at or after step 79."),
     ],
 )
-def test_only_a_finished_run_with_high_goodput_gets_an_all_clear(tmp_path, status, seconds, start):
+def test_the_verdict_is_the_thing_to_change_or_that_there_is_none(tmp_path, status, seconds, verdict):
     store(tmp_path, rows(count=8), status=status, time_budget=seconds and budget(**seconds))
 
-    assert report(tmp_path)["verdict"].startswith(start)
+    assert report(tmp_path)["verdict"] == verdict
     command("report", tmp_path, "--html", "page.html")
-    assert ('<h1 class="good">' in (tmp_path / "page.html").read_text()) == (start == "Nothing")
+    assert ('<h1 class="good">' in (tmp_path / "page.html").read_text()) == (verdict == ALL_CLEAR)
 
 
-@pytest.mark.parametrize("mfu", [0.99, 1.3])
-def test_an_mfu_above_one_carries_its_caveat_everywhere(tmp_path, mfu):
-    store(tmp_path, rows({"flops/mfu": mfu}, count=4), flops=schema.Flops(peak_source="measured"))
+def test_a_live_run_is_judged_so_far(tmp_path):
+    store(tmp_path, rows(), schema.Heartbeat(time=time.time()), status="running", time_budget=budget(training=10))
 
-    text = command("report", tmp_path, "--html", "page.html").out
-    shown = [
-        "too high to be right" in text,
-        "too high to be right" in (tmp_path / "page.html").read_text(),
-        any("the measured peak is too low" in note for note in report(tmp_path)["notes"]),
+    assert report(tmp_path)["verdict"] == "Nothing needs changing so far."
+
+
+def test_a_suggestion_is_no_verdict(tmp_path):
+    result = report(store(tmp_path, rows({"flops/mfu": 0.001}), time_budget=budget(training=10)))
+
+    assert (result["verdict"], [finding["id"] for finding in result["findings"]]) == (ALL_CLEAR, ["low-mfu"])
+
+
+@pytest.mark.parametrize("key", ["flops/mfu", "flops/hfu"])
+@pytest.mark.parametrize(("usual", "highest"), [(0.99, 0.99), (1.3, 1.3), (0.5, 1.3)])
+def test_a_row_above_the_peak_is_flagged_even_if_the_mean_is_below(tmp_path, key, usual, highest):
+    logged = rows(lambda number: {"flops/mfu": 0.5, key: highest if number == 6 else usual})
+    store(tmp_path, logged, flops=schema.Flops(peak_source="measured"))
+
+    [compute] = [line for line in command("report", tmp_path).out.splitlines() if line.startswith("Compute")]
+    noted = any(
+        "130% of the peak" in note and "the measured peak is too low" in note for note in report(tmp_path)["notes"]
+    )
+    assert [ABOVE_PEAK in compute, noted] == [highest > 1] * 2
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_what_was_not_checked_takes_one_line(tmp_path, fails):
+    logged = rows()
+    for row in logged:
+        row.metrics = {"throughput/batches_per_s": 10}
+    store(tmp_path, logged, status="failed" if fails else "finished")
+
+    [line] = [
+        line for line in command("report", tmp_path).out.splitlines() if "Not checked" in line or "--json" in line
     ]
-    assert shown == [mfu > 1] * 3
+    assert line.endswith(f": add GPUStatsMonitor(). --json lists {len(unchecked(tmp_path)) - 1} more.")
+
+
+def test_the_duration_of_a_bare_csv_file_ends_at_its_last_row(tmp_path, clock):
+    model = Scripted(lambda *_: time.sleep(0.1))
+    model.teardown = lambda stage: time.sleep(0.5)
+    make_trainer(tmp_path, [GPUStatsMonitor(keys="all")]).fit(model, Repeat(torch.ones(4, 8), 20))
+
+    assert "Duration    2.50 s: training 80%, startup 20%" in command("report", tmp_path).out
+    assert "Duration    2.00 s up to the last logged row: " in command("report", tmp_path / "metrics.csv").out
+    assert [report(path)["run"]["ends_at_last_row"] for path in (tmp_path, tmp_path / "metrics.csv")] == [False, True]
 
 
 def test_a_check_that_was_switched_off_says_so_also_for_a_subclass(tmp_path):
@@ -135,7 +177,7 @@ def test_a_real_run_whose_forward_gets_slower(tmp_path, clock):
 
 @pytest.mark.parametrize(
     ("stood_s", "start"),
-    [(21, "The run stood still for 21.0 s of its 1.67 min, at step 40 in forward."), (19, "Nothing")],
+    [(21, "The run stood still at step 40, in forward: up to 1.27x"), (19, "Nothing")],
 )
 def test_a_long_stall_inside_a_step_takes_the_all_clear_away(tmp_path, stood_s, start):
     stall = schema.Stall(step=40, phase="forward", since=50, resumed=50 + stood_s)
@@ -163,7 +205,7 @@ def test_a_run_that_counting_held_up_is_told_how_to_avoid_it(tmp_path, bucket, c
     seconds = budget(training=40, **{bucket: 60})
     store(tmp_path, rows(count=8), time_budget=seconds, flops=schema.Flops(counted_steps=counted))
 
-    assert ("counted in 12 steps; MFUMonitor(flops_per_batch=" in report(tmp_path)["verdict"]) == is_told
+    assert ("MFUMonitor(flops_per_batch=" in findings(tmp_path)["lost-time"]["advice"][0]) == is_told
 
 
 @pytest.mark.parametrize("bucket", ["evaluation", "checkpoints", "hooks"])

@@ -84,11 +84,11 @@ class StoredBudget(schema.TimeBudget):
         return cls(**structs.asdict(budget))
 
     def extended_to(self, time: float | None) -> "StoredBudget":
-        """The budget with the seconds up to `time` added to `other`, since a stalled run stops updating its budget."""
+        """The budget with the seconds up to `time` added to `stalled`, since such a run stops updating its budget."""
         if time is None or self.until is None or time <= self.until:
             return self
         extended = copy.deepcopy(self)
-        extended.seconds["other"] += time - self.until
+        extended.seconds["stalled"] += time - self.until
         extended.total_s, extended.until = sum(extended.seconds.values()), time
         return extended
 

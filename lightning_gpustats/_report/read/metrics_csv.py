@@ -22,7 +22,13 @@ from lightning_gpustats._report.read.files import (
     read_excerpt,
 )
 from lightning_gpustats._report.read.run import LoggedWindow, MetricsLog, measurement
-from lightning_gpustats._report.read.spellings import ParsedKey, has_only_counts, recognise, recognise_lightning_columns
+from lightning_gpustats._report.read.spellings import (
+    BATCHES_SO_FAR,
+    ParsedKey,
+    has_only_counts,
+    recognise,
+    recognise_lightning_columns,
+)
 
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_ROWS = 50
@@ -83,6 +89,7 @@ def read_csv(path: Path, limit: RowLimit, loop: schema.LoopKind, *, exact_totals
         lines = _lines_of(excerpt.with_lines(_rows_with_totals(blocks_of_lines([path]), _skimmer(header))))
     table = _Table(path, header, lines, is_whole=excerpt.share == 1)
     windows = _merged(table.windows(), is_whole=excerpt.share == 1)
+    windows = _counted_from_zero(windows) if header.is_from_lightning else windows
     log = MetricsLog(share_read=excerpt.share, notes=table.notes, is_from_lightning=header.is_from_lightning)
     for window in windows:
         log.add(window)
@@ -344,6 +351,15 @@ def _in_step_order(windows: list[LoggedWindow]) -> list[LoggedWindow]:
             for key in (key for key, joules in energy.items() if joules < trained.get(key, 0)):
                 del window.metrics[key]
     return windows
+
+
+def _counted_from_zero(windows: list[LoggedWindow]) -> list[LoggedWindow]:
+    """A Fabric loop gives ThroughputMonitor its steps, often from 1. The monitor's own count of batches shows that."""
+    counts = [(w.step, batches) for w in windows if (batches := w.metrics.pop(BATCHES_SO_FAR, None))]
+    if any(step and batches % step == 0 and batches % (step + 1) for step, batches in counts[-1:]):
+        for window in windows:
+            window.step -= window.stage == "train" and window.step > 0
+    return [window for window in windows if window.metrics]
 
 
 def _count_steps(windows: list[LoggedWindow]) -> None:

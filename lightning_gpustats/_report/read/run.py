@@ -3,10 +3,11 @@
 import itertools
 import statistics
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, wraps
 from pathlib import Path
+from typing import Any, TypeVar, cast
 
 from lightning_gpustats._format import keys, schema
 from lightning_gpustats._format.options import Spelling
@@ -21,6 +22,8 @@ WARM_UP_SLOWDOWN = 1.5
 WARM_UP_LONGEST_SHARE = 1 / 3
 
 _FULL_SHARE = 0.8
+
+_Result = TypeVar("_Result")
 
 
 def measurement(value: float | None) -> float | None:
@@ -195,6 +198,8 @@ class Run:
     csv_file: Path | None = None
     #: What run.json says, where the path is a CSV file and that file's gpustats/ was left unread.
     unread_description: RunDescription | None = None
+    #: The results of the functions that are marked `once_a_run`.
+    results: dict[object, Any] = field(default_factory=dict, repr=False, compare=False)
 
     @cached_property
     def callbacks(self) -> set[str]:
@@ -389,5 +394,18 @@ class Run:
         # A trace reads free and reserved memory at the same moment, but another process may come to the card later.
         traced = [trace.capacity_bytes / MIB for trace in self.traces if trace.capacity_bytes]
         if readings := [statistics.median_low(values) for values in (sampled, traced) if values]:
-            return min(*readings, size or float("inf"))
+            # The card has had room for the peak, whatever the readings of a window in which memory swung may say.
+            return max(min(*readings, size or float("inf")), self.peak_mib or 0.0)
         return max(0.0, size - CUDA_CONTEXT_MIB) if size else None
+
+
+def once_a_run(measure: Callable[[Run], _Result]) -> Callable[[Run], _Result]:
+    """For a measurement that many rules need. They share the result, so none may change it."""
+
+    @wraps(measure)
+    def remembered(run: Run) -> _Result:
+        if measure not in run.results:
+            run.results[measure] = measure(run)
+        return cast(_Result, run.results[measure])
+
+    return remembered

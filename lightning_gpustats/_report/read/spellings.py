@@ -18,6 +18,8 @@ _MODULE = re.compile(r"memory_by_module/(.+)_mib", re.IGNORECASE)
 
 #: Only DeviceStatsMonitor logs these figures. They cover the whole machine, while our `host/` keys cover the process.
 MACHINE_CPU, MACHINE_MEMORY = "machine/cpu_pct", "machine/memory_pct"
+#: ThroughputMonitor's count of training batches so far.
+BATCHES_SO_FAR = "throughput/batches"
 
 _LIGHTNING_STAGES = {"train": None, "validate": "val", "validation": "val", "test": "test", "predict": "predict"}
 # A logger's `prefix` is joined on with a hyphen. Fabric's columns have no stage.
@@ -114,6 +116,7 @@ def recognise_lightning_columns(names: list[str]) -> dict[int, ParsedKey]:
     """The columns of Lightning's monitors that match one of our keys, by their position."""
     columns: dict[ParsedKey, int] = {}
     for_the_job: dict[ParsedKey, int] = {}
+    counts: dict[int, ParsedKey] = {}
     for column, name in enumerate(names):
         if (stats := _DEVICE_STATS.fullmatch(name)) and stats[2] in _STATS:
             key, divisor = _STATS[stats[2]]
@@ -129,8 +132,11 @@ def recognise_lightning_columns(names: list[str]) -> dict[int, ParsedKey]:
                 columns[ParsedKey(stage, key, None, divisor)] = column
             elif figure in _JOB_RATES:
                 for_the_job[ParsedKey(stage, _JOB_RATES[figure])] = column
+            elif figure == "batches" and stage is None:
+                counts = {column: ParsedKey(None, BATCHES_SO_FAR)}
     # A column such as `samples_per_sec` is ThroughputMonitor's only if `device/samples_per_sec` is there too.
-    return {for_the_job.get(key, column): key for key, column in columns.items()}
+    known = {for_the_job.get(key, column): key for key, column in columns.items()}
+    return known and known | counts
 
 
 def has_only_counts(names: list[str]) -> bool:

@@ -12,10 +12,10 @@ from lightning_gpustats._format.schema import Hyperparameter, kind_label
 from lightning_gpustats._report import ReportError
 from lightning_gpustats._report.comparison import NOTABLE_CHANGE, Change, Comparison, LineChange
 from lightning_gpustats._report.diagnosis import Diagnosis, diagnose
-from lightning_gpustats._report.read.description import StoredBudget
 from lightning_gpustats._report.read.load import QUICK, load_run
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.read.summary import (
+    ABOVE_PEAK,
     FIGURES,
     MOST_BLOCKS,
     heaviest_blocks,
@@ -77,27 +77,26 @@ def _overview(diagnosis: Diagnosis) -> dict[str, list[str]]:
     # The step that ran out logged nothing, so the peak alone would look healthy.
     fitted = " in the steps that fitted" if diagnosis.ran_out_of_memory else ""
     peak = say(peak_memory_mib="{} at the peak" + fitted) or say(used_memory_mib="{} in use on the card" + fitted)
-    kinds = memory_by_kind(summary)
     heaviest = heaviest_modules(run, _MODULES_IN_A_LINE)
     cards = summary.get("energy_cards", 0)
+    overall = "({} over the whole run)" if "batches_per_s" in summary else "{} batches/s over the whole run"
     return {
-        "Duration": [_where_time_went(run.time_budget)] if run.time_budget else [],
-        "Throughput": say(
-            samples_per_s="{} samples/s",
-            tokens_per_s="{} tokens/s",
-            batches_per_s="{} batches/s",
-            wall_clock_batches_per_s="{} batches/s by the wall clock",
-        ),
+        "Duration": [_where_time_went(run)],
+        "Throughput": [
+            *say(samples_per_s="{} samples/s", tokens_per_s="{} tokens/s"),
+            " ".join(say(batches_per_s="{} batches/s", wall_clock_batches_per_s=overall)),
+        ],
         "Compute": [
-            *say(mfu="MFU {}" + " (too high to be right)" * (summary.get("mfu", 0) > 1)),
+            *say(mfu="MFU {}"),
             *say(hfu="HFU {}") * recomputes,
             " of ".join(say(tflops="{}") + [f"a {source}peak of {rate}" for rate in say(peak_tflops="{}")]),
+            _above_peak(run, summary),
         ],
         "Batch time": [": ".join(say(batch_ms="{}") + [split] * bool(split))],
         "GPU": say(gpu_utilization_pct="{} utilisation", power_w="{}", temperature_c="{}", sm_clock_mhz="{}"),
         "Machine": say(machine_cpu_pct="{} of its CPU", machine_memory_pct="up to {} of its memory"),
         "Memory": [*peak, *say(capacity_mib="{} available") * bool(peak), where and f"traced peak in {where}"],
-        "  by kind": [f"{kind_label(k)} {units.memory(kinds[k])}" for k in sorted(kinds, key=lambda k: -kinds[k])],
+        "  by kind": [_kinds(run, summary)],
         "  by block": _blocks(run),
         "  heaviest": [f"{shortened(name)} {units.memory(mib)}" for name, mib in heaviest],
         "Energy": say(
@@ -108,10 +107,33 @@ def _overview(diagnosis: Diagnosis) -> dict[str, list[str]]:
     }
 
 
-def _where_time_went(budget: StoredBudget) -> str:
-    shares = budget.shares.items()
-    parts = [f"{bucket} {units.percent(share)}" for bucket, share in shares if share >= _LEAST_BUCKET_SHARE]
-    return f"{units.seconds(budget.total_s)}: {', '.join(parts)}"
+def _where_time_went(run: Run) -> str:
+    """Empty if the run has no time budget."""
+    if (budget := run.time_budget) is None:
+        return ""
+    shares = {str(bucket): share for bucket, share in budget.shares.items() if share >= _LEAST_BUCKET_SHARE}
+    if (rest := 1 - sum(shares.values())) >= _LEAST_BUCKET_SHARE / 2:
+        shares["the rest"] = rest
+    parts = ", ".join(f"{bucket} {units.percent(share)}" for bucket, share in shares.items())
+    return f"{units.seconds(budget.total_s)}{' up to the last logged row' * run.is_cut_at_last_row}: {parts}"
+
+
+def _above_peak(run: Run, summary: dict[str, float]) -> str:
+    if (highest := run.highest_mfu or 0) <= 1:
+        return ""
+    return ABOVE_PEAK if summary.get("mfu", 0) > 1 else f"with a row of {units.percent(highest)}: {ABOVE_PEAK}"
+
+
+def _kinds(run: Run, summary: dict[str, float]) -> str:
+    """The parts of the traced peak. A CSV file has only each kind's own maximum, and those do not add up."""
+    if (trace := run.trace) and trace.at_peak:
+        kinds = {kind: nbytes / units.MIB for kind, nbytes in trace.at_peak.items() if nbytes}
+        traced = units.memory(trace.peak_mib)
+        whole = "" if traced == units.memory(run.peak_mib or 0) else f"of {traced} in the traced step: "
+    else:
+        kinds, whole = memory_by_kind(summary), "each at its own highest: "
+    parts = [f"{kind_label(kind)} {units.memory(kinds[kind])}" for kind in sorted(kinds, key=lambda k: -kinds[k])]
+    return whole + ", ".join(parts) if parts else ""
 
 
 def _blocks(run: Run) -> list[str]:
@@ -241,7 +263,7 @@ def closing_lines(log_dir: str) -> str | None:
         run = load_run(log_dir, QUICK)
     except ReportError:
         return None
-    lines = [f"Took {_where_time_went(run.time_budget)}."] if run.time_budget else []
+    lines = [f"Took {_where_time_went(run)}."] if run.time_budget else []
     if findings := diagnose(run, without=["memory-headroom"] if _gpu_is_busy(run) else []).findings:
         rule, finding = next(iter(findings.items()))
         heading = f"{finding.title} ({rule}{finding.gain(', up to {} faster if fixed')})."

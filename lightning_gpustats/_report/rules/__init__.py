@@ -57,6 +57,7 @@ RULES = {
     "slow-generation": Rule(wall_clock.slow_generation),
     "slow-hook": Rule(wall_clock.slow_hook),
     "recompilation": Rule(wall_clock.recompilation),
+    "lost-time": Rule(wall_clock.lost_time),
     "slow-code": Rule(host.slow_code),
     "garbage-collection": Rule(host.garbage_collection),
     "host-sync": Rule(host.host_sync, gpu_only=True, reads_trace=True),

@@ -173,10 +173,8 @@ def killed(run: Run) -> Outcome:
             "files could be a copy of a run that goes on."
         )
     held = run.latest_attempt.values(keys.HOST_RSS)
-    if len(held) > 1:
+    if held and units.memory(held[0]) != units.memory(held[-1]):
         explanation += f" The process's host memory went from {units.memory(held[0])} to {units.memory(held[-1])}."
-    # Only rank zero has a heartbeat, and a killed process leaves a line only if it had stalled there.
-    stall = next((stall for stall in run.ending.open_stalls if stall.rank == 0), None)
     return Finding(
         "critical",
         f"The run was killed{_after_last_step(run)}",
@@ -186,7 +184,7 @@ def killed(run: Run) -> Outcome:
             "See dmesg and the scheduler's log (`sacct -j JOB`) for a lack of host memory, a time limit or preemption.",
             "If they show nothing, native code may have crashed: PYTHONFAULTHANDLER=1 prints where.",
         ],
-        where=_line_of(stall)._replace(rank=_among_several(run, 0)),
+        where=Where(rank=_among_several(run, 0)),  # Only rank zero has a heartbeat.
     )
 
 

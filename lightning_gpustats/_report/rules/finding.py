@@ -71,6 +71,8 @@ class Finding(NamedTuple):
     advice: list[str]
     loss: Loss = Loss()
     where: Where = Where()
+    #: Other rules' findings that have the same cause, with their ids. Only the JSON shows them.
+    includes: "tuple[tuple[str, Finding], ...]" = ()
 
     def gain(self, sentence: str) -> str:
         """`sentence` with the maximum speedup in place of its `{}`. Empty if the speedup is not known."""
@@ -89,7 +91,7 @@ class NotApplicable:
 Outcome = Finding | Unchecked | NotApplicable | None
 
 NOT_APPLICABLE = NotApplicable()
-TOO_SHORT = Unchecked("the run has too few logged steps after warm-up")
+TOO_SHORT = Unchecked("too few steps were logged after warm-up")
 NEEDS_RUN_FILES = Unchecked("it needs the files in gpustats/")
 
 
@@ -107,7 +109,7 @@ def needs(callback: str, run: Run, *wanted_keys: str) -> Unchecked:
     if callback == GPU_STATS and not run.description.exists and not run.log.is_from_lightning:
         if run.cards:
             every_key = run.spelling.argument(GPU_STATS, "keys", "all")
-            return Unchecked(f"the file lacks the columns; {every_key} logs them, without legacy_names")
+            return Unchecked(f"its columns need {every_key}")
         if keys.INTRA_STEP in run.keys:
             return Unchecked("the file has no readings of a GPU")
     if callback in run.callbacks:

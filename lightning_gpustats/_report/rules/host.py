@@ -139,6 +139,8 @@ def slow_code(run: Run) -> Outcome:
     host_ms, first = _host_ms(run, lines), lines[0]
     named = [line for line in lines[:MOST_LINES] if line.seconds >= first.seconds / 10]
     each = "; ".join(f"{line.name_and_call}, {units.duration(_host_ms(run, [line]))}" for line in named)
+    if others := [line for line in lines if line not in named]:
+        each += f"; {units.counted(len(others), 'other line')}, {units.duration(_host_ms(run, others))}"
     backward_ms = _backward_ms(run, lines)
     idling = f" Its operators' backward may take {units.duration(backward_ms)} more." if backward_ms else ""
     idling += f" The GPU idles for {units.duration(idle_ms)}." if run.is_on_gpu else ""
@@ -199,7 +201,7 @@ def garbage_collection(run: Run) -> Outcome:
     finding = Finding(
         "warning",
         "Python's garbage collector holds training up",
-        f"Collections{whose} cost {units.duration(lost_ms)} of each {units.duration(idle.batch_ms)} batch.",
+        f"Collections{whose} cost {units.part_of(lost_ms, idle.batch_ms, 'each {} batch')}.",
         {"host_ms": host_ms, "workers_ms": workers_ms, "share": share},
         [
             "Call gc.freeze() once the model and the data are loaded, so that collections skip their objects.",
@@ -351,10 +353,9 @@ def host_bound(run: Run) -> Outcome:
         "idle_share": idle.in_steps_ms / idle.batch_ms,
         "gpu_utilization_pct": idle.utilization_pct,
     }
-    idling = (
-        f"It runs no kernel for {units.duration(idle.in_steps_ms)} of each {units.duration(idle.step_ms)} step "
-        f"(utilisation {idle.utilization_pct:.0f}%)"
-    )
+    idling = f"Inside steps it runs no kernel for {units.part_of(idle.in_steps_ms, idle.batch_ms, 'each {} batch')}"
+    if lost_ms < 0.95 * idle.in_steps_ms:
+        idling += f", of which {units.duration(lost_ms)} has no other known cause"
     if place := _place_of_host_work(run):
         return Finding(
             "warning",

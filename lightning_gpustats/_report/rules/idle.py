@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from lightning_gpustats._format import keys
 from lightning_gpustats._report.read.profile import Waterfall
-from lightning_gpustats._report.read.run import Run, WindowSeries, weighted_mean
+from lightning_gpustats._report.read.run import Run, WindowSeries, once_a_run, weighted_mean
 from lightning_gpustats._report.rules.finding import (
     FEWEST_BATCHES,
     GPU_STATS,
@@ -41,6 +41,7 @@ class GpuIdle(NamedTuple):
         return Loss.of_share(ms / self.batch_ms, self.seconds)
 
 
+@once_a_run
 def gpu_idle(run: Run) -> GpuIdle | Unchecked:
     """Measure the GPU's idle time from NVML's utilisation, or else from a trace."""
     by_nvml = _by_nvml(run)

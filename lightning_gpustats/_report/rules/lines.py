@@ -14,7 +14,7 @@ from lightning_gpustats._format import keys, units
 from lightning_gpustats._format.blocks import file_name
 from lightning_gpustats._format.keys import Bucket
 from lightning_gpustats._format.schema import SampledStack, StackFrame
-from lightning_gpustats._report.read.run import Run, WindowSeries
+from lightning_gpustats._report.read.run import Run, WindowSeries, once_a_run
 from lightning_gpustats._report.rules.finding import Finding, Where
 from lightning_gpustats._report.rules.idle import GpuIdle, gpu_idle
 
@@ -98,6 +98,7 @@ def priced_stacks(run: Run) -> list[PricedStack]:
     return [entry for entry in every_priced_stack(run) if entry.stack.doing != "workers"]
 
 
+@once_a_run
 def every_priced_stack(run: Run) -> list[PricedStack]:
     if run.time_budget is None or not run.stacks:
         return []
@@ -128,6 +129,7 @@ def waiting_share(run: Run) -> float:
     return busy_s / syncs_s if syncs_s > busy_s else 1.0
 
 
+@once_a_run
 def idle_shares(run: Run) -> dict[Bucket, float]:
     """The share of each bucket in which the device waited. A bucket is absent where that is not known."""
     shares: dict[Bucket, float | None] = dict.fromkeys(_PRICED, 1.0)

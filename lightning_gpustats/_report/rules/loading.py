@@ -48,19 +48,21 @@ def input_bound(run: Run) -> Outcome:
     else:  # Without a time budget, the hooks and loggers that run between steps count as loading too.
         loading_ms, copying_ms = outside_ms, 0.0
         waits = [window.batches * window.metrics.get(keys.INTER_STEP, 0) for window in windows.all]
+    # The budget also has the few waits that follow a slow batch, which are no part of an ordinary batch's time.
+    scale = min(1.0, outside_ms / (loading_ms + copying_ms or 1.0))
+    loading_ms, copying_ms, batch_ms = scale * loading_ms, scale * copying_ms, step_ms + outside_ms
     wait_ms = loading_ms + copying_ms
-    share = wait_ms / (step_ms + max(wait_ms, outside_ms))
+    share = wait_ms / batch_ms
     # If one window holds nearly all the waiting, the job was probably suspended once, and the loader is not at fault.
     is_one_stall = len(waits) > 2 and max(waits) > 0.8 * sum(waits)
     if share < INPUT_WAIT_SHARE or wait_ms < INPUT_WAIT_MS or is_one_stall:
         return None
     device, wording = "GPU" if run.is_on_gpu else "model", run.description.wording
     is_the_copy = copying_ms > loading_ms
-    parts = f" ({units.duration(loading_ms)} loading, {units.duration(copying_ms)} copying)"
+    parts = f": {units.duration(loading_ms)} for loading and {units.duration(copying_ms)} for copying"
     split = {"loading_ms": loading_ms, "copying_ms": copying_ms} if training_s else {}
     explanation = (
-        f"It waits {units.duration(wait_ms)} before each batch{parts if copying_ms > wait_ms / 10 else ''} and then "
-        f"works for {units.duration(step_ms)}, so {units.percent(share)} of the time is waiting."
+        f"It waits for {units.part_of(wait_ms, batch_ms, 'each {} batch')}{parts if copying_ms > wait_ms / 10 else ''}."
     )
     finding = Finding(
         "warning",

@@ -34,6 +34,8 @@ JUMPS_ALIKE = 1.25
 LEAK_MIB = 16.0
 # Growth is critical if memory will run out in less than this many times the run's length so far.
 CRITICAL_LENGTHS = 10
+# Memory is at its limit if what is left would last for no more logged rows than this.
+AT_LIMIT_ROWS = 2
 
 # The C library's heap and Python's caches grow by less than this as a run settles.
 HOST_GROWTH_MIB = 128.0
@@ -186,6 +188,8 @@ def memory_leak(run: Run) -> Outcome:
     capacity = run.capacity_mib
     steps_left = None if capacity is None else int(max(0.0, capacity - now.held_mib - now.working_mib) / rate)
     is_urgent = steps_left is not None and steps_left < CRITICAL_LENGTHS * now.step
+    is_at_limit = steps_left is not None and _is_at_limit(run, steps_left)
+    outlook = "" if steps_left is None else f" The card will be full in about {units.counted(steps_left, 'step')}."
     pace = f"{units.memory(rate)} a step"
     advice = [
         "Look for tensors kept across steps, as in self.outputs.append(loss): keep loss.detach(), and clear the "
@@ -201,17 +205,24 @@ def memory_leak(run: Run) -> Outcome:
         "Memory keeps growing",
         f"Allocated memory rose from {units.memory(first.held_mib)} to {units.memory(now.held_mib)} between steps "
         f"{first.step:,} and {now.step:,}, by {pace}."
-        + ("" if steps_left is None else f" The card will be full in about {units.counted(steps_left, 'step')}."),
+        + (" That leaves next to no room on the card." if is_at_limit else outlook),
         {
             "growth_mib_per_step": rate,
             "steps_per_jump": growth.steps_per_jump if growth.jumps else None,
             "allocated_mib": now.held_mib,
             "capacity_mib": capacity,
             "steps_left": steps_left,
+            "is_at_limit": is_at_limit,
         },
         advice,
     )
     return _led_by_holder(finding, "Memory", run, run.description.accelerator)
+
+
+def _is_at_limit(run: Run, steps_left: float) -> bool:
+    """Whether memory may have run out since the last row. A forecast would then come too late."""
+    gaps = rises([window.step for window in run.latest_attempt.all])
+    return steps_left <= AT_LIMIT_ROWS * (statistics.median(gaps) if gaps else 1)
 
 
 def _led_by_holder(finding: Finding, memory: str, run: Run, device_type: str) -> Finding:
@@ -329,15 +340,15 @@ def _forecast(
     run: Run, windows: WindowSeries, holder: _Holder, growth: Growth, limit: float, steps_left: float
 ) -> Finding:
     step, seconds_left = windows.all[-1].step, _seconds_for(run, windows, steps_left)
-    lengths = steps_left / max(1, step - windows.all[0].step)
+    lengths, is_at_limit = steps_left / max(1, step - windows.all[0].step), _is_at_limit(run, steps_left)
+    when = units.counted(steps_left, "step") + ("" if seconds_left is None else f", or {units.seconds(seconds_left)}")
+    outlook = "has all but been reached" if is_at_limit else f"will be reached in about {when}"
     finding = Finding(
         "critical" if lengths < CRITICAL_LENGTHS else "warning" if lengths < HOST_HARMLESS_LENGTHS else "info",
         f"Host memory keeps growing in {holder.name}",
         f"Memory in use rose from {units.memory(growth.start.held_mib)} to "
         f"{units.memory(windows.last(holder.key) or 0.0)} between steps {growth.start.step:,} and {step:,}, by "
-        f"{units.memory(growth.mib_per_step)} a step. "
-        f"The limit of {units.memory(limit)} will be reached in about {units.counted(steps_left, 'step')}"
-        + ("." if seconds_left is None else f", or {units.seconds(seconds_left)}."),
+        f"{units.memory(growth.mib_per_step)} a step. The limit of {units.memory(limit)} {outlook}.",
         {
             "process": holder.name,
             "growth_mib_per_step": growth.mib_per_step,
@@ -345,6 +356,7 @@ def _forecast(
             "limit_mib": limit,
             "steps_left": int(steps_left),
             "seconds_left": seconds_left,
+            "is_at_limit": is_at_limit,
         },
         holder.advice,
     )
@@ -372,7 +384,7 @@ def _nearly_full(run: Run, windows: WindowSeries) -> Finding | None:
         "/dev/shm is nearly full",
         f"It held up to {units.memory(shm)} of its {units.memory(shm_limit)}. The loader's workers pass their batches "
         "through it, and die of a bus error when it is full.",
-        {"process": "/dev/shm", "total_mib": shm, "limit_mib": shm_limit},
+        {"process": "/dev/shm", "total_mib": shm, "limit_mib": shm_limit, "is_at_limit": True},
         [_ENLARGE_SHM, f"Lower {run.description.wording.the_loaders('prefetch_factor', 'num_workers')}."],
     )
 
@@ -392,7 +404,7 @@ def _host_is_full(run: Run, window: LoggedWindow) -> Finding:
         "Host memory is nearly full",
         f"At step {window.step:,}, {units.memory(available)} of {units.memory(limit)} was left. The training process "
         f"held {units.memory(total)}, of which its workers held {units.memory(workers)}.",
-        {"process": process, "total_mib": total, "limit_mib": limit, "available_mib": available},
+        {"process": process, "total_mib": total, "limit_mib": limit, "available_mib": available, "is_at_limit": True},
         [advice, "Give the job more memory: the kernel kills a process, with no exception, when none is left."],
     )
 

@@ -64,7 +64,7 @@ def debug_mode(run: Run) -> Outcome:
 def _cost_of_debugging(run: Run) -> tuple[str, Loss]:
     """Both modes make the host wait for the GPU all through a step, so any of its idling there may be their doing."""
     if run.is_on_gpu and isinstance(idle := gpu_idle(run), GpuIdle):
-        idling = f"{units.duration(idle.in_steps_ms)} of each {units.duration(idle.batch_ms)} batch"
+        idling = units.part_of(idle.in_steps_ms, idle.batch_ms, "each {} batch")
         return f" The GPU idles for {idling}.", idle.loss(idle.in_steps_ms)
     stacks = [stack for stack in run.stacks if stack.doing == "anomaly" and stack.bucket == "training"]
     if run.is_on_gpu or sum(stack.samples for stack in stacks) < FEWEST_SAMPLES or not run.batch_ms:
@@ -121,6 +121,8 @@ def thread_contention(run: Run) -> Outcome:
     if count < 2 or count * ranks <= math.ceil(cores) or share < CORE_WAIT_SHARE or share * use.wall_s < CORE_WAIT_S:
         return None
     each = math.floor(cores / ranks)
+    # Idle threads of torch's only spin, but the workers' work still has to be done on the same cores.
+    saved = min(share, max(0.0, 1 - ranks * use.workers_cpu_s / cores / use.wall_s))
     if is_the_workers:
         kind, setting = "loader worker", f"{description.wording.loader('num_workers')}={count}"
         workers = description.wording.the_loaders("num_workers")
@@ -134,10 +136,10 @@ def thread_contention(run: Run) -> Outcome:
         "warning",
         f"{count * ranks:,} {kind}s compete for {cores:g} {'core' if cores == 1 else 'cores'}",
         f"The job has {has}, and runs {units.counted(count, kind)}{on_each}. The training thread was ready to run but "
-        f"had no core for {units.seconds(use.waiting_s)} of {units.seconds(use.wall_s)}.",
+        f"had no core for {units.part_of(1e3 * use.waiting_s, 1e3 * use.wall_s, '{}')}.",
         {"cores": cores, "ranks": ranks, "workers" if is_the_workers else "threads": count, "wait_share": share},
         [advice, "Where that does not help, the work itself needs more cores: ask for them."],
-        Loss.of_share(share, use.wall_s),
+        Loss.of_share(saved, use.wall_s),
         Where(setting=setting),
     )
 

@@ -73,6 +73,9 @@ def slowdown(run: Run) -> Outcome:
         key: (end.per_batch(key) or 0.0) - (start.per_batch(key) or 0.0) for key in _PARTS_OF_A_BATCH if key in run.keys
     }
     part = next((key for key, rise in rises.items() if rise > (after_ms - before_ms) / 2), None)
+    first_mhz, last_mhz = (quarter.over_time(run.own_card_key(keys.SM_CLOCK)) for quarter in (start, end))
+    clocks = (first_mhz, last_mhz) if first_mhz and last_mhz and first_mhz > 1.1 * last_mhz else None
+    clocks = None if part == keys.INTER_STEP else clocks  # The card's clock has no part in the time between steps.
     finding = Finding(
         "warning",
         "Batches get slower as the run goes on",
@@ -80,8 +83,13 @@ def slowdown(run: Run) -> Outcome:
         f"by step {end.all[-1].step:,}."
         + (f" Its work grew by only {units.percent(growth - 1)}." if growth > 1.02 else "")
         + (f" Most of the rise is in {_PARTS_OF_A_BATCH[part]}." if part else ""),
-        {"first_ms": before_ms, "last_ms": after_ms, "part": _PARTS_OF_A_BATCH[part] if part else None},
-        _slowdown_advice(run, start, end, part),
+        {
+            "first_ms": before_ms,
+            "last_ms": after_ms,
+            "part": _PARTS_OF_A_BATCH[part] if part else None,
+            "clock_mhz": clocks and clocks[1],
+        },
+        _slowdown_advice(run, clocks, part),
         Loss(lost_s / run.log.share_read, speedup_without(lost_s / WindowSeries(windows).seconds)),
     )
     lost_s /= run.log.share_read
@@ -113,16 +121,16 @@ def _excess_ms(window: LoggedWindow, usual_ms: float, usual_work: float) -> floa
     return (window.batch_ms or 0.0) - usual_ms * (max(1.0, _work([window]) / usual_work) if usual_work else 1.0)
 
 
-def _slowdown_advice(run: Run, start: WindowSeries, end: WindowSeries, part: str | None) -> list[str]:
-    clock = run.own_card_key(keys.SM_CLOCK)
-    first_mhz, last_mhz = start.over_time(clock), end.over_time(clock)
+def _slowdown_advice(run: Run, clocks: tuple[float, float] | None, part: str | None) -> list[str]:
+    if clocks:
+        return [
+            f"The card's clock fell from {clocks[0]:,.0f} to {clocks[1]:,.0f} MHz: check its cooling and power cap."
+        ]
     if part == keys.INTER_STEP:
         advice = [
             "Check whether the data has outgrown the disk's cache, and whether a hook or a logger works through all "
             "that it has gathered so far."
         ]
-    elif first_mhz and last_mhz and first_mhz > 1.1 * last_mhz:
-        return [f"The card's clock fell from {first_mhz:,.0f} to {last_mhz:,.0f} MHz: check its cooling and power cap."]
     else:
         advice = [
             "Look for something that grows with each step and is used in the next: a list, a cache, a metric that is "
@@ -270,7 +278,7 @@ def low_mfu(run: Run) -> Outcome:
     advice = f"Add {run.spelling.time_tracer()} to see which modules take the time."
     if TIME_TRACER in run.callbacks:
         advice = f"{TIME_TRACER} could show why, but {why_no_trace(run)}."
-    explanation = f"No fault was found, yet {units.percent(1 - mfu)} of the peak goes unused."
+    explanation = f"The best published runs of large models reach {GOOD_MFU:.0%}, and small models far less."
     return Finding("info", title, explanation, {"mfu": mfu}, [advice])
 
 

@@ -2,8 +2,10 @@
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
-from lightning_gpustats._format import units
+from lightning_gpustats._format import runfiles, units
+from lightning_gpustats._format.keys import Bucket
 from lightning_gpustats._format.schema import TRAINERS, HookTime, SampledStack
 from lightning_gpustats._report.read.description import StoredBudget
 from lightning_gpustats._report.read.run import Run
@@ -16,6 +18,7 @@ from lightning_gpustats._report.rules.finding import (
     Outcome,
     Unchecked,
     Where,
+    all_ranks,
     speedup_without,
 )
 from lightning_gpustats._report.rules.lines import HotLine, with_lines
@@ -29,6 +32,9 @@ HOOK_SHARE = 0.10
 RECOMPILATION_SHARE = 0.05
 # Up to four recompilations are normal: for changing shapes, for validation, for both at once, and for a batch of one.
 FEWEST_RECOMPILATIONS = 5
+LOST_SHARE = 0.20
+# Starting up takes seconds however well a run is written, and is no fault in a short one.
+LOST_S = 60.0
 
 _LOGGING = "logging"
 _HOOKS_NAMED = 3
@@ -51,8 +57,7 @@ def _matters(seconds: float, budget: StoredBudget, share: float) -> bool:
 
 
 def _of_the_run(seconds: float, budget: StoredBudget) -> str:
-    share = units.percent(min(1.0, seconds / (budget.running_s or seconds)))
-    return f"{units.seconds(seconds)} of the {units.seconds(budget.running_s)} that the job ran ({share})"
+    return units.part_of(1e3 * seconds, 1e3 * budget.running_s, "the {} that the job ran")
 
 
 def _finding(
@@ -157,6 +162,8 @@ def slow_hook(run: Run, budget: StoredBudget) -> Outcome:
     )
     labels = {"": "hooks", _LOGGING: f"logging to {loggers}" if loggers else _LOGGING}
     each = ", ".join(f"{labels.get(part.name, part.name)} {units.seconds(part.seconds)}" for part in named)
+    if (rest_s := seconds - sum(part.seconds for part in named)) >= seconds / 200:
+        each += f", others {units.seconds(rest_s)}"
     finding = _finding(
         f"{'Logging' if slowest.name == _LOGGING else slowest.name or 'A hook'} holds training up",
         f"Hooks and logging took {_of_the_run(seconds, budget)}: {each}.",
@@ -225,3 +232,77 @@ def recompilation(run: Run, budget: StoredBudget) -> Outcome:
         function=worst.function,
         guard=worst.guard or None,
     )._replace(where=Where(function=worst.function))
+
+
+@_on_the_budget
+def lost_time(run: Run, budget: StoredBudget) -> Outcome:
+    """The largest loss that no other rule covers. Its share is of the whole run, with any wait for a restart."""
+    losses = _uncovered_losses(run, budget)
+    name = max(losses, key=lambda name: losses[name].seconds)
+    seconds, title, advice = losses[name]
+    share = min(1.0, seconds / budget.total_s)
+    if share < LOST_SHARE or seconds < (SHORTEST_LOSS_S if name in ("ranks", "stalled") else LOST_S):
+        return None
+    finding = Finding(
+        "warning",
+        title,
+        f"That took {units.part_of(1e3 * share * budget.total_s, 1e3 * budget.total_s, 'the whole {}')}.",
+        {"bucket": name, "seconds": seconds, "share": share},
+        [advice],
+        Loss.of_share(share, budget.total_s),
+    )
+    return with_lines(finding, run, [name], lambda line: [_do_less(line), advice], _is_users)
+
+
+class _Lost(NamedTuple):
+    seconds: float
+    title: str
+    advice: str
+
+
+def _uncovered_losses(run: Run, budget: StoredBudget) -> dict[Bucket, _Lost]:
+    seconds, wording = budget.seconds, run.description.wording
+    given = run.spelling.argument("MFUMonitor", "flops_per_batch")
+    losses: dict[Bucket, _Lost] = {
+        "startup": _Lost(
+            seconds["startup"],
+            "Starting up takes much of the run",
+            "Prepare data once, and keep weights on a local disk. The flame graph of --html shows the lines.",
+        ),
+        "compilation": _Lost(
+            seconds["compilation"] - budget.recompilation_s,
+            "Compiling takes much of the run",
+            "Keep TORCHINDUCTOR_CACHE_DIR from run to run, or compile only the repeated block.",
+        ),
+        "restarts": _Lost(
+            seconds["restarts"],
+            "Restarts take much of the run",
+            "That is the wait for each resume and the steps that it repeats: requeue at once, and save more often.",
+        ),
+        "monitoring": _Lost(
+            seconds["monitoring"],
+            "Monitoring takes much of the run",
+            f"Give {given} so that no step is counted, and trace fewer steps."
+            if run.description.flops.counted_steps
+            else "Trace fewer steps, or log less often.",
+        ),
+        "ranks": _Lost(
+            seconds["ranks"],
+            "Rank 0 waits for the other ranks",
+            "Gather values from other ranks less often." if run.log.ranks else f"{all_ranks(run)} names a slow rank.",
+        ),
+        "other": _Lost(
+            seconds["other"],
+            "The loop's own work takes much of the run",
+            " ".join(wording.mark_sections) or f"Give each step more work, with a larger {wording.batch_size}.",
+        ),
+    }
+    # A stall that passes stays in its bucket, which may be training. One in the first step is start-up or compiling.
+    for stall in sorted(run.ending.stalls, key=lambda stall: stall.passed_after_s)[-1:]:
+        if stall.step and stall.phase in ("forward", "backward", "optimizer", "data"):
+            losses["stalled"] = _Lost(
+                stall.passed_after_s,
+                f"The run stood still at step {stall.step:,}, in {stall.phase}",
+                f"Read the stacks in {runfiles.FOLDER}/{runfiles.STALL.format(rank=stall.rank)}.",
+            )
+    return losses
