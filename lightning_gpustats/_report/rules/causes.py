@@ -1,6 +1,5 @@
 """Joins the findings that have one cause, so that the report gives one explanation and one list of advice for it."""
 
-import itertools
 from collections.abc import Callable
 
 from lightning_gpustats._report.read.run import Run
@@ -77,6 +76,8 @@ _JOINS: dict[tuple[str, str], _Join] = {
     ("memory-leak", "host-memory"): _symptom(lambda card, host: any(card.where) and card.where == host.where),
     **{("debug-mode", symptom): _symptom() for symptom in ("host-bound", "host-sync", "slow-code")},
     **{("slowdown", rule): _symptom(_share_a_line) for rule in ("input-bound", "slow-code", "slow-hook")},
+    ("slow-code", "host-bound"): _symptom(_share_a_line),
+    ("slow-hook", "host-sync"): _symptom(_share_a_line),
     **{
         (throttling, "slowdown"): _symptom(lambda card, slowdown: card.loss.seconds and slowdown.evidence["clock_mhz"])
         for throttling in ("thermal-throttling", "power-throttling")
@@ -94,12 +95,8 @@ _JOINS: dict[tuple[str, str], _Join] = {
 
 
 def join_by_cause(run: Run, findings: dict[str, Finding]) -> dict[str, Finding]:
-    """`findings` come most urgent first. Of two that lose time at the same line, the first stays."""
     joined = dict(findings)
-    same_line = _symptom(
-        lambda first, second: first.loss.seconds and second.loss.seconds and _share_a_line(first, second)
-    )
-    for (kept, taken), join in [*_JOINS.items(), *((pair, same_line) for pair in itertools.combinations(findings, 2))]:
+    for (kept, taken), join in _JOINS.items():
         if kept in joined and taken in joined and (both := join(run, joined[kept], joined[taken])):
             other = joined.pop(taken)
             joined[kept] = both._replace(
