@@ -100,11 +100,11 @@ def estimate_memory(
 def estimate_with(runner: DryRunner, settings: Settings) -> MemoryEstimate:
     run = runner.run_first(settings)
     verdict = verdict_on(run, settings)
-    gaps = list(uncovered(run))
-    limits = [*gaps, *assumptions(run, settings, runner.module, validates=runner.validates)]
+    uncounted = list(uncovered(run))
+    limits = [*uncounted, *assumptions(run, settings, runner.module, validates=runner.validates)]
     largest = find_largest_batch(runner, settings, run, limits)
     changes = _alternatives(runner, settings, run, largest, limits)
-    if gaps and largest:
+    if uncounted and largest:
         limits.append(f"The largest batch is unknown. What is counted would fit up to a batch of {largest:,}.")
         largest = None
     kinds = dict.fromkeys(MEMORY_KINDS, 0)
@@ -122,7 +122,7 @@ def estimate_with(runner: DryRunner, settings: Settings) -> MemoryEstimate:
         modules=_blocks(run, verdict),
         alternatives=changes,
         limits=limits,
-        uncovered=gaps,
+        uncovered=uncounted,
     )
 
 
@@ -149,7 +149,7 @@ def find_largest_batch(runner: DryRunner, settings: Settings, given: DryRun, lim
         limits.append(f"{unknown}, because the batch {reason}.")
         return None
     others, verdict = sorted(set(runner.first_dimensions) - {runner.batch_size}), judge(given.history, settings)
-    # Repeated rows stand for a larger batch only if they bring all that decides the shapes with them.
+    # A larger batch is made by repeating samples, which misleads if shapes depend on how the samples differ.
     if verdict.fits == "yes" and (distinct := [line for name, line in given.shaped_by_batch if "unique" in name]):
         limits.append(f"{unknown}, because a larger one may have more distinct values at {distinct[0]}.")
         return None
@@ -247,7 +247,7 @@ def _alternatives(
                 return []
             verdicts[count] = verdict_on(run, on_these_cards)
             if not is_partial:  # Otherwise `limits` already says why no row gets `yes`.
-                limits.extend(f"With {change}: {gap}" for gap in uncovered(run) if gap not in "".join(limits))
+                limits.extend(f"With {change}: {line}" for line in uncovered(run) if line not in "".join(limits))
         size = changed.batch_size or runner.batch_size
         return [Alternative(change, count, size, one.peak_bytes, one.fits) for count, one in verdicts.items()]
 
@@ -258,8 +258,8 @@ def _alternatives(
     if settings.precision != "64-true":
         block = given.repeated_class
         template = names_for(runner.module).sharding
-        sharding = template.format(block=block) if block and not settings.sharded_apart else "FSDP"
-        sharded = replace(settings, strategy="fsdp", sharded_apart=settings.sharded_apart or repeated_blocks)
+        sharding = template.format(block=block) if block and not settings.fsdp_wrapped else "FSDP"
+        sharded = replace(settings, strategy="fsdp", fsdp_wrapped=settings.fsdp_wrapped or repeated_blocks)
         rows += rows_for(sharding, sharded, _CARD_COUNTS)
         if savings and not any(row.fits == "yes" for row in rows):
             for changed in savings.values():

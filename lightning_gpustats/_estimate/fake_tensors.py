@@ -82,7 +82,7 @@ class Layout(NamedTuple):
         if provenance == Provenance.UNKNOWN:
             return False
         is_float = self.dtype.is_floating_point or self.dtype.is_complex
-        # A constant matrix of floats is an optimizer's state or an activation to be, and those would fill the host.
+        # A constant matrix of floats is usually optimizer state or a buffer for activations, which would fill the host.
         is_bulk = provenance == Provenance.CONSTANT and is_float and len(self.shape) > 1
         if computes_large and provenance <= Provenance.BATCH and not is_bulk:
             return self.nbytes <= MOST_BYTES_COMPUTED

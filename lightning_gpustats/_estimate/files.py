@@ -193,6 +193,7 @@ def _is_a_library_starting() -> bool:
 
 @contextlib.contextmanager
 def _under(guard: Guard | None, *, may_outlive: bool = False) -> Iterator[None]:
+    """Puts the running thread under `guard`. A thread that `may_outlive` the estimate is free once that is over."""
     before = dict(vars(_this_thread))
     _this_thread.guard, _this_thread.may_outlive = guard, may_outlive
     try:

@@ -92,7 +92,7 @@ def _traits(operator: Any) -> _Traits:
 class AllocateOnly(UncompiledDispatchMode):
     """Every operator allocates its results as fake tensors. Only small results of known inputs are computed.
 
-    `variant` changes the numbers that the step reads, which shows whether its shapes depend on them.
+    `variant` changes the made-up and random numbers that the step reads, which shows whether its shapes depend on them.
     `is_building` is for the user's function that builds the module, which may also prepare real data.
     `computes_large` also computes the large results that follow from the batch alone.
     """
@@ -412,9 +412,10 @@ class Placement(TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def saving_checked(mode: AllocateOnly) -> Iterator[None]:
-    """Refuses to save tensors whose values were never computed, even to a temporary file: a large model fills the disk.
+def on_fake_tensors(mode: AllocateOnly) -> Iterator[None]:
+    """Runs a block under both modes, and refuses to save tensors whose values were never computed.
 
+    That holds even for a temporary file, since a large model would fill the disk.
     `torch.save`, which pickling a tensor also calls, is stopped before it opens its file, so an older file survives.
     The check goes into the function that `torch.save` calls first, since the user may hold `save` under another name.
     """
@@ -428,7 +429,7 @@ def saving_checked(mode: AllocateOnly) -> Iterator[None]:
         if not all(map(mode.has_values, storages_being_saved())):
             raise mode.run.refuse(_never_computed())
 
-    with patch.wrapped("check_file_to_save", check_file_and_values):
+    with patch.wrapped("check_file_to_save", check_file_and_values), Placement(mode), mode:
         yield
 
 

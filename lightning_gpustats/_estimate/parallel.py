@@ -11,7 +11,7 @@ from torch.autograd.graph import register_multi_grad_hook
 from lightning_gpustats._core.tensors import tensors_in
 from lightning_gpustats._estimate.fake_tensors import Contents, Layout, contents_of, fake_tensor, map_tensors
 from lightning_gpustats._estimate.record import AllocationHistory, Provenance, UnfitModel
-from lightning_gpustats._estimate.settings import Settings, lightning_of
+from lightning_gpustats._estimate.settings import Settings, disabled_scaler, lightning_of
 from lightning_gpustats._format.units import MIB
 from lightning_gpustats._torch import private
 from lightning_gpustats._torch.autograd import in_backward
@@ -27,7 +27,7 @@ _UNITS_IN_FLIGHT = 2
 _Place = tuple[nn.Module, str, nn.Parameter]
 
 
-class OneCard:
+class SingleDevice:
     """The base strategy, which only moves the model. `DryRunCallback` calls these methods as the Trainer runs."""
 
     def __init__(self, history: AllocationHistory, settings: Settings) -> None:
@@ -61,7 +61,7 @@ def _bucket_sizes(sizes: list[int], first: int, later: int) -> list[int]:
     return buckets
 
 
-class Replicated(OneCard):
+class Ddp(SingleDevice):
     """DDP keeps a second copy of the gradients, in buckets."""
 
     def place(self, module: nn.Module) -> None:
@@ -123,7 +123,7 @@ class _FsdpUnit:
             private.own_parameters(module)[attribute] = parameter
 
 
-class Sharded(OneCard):
+class Fsdp(SingleDevice):
     """FSDP with full sharding, as Lightning sets it up.
 
     The module's parameters stay whole but are not recorded. Their shards and all-gathered copies are recorded instead.
@@ -133,14 +133,12 @@ class Sharded(OneCard):
     def place(self, module: nn.Module) -> None:
         settings, history = self._settings, self._history
         # Under mixed precision, some releases of Lightning gather half-precision weights, and others full ones.
-        # Given no scaler, Lightning would make one for CUDA, which warns where there is no card.
-        scaler = torch.amp.GradScaler("cpu", enabled=False) if settings.precision == "16-mixed" else None
-        precision = lightning_of(module).plugins.FSDPPrecision(settings.precision, scaler)
+        precision = lightning_of(module).plugins.FSDPPrecision(settings.precision, disabled_scaler(settings.precision))
         self._dtype = precision.mixed_precision_config.param_dtype
         if settings.precision == "32-true" and not isinstance(module, lightning_of(module).LightningModule):
             self._dtype = next(module.parameters()).dtype  # Outside Lightning, nothing casts half-precision weights.
         names = {submodule: name for name, submodule in module.named_modules()}
-        wrapped = settings.sharded_apart(module) if settings.sharded_apart else ()
+        wrapped = settings.fsdp_wrapped(module) if settings.fsdp_wrapped else ()
         self._units: dict[nn.Module, _FsdpUnit] = {}
         self._find_units(module, {module, *wrapped}, names)
         self._root = self._units.get(module)
@@ -254,4 +252,4 @@ class Sharded(OneCard):
         self._history.is_sharding, self._uncast_batch = False, None
 
 
-PARALLELISM = {"single": OneCard, "ddp": Replicated, "fsdp": Sharded}
+PARALLELISM = {"single": SingleDevice, "ddp": Ddp, "fsdp": Fsdp}

@@ -98,8 +98,8 @@ def show_estimate(estimate: MemoryEstimate, screen: Screen) -> None:
     screen.paragraph(f"{words} on the {estimate.gpu}{batch}.", label=f"{estimate.fits}: ", label_style=style)
     capacity, peak = size(estimate.capacity_bytes), size(estimate.peak_bytes)
     screen.paragraph(f"It needs {low} to {high} of {capacity}. Tensors peak at {peak}.")
-    for gap in estimate.uncovered:
-        screen.paragraph(gap, label="Not counted: ", label_style="warning")
+    for limit in estimate.uncovered:
+        screen.paragraph(limit, label="Not counted: ", label_style="warning")
     if estimate.max_batch_size:
         screen.paragraph(f"The largest batch that safely fits is {estimate.max_batch_size:,}.")
     elif estimate.max_batch_size == 0:

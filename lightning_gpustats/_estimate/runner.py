@@ -26,7 +26,7 @@ from lightning_gpustats._estimate.fake_tensors import (
 )
 from lightning_gpustats._estimate.files import read_only
 from lightning_gpustats._estimate.isolation import SharedState, repeatable
-from lightning_gpustats._estimate.modes import AllocateOnly, Placement, saving_checked
+from lightning_gpustats._estimate.modes import AllocateOnly, on_fake_tensors
 from lightning_gpustats._estimate.operator_memory import ShapeCache
 from lightning_gpustats._estimate.plain import Wrapper, describe_call, users_model, wrapped
 from lightning_gpustats._estimate.record import DryRun, LacksValues, NoEstimate, Provenance, UnfitModel, depends_on_data
@@ -44,7 +44,7 @@ from lightning_gpustats._torch import private
 _PARTIAL_EPILOGUE = "Validation and the end of an epoch are not fully counted."
 _LIGHTNING_PACKAGES = ("lightning.pytorch.", "pytorch_lightning.")
 #: Dry runs skip these callbacks. They keep nothing on the card, and only write files, print, or act on real losses.
-_IDLE = {
+_SKIPPED = {
     *("Checkpoint", "EarlyStopping", "Timer", "ModelSummary", "LearningRateFinder"),
     *("BatchSizeFinder", "DeviceStatsMonitor", "LearningRateMonitor", "ThroughputMonitor"),
 }
@@ -61,14 +61,8 @@ _LATE = {
 def build_with_fake_tensors(function: Callable[[], Any], card: CardSpec) -> Any:
     """Calls `function` so that the modules it builds get fake weights. Whatever it computes from those is fake too."""
     mode = AllocateOnly(DryRun(), card, ShapeCache(), is_building=True)
-    with (
-        read_only(SharedState(function).open_files),
-        repeatable(),
-        _explained(mode.run, is_building=True),
-        saving_checked(mode),
-        Placement(mode),
-        mode,
-    ):
+    open_files = SharedState(function).open_files
+    with read_only(open_files), repeatable(), _explained(mode.run, is_building=True), on_fake_tensors(mode):
         return function()
 
 
@@ -106,8 +100,8 @@ class DryRunner:
             self.module = wrapped(self.module, optimizer, validates=val_batch is not None)
         elif optimizer is not None:
             raise ValueError("optimizer is not for a LightningModule, whose configure_optimizers is used")
-        if strangers := [type(one).__name__ for one in self._callbacks if not isinstance(one, lightning.Callback)]:
-            raise TypeError(f"callbacks must be instances of {lightning.__name__}.Callback, not a {strangers[0]}")
+        if wrong := [type(one).__name__ for one in self._callbacks if not isinstance(one, lightning.Callback)]:
+            raise TypeError(f"callbacks must be instances of {lightning.__name__}.Callback, not a {wrong[0]}")
         validates, has_loader, has_own_callbacks = (
             is_overridden(hook, self.module, lightning.LightningModule)
             for hook in ("validation_step", "val_dataloader", "configure_callbacks")
@@ -159,6 +153,7 @@ class DryRunner:
         return run
 
     def run(self, settings: Settings, purpose: str = "", *, variant: bool = False) -> DryRun:
+        """Makes one dry run. If it lacks values, it is repeated with the batch's large tensors computed too."""
         self.on_start(purpose)
         try:
             return self._run_on_cards(settings, variant)
@@ -200,21 +195,21 @@ class DryRunner:
 
         with self._state.protected() as guard, repeatable(), tempfile.TemporaryDirectory() as folder:
             stopped_before = len(guard.stopped)
-            given = [] if self._skips_callbacks else _taking_part(self._callbacks, run)
+            given = [] if self._skips_callbacks else _callbacks_to_run(self._callbacks, run)
             module, callbacks = fake_copies(self.module, given)
             callback = DryRunCallback(mode, settings, make_batch)
             trainer = make_trainer(module, callback, world_size, self.validates, folder)
             trainer.callbacks += callbacks
             own_callbacks = module.configure_callbacks
-            module.configure_callbacks = lambda: [] if self._skips_callbacks else _taking_part(own_callbacks(), run)
+            module.configure_callbacks = lambda: (
+                [] if self._skips_callbacks else _callbacks_to_run(own_callbacks(), run)
+            )
             run.history.is_setting_up = True
             try:
                 with (
                     _explained(run, call=call),
-                    saving_checked(mode),
                     as_on_cuda(run, settings.card),
-                    Placement(mode),
-                    mode,
+                    on_fake_tensors(mode),
                     contextlib.suppress(Finished),
                 ):
                     trainer.fit(module, callback, ValidationLoader(make_val_batch) if self.validates else None)
@@ -227,7 +222,7 @@ class DryRunner:
                     run.left_out.append(f"A write at {stopped[0]} was stopped, and what would follow it did not run.")
             finally:
                 run.history.is_recording = run.history.is_setting_up = False
-        if callback.labels is None or not run.has_run_backward:
+        if not run.has_run_backward:
             raise NoEstimate("training_step never led to a backward pass, so there is no training to estimate.")
         if lost := sorted(self._real_reads & _lines_with_guesses(run)):
             raise LacksValues(f"The values that {lost[0]} reads are too many to compute on the host.")
@@ -282,15 +277,15 @@ def _lines_with_guesses(run: DryRun) -> set[str]:
     return {read.line for read in run.reads if read.provenance >= Provenance.GUESSED}
 
 
-def _taking_part(callbacks: Any, run: DryRun) -> list[Any]:
-    """Drops monitors, progress bars and `_IDLE` callbacks, but keeps user subclasses of `_IDLE`, which may do more."""
+def _callbacks_to_run(callbacks: Any, run: DryRun) -> list[Any]:
+    """Drops monitors, progress bars and `_SKIPPED` callbacks. A user's subclass of the last may do more, and stays."""
     chosen = []
     for callback in listed(callbacks):
         kind = type(callback)
-        lightnings = {cls.__name__ for cls in kind.__mro__ if cls.__module__.startswith(_LIGHTNING_PACKAGES)}
-        run.left_out.extend(f"{kind.__name__} {_LATE[name]}." for name in _LATE.keys() & lightnings)
-        is_idle = kind.__module__.startswith(_LIGHTNING_PACKAGES) and not _IDLE.isdisjoint(lightnings)
-        if not (is_idle or isinstance(callback, Monitor) or "ProgressBar" in lightnings):
+        bases = {cls.__name__ for cls in kind.__mro__ if cls.__module__.startswith(_LIGHTNING_PACKAGES)}
+        run.left_out.extend(f"{kind.__name__} {_LATE[name]}." for name in _LATE.keys() & bases)
+        is_skipped = kind.__module__.startswith(_LIGHTNING_PACKAGES) and not _SKIPPED.isdisjoint(bases)
+        if not (is_skipped or isinstance(callback, Monitor) or "ProgressBar" in bases):
             run.functions.add_hooks_of(callback)
             chosen.append(callback)
     return chosen

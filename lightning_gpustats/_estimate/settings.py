@@ -57,7 +57,7 @@ class Settings:
     #: None keeps the size of the given batch.
     batch_size: int | None = None
     #: The modules that FSDP gathers one at a time. Without any, it gathers the whole model at once.
-    sharded_apart: Selection | None = None
+    fsdp_wrapped: Selection | None = None
     checkpointed: Selection | None = None
     #: DDP's `gradient_as_bucket_view`.
     gradients_are_buckets: bool = False
@@ -150,15 +150,20 @@ def _with_strategy(settings: Settings, strategy: Any) -> Settings:
     if strategy.sharding_strategy.name != "FULL_SHARD" or is_offloaded or strategy.mixed_precision:
         raise ValueError("An FSDPStrategy is modelled only with FULL_SHARD, and without cpu_offload or mixed_precision")
     options = checkpointing_options(strategy)
-    sharded_apart = _checked_policy(strategy.kwargs.get("auto_wrap_policy"))
+    fsdp_wrapped = _checked_policy(strategy.kwargs.get("auto_wrap_policy"))
     checkpointed = _checked_policy(options.get("auto_wrap_policy", options.get("check_fn")))
-    return replace(settings, strategy="fsdp", sharded_apart=sharded_apart, checkpointed=checkpointed)
+    return replace(settings, strategy="fsdp", fsdp_wrapped=fsdp_wrapped, checkpointed=checkpointed)
 
 
 def _checked_policy(policy: Any) -> Selection | None:
     if (selection := selection_of(policy)) is None and policy is not None:
         raise ValueError("An FSDPStrategy's policies are modelled only as sets of classes, or as torch's CustomPolicy")
     return selection
+
+
+def disabled_scaler(precision: str) -> torch.amp.GradScaler | None:
+    """For a precision plugin. Given none, Lightning makes a scaler for CUDA, which warns where there is no card."""
+    return torch.amp.GradScaler("cpu", enabled=False) if precision == "16-mixed" else None
 
 
 def lightning_of(module: object) -> Any:

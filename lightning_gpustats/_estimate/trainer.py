@@ -18,7 +18,7 @@ from lightning_gpustats._estimate.modes import CARD, AllocateOnly
 from lightning_gpustats._estimate.parallel import PARALLELISM
 from lightning_gpustats._estimate.plain import users_model
 from lightning_gpustats._estimate.record import AllocationHistory
-from lightning_gpustats._estimate.settings import Settings, lightning_of
+from lightning_gpustats._estimate.settings import Settings, disabled_scaler, lightning_of
 from lightning_gpustats._torch import private
 from lightning_gpustats._torch.lightning import replace_device
 
@@ -70,7 +70,6 @@ class DryRunCallback(Callback):
         self.accumulation = min(settings.accumulation, _MOST_ACCUMULATED)
         #: The batches that are trained before validation.
         self.batches = _STEPS if self.accumulation == 1 else _ACCUMULATED_STEPS * self.accumulation
-        self.labels: _Labels | None = None
         self._batches_done = 0
 
     def __len__(self) -> int:
@@ -86,7 +85,8 @@ class DryRunCallback(Callback):
         raise Finished
 
     def place(self, module: Any) -> None:
-        if self.labels is not None:
+        """Moves the model to the card. Lightning may ask more than once."""
+        if not self._history.is_setting_up:
             return
         module = users_model(module)
         if self.settings.checkpointed is not None:
@@ -96,7 +96,6 @@ class DryRunCallback(Callback):
         self.labels = _Labels(self._history, module)
 
     def move_batch(self, move: Callable[[], Any]) -> Any:
-        assert self.labels is not None
         self.labels.batch_fetched()
         return self._parallelism.batch_arrived(move(), self._batches_done // self.accumulation)
 
@@ -107,12 +106,10 @@ class DryRunCallback(Callback):
             optimizer.register_step_post_hook(lambda *_: self._parallelism.optimizer_ended())
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
-        assert self.labels is not None
         self.labels.backward_started()
         self._parallelism.backward_started()
 
     def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
-        assert self.labels is not None
         self._parallelism.backward_ended()
         self.labels.label_model([])
 
@@ -120,7 +117,6 @@ class DryRunCallback(Callback):
         self._parallelism.optimizer_started()
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        assert self.labels is not None
         self.labels.label_model(trainer.optimizers)
         self._batches_done += 1
         if self._batches_done % self.accumulation == 0 and self.run.trained_at is None:
@@ -270,9 +266,7 @@ def make_trainer(module: Any, callback: DryRunCallback, world_size: int, validat
 
     plugin = None
     if precision.endswith("mixed"):  # Given "16-mixed" for a CPU, the Trainer would use bf16.
-        # Older releases of Lightning would make a scaler for CUDA, which warns where there is no card.
-        scaler = torch.amp.GradScaler("cpu", enabled=False) if precision == "16-mixed" else None
-        plugin = lightning.plugins.MixedPrecision(precision, "cpu", scaler)
+        plugin = lightning.plugins.MixedPrecision(precision, "cpu", disabled_scaler(precision))
         plugin.scaler = None  # Loss scaling can be left out: it works in place, and takes only a few bytes.
     strategy = Strategy(CARD, precision_plugin=plugin)
     strategy.world_size = world_size

@@ -116,7 +116,7 @@ def assumptions(run: DryRun, settings: Settings, module: torch.nn.Module, *, val
     if settings.precision.startswith("bf16") and not has_bfloat16(settings.card.capability):
         instead = names_for(module).float16 if is_plain else "16-mixed"
         yield f"The {settings.card.name} has no bf16 arithmetic of its own. Use {instead} on it."
-    if settings.strategy == "fsdp" and settings.sharded_apart is None:
+    if settings.strategy == "fsdp" and settings.fsdp_wrapped is None:
         advice = "The alternatives wrap its blocks, if any repeat" if is_plain else "Pass an FSDPStrategy that has one"
         yield f"With no auto_wrap_policy, FSDP gathers the whole model at once. {advice}."
     if settings.devices > 1:
@@ -124,15 +124,13 @@ def assumptions(run: DryRun, settings: Settings, module: torch.nn.Module, *, val
     if settings.devices > 1 and not is_plain:
         yield "Of what the step itself exchanges between cards, only self.all_gather is counted."
     steps = "three steps" if settings.accumulation == 1 else "two optimizer steps"
-    validation = ", validation" if validates else ""
-    rest = " and the end of an epoch, with the module's own callbacks and those that were passed"
     if isinstance(module, Wrapper):
         yield describe_loop(module)
-        validation, rest = "", " and validation" if validates else ""
-    yield (
-        f"It covers the first {steps} on batches shaped like this one{validation}{rest}, on a card that no other "
-        "process uses."
-    )
+        rest = " and validation" if validates else ""
+    else:
+        rest = ", validation" if validates else ""
+        rest += " and the end of an epoch, with the module's own callbacks and those that were passed"
+    yield f"It covers the first {steps} on batches shaped like this one{rest}, on a card that no other process uses."
 
 
 def _last_rise(held: list[int]) -> int:
