@@ -80,7 +80,7 @@ def _parser() -> argparse.ArgumentParser:
         prog=PROGRAM, description="Says what holds a Lightning run back, and what to change.", allow_abbrev=False
     )
     parser.add_argument("--version", action="version", version=f"{PROGRAM} {__version__}")
-    parser.set_defaults(command=None)
+    parser.set_defaults(command=None, html=None, watch=False)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
 
     def add(name: str, command: Callable[[argparse.Namespace], int], purpose: str) -> argparse.ArgumentParser:
@@ -160,13 +160,7 @@ def _report(options: argparse.Namespace) -> int:
             from lightning_gpustats._report.render.page import write_page
 
             write_page(diagnosis, options.html)
-        if options.json:
-            _print_json(diagnosis.as_json(), indent=None if options.watch else 2)
-        else:
-            show_report(diagnosis, screen := Screen(sys.stdout))
-            screen.paragraph(options.html or "", label="Page: ", style="bold")
-            # This clears the screen, since rich's `Live` would cut off a report that is taller than the terminal.
-            write(sys.stdout, screen.render(clears=redraws))
+        _print(options, diagnosis.as_json, partial(show_report, diagnosis), clears=redraws)
     return OK
 
 
@@ -206,12 +200,7 @@ def _runs(options: argparse.Namespace) -> int:
         sweep = Sweep(options.folders, options.sort, on_progress)
     if options.html is not None:
         save_page(render_sweep(sweep), options.html)
-
-    def show(screen: Screen) -> None:
-        show_sweep(sweep, screen)
-        screen.paragraph(options.html or "", label="Page: ", style="bold")
-
-    _print(options, sweep.as_json, show)
+    _print(options, sweep.as_json, partial(show_sweep, sweep))
     return OK
 
 
@@ -247,16 +236,20 @@ def _doctor(options: argparse.Namespace) -> int:
     return CHECK_FAILED if examination.problems else OK
 
 
-def _print(options: argparse.Namespace, as_json: Callable[[], dict[str, Any]], show: Callable[[Screen], None]) -> None:
+def _print(
+    options: argparse.Namespace,
+    as_json: Callable[[], dict[str, Any]],
+    show: Callable[[Screen], None],
+    *,
+    clears: bool = False,
+) -> None:
+    """`clears` empties the terminal first. Rich's `Live` would cut off a report that is taller than the terminal."""
     if options.json:
-        _print_json(as_json())
+        write(sys.stdout, json.dumps(as_json(), indent=None if options.watch else 2, allow_nan=False) + "\n")
     else:
         show(screen := Screen(sys.stdout))
-        write(sys.stdout, screen.render())
-
-
-def _print_json(record: dict[str, Any], indent: int | None = 2) -> None:
-    write(sys.stdout, json.dumps(record, indent=indent, allow_nan=False) + "\n")
+        screen.paragraph(options.html or "", label="Page: ", style="bold")
+        write(sys.stdout, screen.render(clears=clears))
 
 
 def _checked_seconds(flag: str, seconds: float) -> float:

@@ -24,7 +24,7 @@ from lightning_gpustats._report.read.summary import FIGURES
 
 UNREADABLE = "unreadable"
 
-# The runs share these allowances, so that a few are read as `report` reads them and a thousand are sampled.
+# These totals are divided among the runs. A few runs are then read as fully as by `report`, and many are sampled.
 _ROWS, _FEWEST_ROWS = 40_000, 48
 _TRACE_BYTES, _FEWEST_TRACE_BYTES = 64 * 2**20, 2**18
 _MOST_WORKERS, _RUNS_A_WORKER = 8, 50
@@ -54,9 +54,7 @@ class Listed:
 
 
 class Sweep:
-    def __init__(
-        self, folders: Sequence[str], sort: str = "name", on_progress: Callable[[float], None] | None = None
-    ) -> None:
+    def __init__(self, folders: Sequence[str], sort: str, on_progress: Callable[[float], None] | None) -> None:
         paths = _find_runs(folders)
         self.rows: list[Listed] = []
         for row in _read_all(paths):
