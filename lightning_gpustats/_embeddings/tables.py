@@ -1,13 +1,15 @@
 """Finds a model's embedding tables, and measures their memory and the rows that training has looked up."""
 
+import contextlib
 import math
 import numbers
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from lightning_gpustats._core.guard import never_raises
 from lightning_gpustats._core.modules import users_name
 from lightning_gpustats._core.tensors import bare, dense_parts, is_a, named_tensors
 from lightning_gpustats._log import warn_of_failure, warn_once
@@ -31,32 +33,31 @@ class Lookups:
         self._seen: Tensor | None = None
         #: Whether any gradient has touched every row. It stays on the device, like the flags.
         self._had_full_gradient: Tensor | None = None
-        self._cancels: list[Callable[[], None]] = []
+        self._cleanup = contextlib.ExitStack()
         self._was_called = False
-        self._has_failed = False
+        self.is_off = False
         self.is_recording = False
 
     def attach(self, module: nn.Module) -> None:
-        self._cancels.append(watch_calls([module], self))
+        self._cleanup.callback(watch_calls([module], self))
 
     def detach(self) -> None:
-        while self._cancels:
-            self._cancels.pop()()
+        self._cleanup.close()
         self._seen = self._had_full_gradient = None
 
     def module_entered(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         """The ids are read afterwards, once the table has accepted them."""
 
+    @never_raises
     def module_left(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: object) -> None:
         # While the model is exported or traced by torch.fx, neither the output nor the ids are real.
-        if not is_a(output, Tensor) or torch.compiler.is_compiling() or not self.is_recording or self._has_failed:
-            return
-        try:
+        if is_a(output, Tensor) and not torch.compiler.is_compiling() and self.is_recording:
             with private.without_torch_function():
                 self._ids_were_looked_up(module, args[0] if args else kwargs["input"])
-        except Exception as error:
-            self._has_failed, self._seen = True, None
-            warn_of_failure(f"Counting the active rows of {self._name}", error)
+
+    def give_up(self, error: Exception) -> None:
+        self.is_off, self._seen = True, None
+        warn_of_failure(f"Counting the active rows of {self._name}", error)
 
     def _ids_were_looked_up(self, module: Any, ids: Tensor) -> None:
         # A JIT trace or a CUDA graph would record our write to the flags, and replay it after we have detached.
@@ -80,7 +81,7 @@ class Lookups:
         `weight` is None if its gradient says nothing of lookups.
         """
         was_called, self._was_called = self._was_called, False
-        gradient = None if was_called or self._has_failed or weight is None else weight.grad
+        gradient = None if was_called or self.is_off or weight is None else weight.grad
         if type(gradient) is not Tensor or gradient.ndim != 2 or len(gradient) != rows:  # Absent, or a shard.
             return
         flags = self._flags(rows, gradient.device)
@@ -113,11 +114,8 @@ class Lookups:
         if self._seen is None:
             return None
         count = _count(self._seen)
-        return (
-            count
-            if self._had_full_gradient is None
-            else count.masked_fill(self._had_full_gradient.to(count.device), -1)
-        )
+        had_full = self._had_full_gradient
+        return count if had_full is None else count.masked_fill(had_full.to(count.device), -1)
 
 
 def _count(flags: Tensor) -> Tensor:
