@@ -9,8 +9,9 @@ from dataclasses import dataclass
 logger = logging.getLogger("lightning_gpustats")
 
 _rank = 0
-#: The conditions that have had a warning in this run, and what has been said in this process.
+#: The conditions that have had a warning in this run.
 _warned_of: set[str] = set()
+#: The messages that have been logged in this process.
 _already_said: set[str] = set()
 
 
@@ -30,6 +31,7 @@ class _ConsoleHandler(logging.Handler):
 def _progress_bars_lifted() -> contextlib.AbstractContextManager[object]:
     """Clears tqdm's bars while a message is written. Otherwise it would begin at the end of Lightning's bar."""
     bar = getattr(sys.modules.get("tqdm.std"), "tqdm", None)
+    # With no bar open, tqdm is left alone: making its lock would fix the start method of `multiprocessing`.
     if bar is None or not getattr(bar, "_instances", None):
         return contextlib.nullcontext()
     lifted: contextlib.AbstractContextManager[object] = bar.external_write_mode(file=sys.stderr)
@@ -122,12 +124,12 @@ def set_rank(rank: int) -> None:
 
 
 def run_started() -> None:
-    """A condition may have a warning again, if there is something new to say of it."""
+    """Lets each condition warn again, provided that its message differs from those of earlier runs."""
     _warned_of.clear()
 
 
 def forget_messages() -> None:
-    """As in a new process."""
+    """Lets every message be logged again, as in a new process. Tests call this."""
     run_started()
     _already_said.clear()
 
@@ -147,7 +149,7 @@ def _say_once(level: int, identity: str, message: str, this_rank: bool = False) 
 
 
 def warn_once(condition: str, message: str, *, this_rank: bool = False) -> None:
-    """Once in a run, and never twice in the same words, or each trial of a sweep would repeat the first one's."""
+    """Warns of a condition once in a run. The same words are never repeated, so a sweep warns only in one trial."""
     if condition not in _warned_of:
         _warned_of.add(condition)
         _say_once(logging.WARNING, message, message, this_rank)

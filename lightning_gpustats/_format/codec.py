@@ -52,7 +52,7 @@ def encode_line(record: Struct) -> bytes:
 
 
 def _encode(record: Struct, **layout: Any) -> bytes:
-    """Avoids msgspec's encoder, which writes NaN as null and refuses the lone surrogates that file names can hold."""
+    """This uses `json`, since msgspec writes NaN as null and refuses the lone surrogates that file names can hold."""
     text = json.dumps({"format_version": FORMAT_VERSION, **to_dict(record)}, allow_nan=False, **layout)
     return f"{text}\n".encode()
 

@@ -25,7 +25,7 @@ _writers: "weakref.WeakValueDictionary[str, _Flushable]" = weakref.WeakValueDict
 
 
 def attach(handle: object, address: Address, writer: _Flushable) -> None:
-    """Under spawn a `test` after `fit` may be a run of its own. The handle then goes on leading to the training."""
+    """Stores the address, unless it would replace that of a training. Under spawn a later `test` is a new run."""
     _writers[address.run] = writer
     earlier = getattr(handle, _ATTRIBUTE, None)
     if handle is not None and (address.has_trained or earlier is None or not Address(*earlier).has_trained):

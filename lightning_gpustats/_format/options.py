@@ -30,7 +30,7 @@ class Options(NamedTuple):
     traces_time: bool
     #: By name, which may begin with a callback's, as in `MFUMonitor.every_n_steps`.
     arguments: dict[str, object]
-    #: The parts of the text that mean nothing.
+    #: The parts of the text that are neither a switch nor NAME=VALUE.
     strays: list[str]
 
 

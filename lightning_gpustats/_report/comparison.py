@@ -161,7 +161,7 @@ class Comparison:
 
     @cached_property
     def hyperparameters(self) -> dict[str, tuple[Hyperparameter, Hyperparameter]]:
-        """Those in which the runs differ, if both record theirs. None stands for one that a run lacks."""
+        """The hyperparameters in which the runs differ, if both record theirs. A value is None if its run lacks it."""
         a, b = hyperparameters_of(self.a.run), hyperparameters_of(self.b.run)
         return {} if a is None or b is None else {name: (a.get(name), b.get(name)) for name in differing([a, b])}
 
@@ -337,7 +337,7 @@ def _line_changes(a: Run, b: Run) -> list[LineChange] | None:
     a_sample_ms, b_sample_ms = _ms_a_sample(a), _ms_a_sample(b)
     if not (a_sample_ms and b_sample_ms):
         return None
-    # A line must not seem gone or new just because one run could not price its bucket, or sample its workers.
+    # A line must not seem gone or new just because one run has no cost for its bucket, or no samples of its workers.
     buckets = idle_shares(a).keys() & idle_shares(b).keys()
     if note_on_workers(a) or note_on_workers(b):
         buckets -= {"data", "evaluation"}

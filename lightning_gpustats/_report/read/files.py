@@ -179,7 +179,7 @@ def _folders_below(parent: Path, is_wanted: Callable[[Path], bool]) -> list[Path
 
 
 def _newest(runs: list[Path]) -> Path:
-    """The run of the job that began last, which need not be the one that wrote last."""
+    """The run whose job began last. An older job may have written to its files more recently."""
     # A second logger's folder has only a CSV file of the same run, so folders with run files are preferred.
     groups = {run.parent for run in runs if run_files_folder(run)}
     runs = [run for run in runs if run.parent in groups] or runs
