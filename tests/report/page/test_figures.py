@@ -70,7 +70,7 @@ def test_every_table_bar_and_key_adds_up_to_its_whole(open_report, tmp_path, see
     assert_key_adds_up(page.locator("#budget .key"), tile("Duration"))
     assert_key_adds_up(page.locator("#phases .key"), tile("Batch time"))
     for bar in page.locator(".stack").all():
-        assert sum(map(float, re.findall(r"grow: ([\d.]+)", bar.inner_html()))) == pytest.approx(100, abs=0.05)
+        assert_adds_up([f"{width}%" for width in re.findall(r"grow: ([\d.]+)", bar.inner_html())], "100.000%")
     in_hooks = page.locator("#budget li", has_text="hooks").locator("span").inner_text()
     assert_adds_up(page.locator("#hooks span").all_inner_texts(), in_hooks)
     assert assert_table_adds_up(page.locator("#memory table"), -2) == "7.00 GiB"
