@@ -228,6 +228,15 @@ def test_a_rule_reports_its_fault_and_not_its_near_miss(rule):
     assert_quiet(write("near-miss", near_miss), rule)
 
 
+@pytest.mark.parametrize(
+    ("rule", "setting"), [("fragmentation", "PYTORCH_CUDA_ALLOC_CONF"), ("memory-headroom", "batch_size")]
+)
+def test_a_finding_about_a_setting_names_it(rule, setting):
+    write, fault, _ = CASES[rule]
+
+    assert findings(write("fault", fault))[rule]["place"] == {"setting": setting}
+
+
 def test_the_run_that_the_cases_start_from_has_no_finding():
     assert findings(store("run", rows(), time_budget=budget(training=10))) == {}
 

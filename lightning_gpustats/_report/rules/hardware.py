@@ -18,6 +18,7 @@ from lightning_gpustats._report.rules.finding import (
     Outcome,
     Severity,
     Unchecked,
+    Where,
     all_ranks,
     needs,
 )
@@ -97,6 +98,7 @@ def _error_finding(run: Run, errors: list[RecordedError]) -> Finding:
             "ecc_errors": counted or None,
         },
         advice,
+        where=Where(rank=first.rank or None),  # Rank zero also reports the other ranks' cards on its node.
     )
 
 

@@ -443,6 +443,7 @@ def fragmentation(run: Run) -> Outcome:
         " ".join(sentences),
         {"retries": int(retries), "steps": steps, "reserved_mib": reserved, "unusable_mib": unusable},
         advice,
+        where=Where(setting=batch_size if run.description.expandable_segments else "PYTORCH_CUDA_ALLOC_CONF"),
     )
 
 
@@ -503,6 +504,7 @@ def memory_headroom(run: Run) -> Outcome:
             "capacity_mib": capacity,
         },
         _headroom_advice(run, size, sample, why_capped if size == size_cap else None),
+        where=Where(setting=run.description.wording.batch_size),
     )
 
 

@@ -17,6 +17,7 @@ from lightning_gpustats._report.rules.finding import (
     Loss,
     Outcome,
     Unchecked,
+    Where,
     needs,
     speedup_without,
     why_no_trace,
@@ -201,7 +202,10 @@ def slow_precision(run: Run) -> Outcome:
     # The GTX 16 series and the smallest Quadros have Turing's compute capability without its tensor cores.
     if major < 7 or (major == 7 and re.search(r"\b(GTX|MX\d+|T\d{3,4})\b", device.name)):
         return None
-    advice = _precision_advice(run, has_tf32=major >= 8)
+    advice, wording = _precision_advice(run, has_tf32=major >= 8), description.wording
+    where = Where(
+        setting=None if "16" in description.precision else wording.bfloat16 if major >= 8 else wording.float16
+    )
     if not description.flops.share_by_dtype:
         if not description.precision.startswith("32") or description.tf32.matmul is not False:
             return None
@@ -214,6 +218,7 @@ def slow_precision(run: Run) -> Outcome:
             "work that affects.",
             {"precision": description.precision},
             advice,
+            where=where,
         )
     share = min(1.0, description.flops.share_by_dtype.get("fp32", 0.0))
     saved = _share_saved_by_tensor_cores(run)
@@ -235,6 +240,7 @@ def slow_precision(run: Run) -> Outcome:
         {"fp32_share": share, **{f"rated_{dtype}_tflops": rate for dtype, rate in rates.items()}},
         advice,
         Loss() if saved is None else Loss.of_batches(run, saved),
+        where,
     )
 
 
@@ -301,6 +307,9 @@ def _low_mfu_from_trace(run: Run, title: str, mfu: float, waterfall: Waterfall) 
             "module": largest.modules[0][0] if largest.modules else None,
         },
         [*list(dict.fromkeys(advice))[:2], *_low_mfu_advice(largest.name, run)],
+        where=Where.in_module(largest.modules[0][0])
+        if largest.modules and largest.name != "outside_steps"
+        else Where(),
     )
 
 
