@@ -134,12 +134,14 @@ class Turns(pl.Callback):
 
 def cost(device: str, turns: int) -> float:
     """The time of tiny steps under the sampler at its highest rate, over their time without it."""
-    pacing, wait = Turns(), stack_sampler.StackSampler._wait
+    pacing, samples = Turns(), stack_sampler._samples
+
+    def in_turns(thread: int, period_s: Any, wait: Callable[[float], bool], *rest: Any) -> Any:
+        return samples(thread, period_s, lambda seconds: wait(seconds) and pacing.may_sample.wait(), *rest)
+
     with (
         mock.patch.object(stack_sampler, "_SHARE_OF_RUN", 0),
-        mock.patch.object(
-            stack_sampler.StackSampler, "_wait", lambda *given: wait(*given) and pacing.may_sample.wait()
-        ),
+        mock.patch.object(stack_sampler, "_samples", in_turns),
     ):
         train(Workload(device, turns * STEPS_A_TURN), [*CONTENDERS[OURS](), pacing])
     return pacing.ratio()

@@ -25,7 +25,6 @@ from lightning_gpustats._core.writer import Writer, describe_loader
 from lightning_gpustats._format.keys import Bucket
 from lightning_gpustats._format.schema import Status
 from lightning_gpustats._torch import private
-from lightning_gpustats._torch.threads import has_gil
 
 _POLL_S = 0.002
 #: A late row finds its epoch among this many of the latest windows.
@@ -82,10 +81,8 @@ class Session:
         self._raised: tuple[int, Activity] | None = None
         self.watchdog = Watchdog(loop, self.writer, self._position)
         self._ending = Ending(loop, on_exit=self.failed)
-        samples_stacks = any(factory.samples_stacks for factory in factories) and has_gil()
-        is_sampled = samples_stacks and loop.function == "fit" and loop.rank == 0 and loop.root_dir is not None
         state = functools.partial(attrgetter("stopwatch.activity", "stopwatch.stage", "step.slowed_by"), self)
-        self._sampler = StackSampler(loop, state) if is_sampled else None
+        self._sampler = StackSampler(loop, state, is_wanted=any(factory.samples_stacks for factory in factories))
 
     @property
     def stage(self) -> Stage | None:
@@ -119,8 +116,7 @@ class Session:
         self._stages.append(stage)
         self._windows[stage] = self._first_window(stage)
         self.schedule.stage_started()
-        if self._sampler is not None:
-            self._sampler.stage_changed(stage)
+        self._sampler.stage_changed(stage)
         self._probes.call(Probe.stage_started, stage)
         self.stopwatch.cut(stage)
         self.stopwatch.switch(self._between_batches())
@@ -143,8 +139,7 @@ class Session:
         self._add_probes()
         add_charts(self.loop, self._probes)
         self.watchdog.start()
-        if self._sampler is not None:
-            self._sampler.start(self.writer.keep_stacks(self._sampler.stacks))
+        self._sampler.start(self.writer)
         self.writer.start(self.watchdog.progress)
 
     def _add_probes(self) -> None:
@@ -315,8 +310,7 @@ class Session:
     def stage_ended(self) -> None:
         self.abandon_batch()
         stage = self._stages.pop()
-        if self._sampler is not None:
-            self._sampler.stage_changed("train")
+        self._sampler.stage_changed("train")
         self.stopwatch.cut(self.stage)
         self.stopwatch.switch(PLAIN["monitoring"])
         self._close_window(stage)
@@ -420,8 +414,7 @@ class Session:
         self.is_off = True
         self._ending.cancel()
         self.watchdog.stop()
-        if self._sampler is not None:
-            self._sampler.close()
+        self._sampler.close()
         self.step.end()
         self._probes.close()
         self.stopwatch.use_host()

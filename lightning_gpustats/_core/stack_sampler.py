@@ -12,21 +12,23 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 from torch.utils.data import get_worker_info
 
+from lightning_gpustats._core.background import Background
 from lightning_gpustats._core.garbage import Collections
 from lightning_gpustats._core.loop import Loop
 from lightning_gpustats._core.probe import Stage
 from lightning_gpustats._core.sampled_stack import read_stack
 from lightning_gpustats._core.stacks import is_called_from
 from lightning_gpustats._core.timeline import PLAIN, bucket_of
+from lightning_gpustats._core.writer import Writer
 from lightning_gpustats._format import codec
 from lightning_gpustats._format.schema import SampledStack
-from lightning_gpustats._log import warn_of_failure
 from lightning_gpustats._torch import private
-from lightning_gpustats._torch.threads import FrameCopy, Snapshot, StackCopier
+from lightning_gpustats._torch.threads import FrameCopy, Snapshot, StackCopier, has_gil
 
 _SHORTEST_PERIOD_S, _LONGEST_PERIOD_S = 0.025, 0.25
 _SHARE_OF_RUN = 1 / 400
@@ -50,33 +52,30 @@ def period_after(elapsed_s: float) -> float:
 class StackSampler:
     """It is made as the run is set up, since a Trainer starts its loader's workers before the first stage."""
 
-    def __init__(self, loop: Loop, read_state: ReadState) -> None:
+    def __init__(self, loop: Loop, read_state: ReadState, *, is_wanted: bool) -> None:
         self._loop, self._read_state = loop, read_state
+        self._is_on = (
+            is_wanted and has_gil() and loop.function == "fit" and loop.rank == 0 and loop.root_dir is not None
+        )
         self._totals: dict[tuple[Any, ...], SampledStack] = {}
         self._began = time.monotonic()
-        self._thread: threading.Thread | None = None
-        #: Released to stop the thread. To wait for a bare lock costs far less than to wait for an event.
-        self._running = threading.Lock()
-        self._running.acquire()
-        self._workers = _Workers(self._period_s) if hasattr(os, "fork") else None
+        self._thread = Background(_THREAD, "Sampling the stacks")
+        self._workers = _Workers(self._period_s) if self._is_on and hasattr(os, "fork") else None
 
-    def start(self, earlier: list[SampledStack]) -> None:
-        """Call on the training thread. `earlier` are the stacks of the run that this one resumes."""
-        if self._thread is None:
+    def start(self, writer: Writer) -> None:
+        """Call on the training thread. The samples add to those of the run that this one resumes."""
+        if self._is_on and self._thread.may_start:
             self._began = time.monotonic()
-            for stack in earlier:
+            for stack in writer.keep_stacks(self.stacks):
                 self._add(stack)
-            self._thread = threading.Thread(target=self._run, args=[threading.get_ident()], name=_THREAD, daemon=True)
-            self._thread.start()
+            self._thread.start(partial(self._run, threading.get_ident()))
 
     def stage_changed(self, stage: Stage) -> None:
         if self._workers is not None:
             self._workers.is_evaluating[0] = stage != "train"
 
     def close(self) -> None:
-        self._running.release()
-        if self._thread is not None:
-            self._thread.join(_JOIN_S)
+        self._thread.stop(_JOIN_S)
         if self._workers is not None:
             self._workers.close()
 
@@ -88,18 +87,12 @@ class StackSampler:
         return period_after(time.monotonic() - self._began)
 
     def _run(self, training_thread: int) -> None:
-        try:
-            step = self._loop.logger_step
-            for stacks in _samples(training_thread, self._period_s, self._wait, self._read_state, _BUNCH_S):
-                step_before, step = step, self._loop.logger_step
-                for stack in (*stacks, *(() if self._workers is None else self._workers.take())):
-                    stack.mean_step = (step_before + step) / 2
-                    self._add(stack)
-        except Exception as error:
-            warn_of_failure("Sampling the stacks", error)
-
-    def _wait(self, seconds: float) -> bool:
-        return not self._running.acquire(timeout=seconds)
+        step = self._loop.logger_step
+        for stacks in _samples(training_thread, self._period_s, self._thread.sleep, self._read_state, _BUNCH_S):
+            step_before, step = step, self._loop.logger_step
+            for stack in (*stacks, *(() if self._workers is None else self._workers.take())):
+                stack.mean_step = (step_before + step) / 2
+                self._add(stack)
 
     def _add(self, stack: SampledStack) -> None:
         total = self._totals.setdefault((stack.bucket, stack.process, stack.doing, stack.frames, stack.inside), stack)

@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeVar
 
 from lightning_gpustats import _log as log
 from lightning_gpustats._core import stacks
+from lightning_gpustats._core.background import Background
 from lightning_gpustats._core.loop import Loop
 from lightning_gpustats._core.ranks import collectives_started
 from lightning_gpustats._core.writer import Writer
@@ -55,24 +56,19 @@ class Watchdog:
         #: Set before `start`. None derives the limit from the run's own waits, and infinity turns stall detection off.
         self.stall_after_s: float | None = math.inf
         self._training_thread = threading.get_ident()
-        self._thread: threading.Thread | None = None
-        self._stopping = threading.Event()
+        self._thread = Background("gpustats-watchdog", "The watchdog")
         self._position: Position | None = None
         self._moved_at = time.time()
         self._waited_s = self._longest_wait_s = 0.0
         self._stall: Stall | None = None
 
     def start(self) -> None:
-        if self._writer.folder is not None and self.stall_after_s != math.inf and self._thread is None:
-            self._thread = threading.Thread(target=self._run, name="gpustats-watchdog", daemon=True)
-            self._thread.start()
+        if self._writer.folder is not None and self.stall_after_s != math.inf:
+            self._thread.start(self._run)
 
     def stop(self) -> None:
         """Call before the session moves on, so that a stall which ended the run is not taken for one that passed."""
-        thread, self._thread = self._thread, None
-        if thread is not None:
-            self._stopping.set()
-            thread.join(_JOIN_S)
+        self._thread.stop(_JOIN_S)
 
     def progress(self) -> Heartbeat:
         """The part of a heartbeat that says where the run is. Any thread may call this."""
@@ -101,17 +97,14 @@ class Watchdog:
 
     def _run(self) -> None:
         tick_s = max(_SHORTEST_TICK_S, min(_LONGEST_TICK_S, self._limit_s / 10))
-        try:
-            self._check(0.0)
-            checked_at = time.monotonic()
-            while not self._stopping.wait(tick_s):
-                now = time.monotonic()
-                self._check(min(now - checked_at, _LONGEST_GAP_S))
-                checked_at = now
-            if self._has_new_batch():
-                self._end_stall()
-        except Exception as error:
-            log.warn_of_failure("The watchdog", error)
+        self._check(0.0)
+        checked_at = time.monotonic()
+        while self._thread.sleep(tick_s):
+            now = time.monotonic()
+            self._check(min(now - checked_at, _LONGEST_GAP_S))
+            checked_at = now
+        if self._has_new_batch():
+            self._end_stall()
 
     def _check(self, elapsed_s: float) -> None:
         if (position := self._find_position()) != self._position:

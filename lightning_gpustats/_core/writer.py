@@ -10,11 +10,13 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sized
+from functools import partial
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_gpustats import __version__
+from lightning_gpustats._core.background import Background
 from lightning_gpustats._core.budget import TimeBudget
 from lightning_gpustats._core.devices import describe_device, earlier_peak_mib, tf32_settings, uses_expandable_segments
 from lightning_gpustats._core.loop import Loop
@@ -26,7 +28,7 @@ from lightning_gpustats._core.tensors import attributes_of
 from lightning_gpustats._format import codec, handles, hyperparameters, options, runfiles
 from lightning_gpustats._format.runfiles import RunFolder
 from lightning_gpustats._format.schema import Heartbeat, Loader, Row, RunFile, SampledStack, Status, Tf32, Versions
-from lightning_gpustats._log import warn_of_failure, warn_once
+from lightning_gpustats._log import warn_once
 
 _TICK_S = 1.0
 _LOCAL_FLUSH_S, _REMOTE_FLUSH_S = 1.0, 30.0
@@ -52,8 +54,7 @@ class Writer:
         self._flushed_run: RunFile | None = None
         self._rows_flushed_at = -math.inf
         self._stacks: Callable[[], list[SampledStack]] = list
-        self._thread: threading.Thread | None = None
-        self._stopping = threading.Event()
+        self._thread = Background("gpustats-writer", "Updating the run files")
         options.tell_run_of_monitoring()
         self.claim_folder(loop.optimizer_steps)
 
@@ -109,7 +110,9 @@ class Writer:
 
     def write_window(self, window: Window) -> None:
         """A late row is a window with no batches, and is stored without counts."""
-        self._write(
+        if self.folder is None or self._home is None:
+            return
+        self._rows.append(
             Row(
                 run=self.run.run,
                 time=window.time,
@@ -123,12 +126,8 @@ class Writer:
                 metrics={key: value for metrics in window.metrics.values() for key, value in metrics.items()},
             )
         )
-
-    def _write(self, row: Row) -> None:
-        if self.folder is not None and self._home is not None:
-            self._rows.append(row)
-            if self._rows_flushed_at == -math.inf:  # Even a run that is killed at once has its first row.
-                self.flush()
+        if self._rows_flushed_at == -math.inf:  # Even a run that is killed at once has its first row.
+            self.flush()
 
     def flush(self) -> None:
         """Write the queued rows, and then run.json, if there is anything new. Any thread may call this."""
@@ -153,15 +152,13 @@ class Writer:
         return list(codec.decode_lines((stored or b"").splitlines(), SampledStack))
 
     def _write_stacks(self) -> None:
-        if self.folder is not None and self._loop.function == "fit" and (stacks := self._stacks()):
+        if self.folder is not None and (stacks := self._stacks()):
             self.folder.write_bytes(runfiles.STACKS, b"".join(map(codec.encode_line, stacks)))
 
     def start(self, progress: Callable[[], Heartbeat]) -> None:
         """Start the thread that flushes and writes heartbeats. It calls `progress` for a heartbeat's position."""
-        if self.folder is not None and self._home is not None and self._thread is None:
-            arguments = (self._home, progress)
-            self._thread = threading.Thread(target=self._run, args=arguments, name="gpustats-writer", daemon=True)
-            self._thread.start()
+        if self.folder is not None and self._home is not None:
+            self._thread.start(partial(self._run, self._home, progress))
 
     def _run(self, home: RunHome, progress: Callable[[], Heartbeat]) -> None:
         flush_s = _LOCAL_FLUSH_S if home.folder.is_local else _REMOTE_FLUSH_S
@@ -169,7 +166,7 @@ class Writer:
         before, beat_at, pause_s = Heartbeat(), -math.inf, 0.0
         stacks_at = time.monotonic()
         try:
-            while not self._stopping.wait(pause_s):
+            while self._thread.sleep(pause_s):
                 if time.monotonic() - self._rows_flushed_at >= flush_s:
                     self.flush()
                 beat = progress()
@@ -182,16 +179,14 @@ class Writer:
                     stacks_at = time.monotonic()
                     self._write_stacks()
                 before, pause_s = beat, _TICK_S
-        except Exception as error:
-            warn_of_failure("Updating the run files", error)
+        except Exception:
             # A stale heartbeat would make the report think that the run had died, so remove it.
             home.folder.remove(runfiles.HEARTBEAT)
+            raise
 
     def close(self, status: Status) -> None:
         loop, run = self._loop, self.run
-        self._stopping.set()
-        if self._thread is not None:
-            self._thread.join(_JOIN_S)
+        self._thread.stop(_JOIN_S)
         if self._home is None:
             return
         if self.folder is None:

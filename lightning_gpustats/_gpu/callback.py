@@ -2,10 +2,10 @@
 
 import math
 import time
-from collections import defaultdict
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from functools import cache, partial
+from typing import get_args
 
 import torch
 
@@ -97,7 +97,6 @@ class GPUStatsMonitor(Monitor):
 
     # Whether each group is measured. The constructor sets all nine by name.
     memory_utilization: bool
-    inter_step_time: bool
     host: bool
 
     def __init__(
@@ -181,65 +180,60 @@ def _loggable_templates(monitor: GPUStatsMonitor) -> list[str]:
     ]
 
 
+def _cards_to_sample(devices: list[torch.device], wanted: list[str]) -> dict[int, str]:
+    """Each card's UUID by its index. Empty unless NVML is usable and at least one flag for an NVML reading is on.
+
+    If one is, readings that have no flag are sampled too.
+    """
+    if not any(map(_argument_for, wanted)):
+        return {}
+    if (kind := devices[0].type) != "cuda" or torch.version.hip:
+        explain_once(
+            f"Running on {'an AMD card' if kind == 'cuda' else kind}: utilisation, card memory, power, temperature "
+            "and clocks come from NVIDIA's driver, so they are not logged."
+        )
+        return {}
+    if nvml.IMPORT_ERROR is not None:
+        warn_once("no-nvml", f"NVML's readings are absent: install nvidia-ml-py ({nvml.IMPORT_ERROR}).")
+        return {}
+    return {device.index: card_uuid(device) for device in devices}
+
+
 class GPUStatsProbe(Probe):
     def __init__(self, session: Session, monitor: GPUStatsMonitor, off: set[str], all_ranks: bool) -> None:
         """`off` holds the names of the arguments that are False."""
         loop = self._loop = session.loop
-        self._writer = session.writer
-        self._sample_interval_s = monitor.sample_interval_s
-        self._off = off
-        self._devices = loop.node_devices if loop.rank == 0 else [loop.device]
-        self._legacy_keys = _legacy_keys(self._devices) if monitor.legacy_names else None
-
-        # The sources of metrics. Each is None if it is switched off, or if this machine lacks it.
-        self._budget = session.budget if monitor.inter_step_time else None
+        self._writer, self._budget, self._off = session.writer, session.budget, off
+        devices = loop.node_devices if loop.rank == 0 else [loop.device]
+        self._legacy_keys = _legacy_keys(devices) if monitor.legacy_names else None
         self._read_allocator = allocator_reader(loop.device) if monitor.memory_utilization else None
-        self._host: dict[Stage, HostUsage] | None = defaultdict(HostUsage) if monitor.host else None
-        self._host_memory: HostMemorySampler | None = None
-        self._sampler: Sampler | None = None
-        self._all_ranks = AllRanks(loop, partial(session.backlog.add_late, self)) if all_ranks else None
-        self._own_steps = None if self._all_ranks is None else self._all_ranks.own_steps
-
-        self._means: dict[Stage, WindowMeans] = {}
+        self._host_usage = {stage: HostUsage() for stage in get_args(Stage) if monitor.host}
+        self._host_memory = HostMemorySampler()
+        if monitor.host and loop.rank == 0:
+            self._writer.run.host = describe_host()
+        wanted = [key for key in nvml.sensor_keys() if _argument_for(key) not in off]
+        self._uuids = _cards_to_sample(devices, wanted)
         self._has_described = False
 
+        # Threads start last, since nothing would stop them if the constructor failed.
+        self._all_ranks = AllRanks(session, partial(session.backlog.add_late, self)) if all_ranks else None
+        self._sampler = Sampler(self._uuids, wanted, monitor.sample_interval_s, self._record_error)
+        self._means = {stage: WindowMeans(self._sampler.gauges) for stage in get_args(Stage)}
+
     def stage_started(self, stage: Stage) -> None:
-        if not self._means:  # Threads start here, since nothing would stop them if the constructor failed.
-            self._sampler = self._start_sampler()
-            if self._host is not None and self._loop.rank == 0:
-                self._host_memory = HostMemorySampler()
-                self._writer.run.host = describe_host()
-            gauges = {} if self._sampler is None else self._sampler.gauges
-            self._means = {name: WindowMeans(gauges) for name in ("train", "sanity", "val", "test", "predict")}
+        if self._host_usage and self._loop.rank == 0:
+            self._host_memory.start()
         self._charge_time_to(stage)
 
-    def _start_sampler(self) -> Sampler | None:
-        """Returns None unless NVML is usable and at least one flag for an NVML reading is on.
-
-        If one is, readings that have no flag are sampled too.
-        """
-        wanted = [key for key in nvml.sensor_keys() if _argument_for(key) not in self._off]
-        if not any(map(_argument_for, wanted)):
-            return None
-        if (kind := self._devices[0].type) != "cuda" or torch.version.hip:
-            explain_once(
-                f"Running on {'an AMD card' if kind == 'cuda' else kind}: utilisation, card memory, power, temperature "
-                "and clocks come from NVIDIA's driver, so they are not logged."
-            )
-            return None
-        if nvml.IMPORT_ERROR is not None:
-            warn_once("no-nvml", f"NVML's readings are absent: install nvidia-ml-py ({nvml.IMPORT_ERROR}).")
-            return None
-        uuids = {device.index: card_uuid(device) for device in self._devices}
-        return Sampler(uuids, wanted, self._sample_interval_s, partial(self._record_error, uuids))
-
-    def _record_error(self, uuids: dict[int, str], error: CardError) -> None:
+    def _record_error(self, error: CardError) -> None:
         """This runs on the sampler's thread and writes at once, since training may hang after such an error."""
         step, card = self._loop.logger_step, error.card
         if error.blame != "nobody":
             warn_once(str(error), f"At step {step}, gpu{card} {error.what_happened}.", this_rank=True)
         if (folder := self._writer.folder) is not None:
-            row = CardErrorRow(time=time.time(), step=step, uuid=uuids[card], card=card, kind=error.kind, xid=error.xid)
+            row = CardErrorRow(
+                time=time.time(), step=step, uuid=self._uuids[card], card=card, kind=error.kind, xid=error.xid
+            )
             folder.append_lines(runfiles.ERRORS.format(rank=self._loop.rank), [row])
 
     def stage_ended(self, stage: Stage) -> None:
@@ -247,39 +241,22 @@ class GPUStatsProbe(Probe):
             self._charge_time_to("train")
 
     def _charge_time_to(self, stage: Stage) -> None:
-        for means in self._means.values():
-            means.pause()
-        self._means[stage].resume()
-        if self._host is not None:
-            for usage in self._host.values():
-                usage.pause()
-            self._host[stage].resume()
-
-    def backward_started(self, step: Step) -> None:
-        if self._own_steps is not None and step.stage == "train":
-            self._own_steps.backward_started(step)
-
-    def backward_ended(self, step: Step) -> None:
-        if self._own_steps is not None and step.stage == "train":
-            self._own_steps.backward_ended()
+        for meters in (self._means, self._host_usage):
+            for own_stage, meter in meters.items():
+                meter.pause()
+                if own_stage == stage:
+                    meter.resume()
 
     def batch_ended(self, step: Step) -> None:
-        if self._own_steps is not None and step.stage == "train":
-            self._own_steps.batch_ended(step)
-        if self._sampler is not None:
-            self._sampler.check_for_hang()
+        self._sampler.check_for_hang()
         if self._read_allocator is not None and torch.backends.cudnn.benchmark:
             self._read_allocator()  # A reading for each batch tells a real peak from one caused by cuDNN's autotuner.
 
     def window_closed(self, window: Window) -> None:
         """Reads the allocator's and the host's figures at the logging step, for `window_timed` to return later."""
         metrics = {} if self._read_allocator is None else self._read_allocator()
-        if self._host is not None:
-            metrics.update(self._host[window.stage].take())
-        if self._host_memory is not None:
-            metrics.update(self._host_memory.latest)
-        if self._own_steps is not None and window.stage == "train":
-            self._own_steps.window_closed()
+        if self._host_usage:
+            metrics |= self._host_usage[window.stage].take() | self._host_memory.latest
         window.carried[self] = metrics
 
     def window_timed(self, window: Window) -> Metrics:
@@ -292,7 +269,7 @@ class GPUStatsProbe(Probe):
         if self._all_ranks is not None and window.stage == "train":
             self._all_ranks.send(window, metrics, times)
         metrics.update(times)
-        if self._budget is not None and window.stage == "train":
+        if window.stage == "train":
             metrics.update(_budget_metrics(self._budget))
         return self._as_logged(metrics, window.stage)
 
@@ -309,10 +286,8 @@ class GPUStatsProbe(Probe):
         return {self._legacy_keys[key]: value for key, value in metrics.items() if key in self._legacy_keys}
 
     def run_ending(self) -> None:
-        if self._sampler is not None:
-            self._sampler.stop()
-        if self._host_memory is not None:
-            self._host_memory.stop()
+        self._sampler.stop()
+        self._host_memory.stop()
 
     def close(self) -> None:
         self.run_ending()
@@ -322,7 +297,7 @@ class GPUStatsProbe(Probe):
 
     def _describe(self) -> None:
         self._has_described = True
-        if self._sampler is not None:
+        if self._uuids:
             self._writer.run.nvml = self._sampler.description()
 
 

@@ -17,10 +17,11 @@ from typing import NamedTuple
 import psutil
 import torch
 
+from lightning_gpustats._core.background import Background
 from lightning_gpustats._format import keys
 from lightning_gpustats._format.schema import CoreUse, Host
 from lightning_gpustats._format.units import MIB
-from lightning_gpustats._log import explain_once, warn_of_failure
+from lightning_gpustats._log import explain_once
 from lightning_gpustats._torch import private
 
 # Reading the resident memory opens a file in /proc, which costs more than all the rest of a logging step.
@@ -244,31 +245,32 @@ class CoreMeter:
 
 class HostMemorySampler:
     def __init__(self) -> None:
-        """Waits a moment for the first reading, so that every row has one."""
         #: The latest `host/` memory figures. The dict is replaced whole, and is empty where they cannot be read.
         self.latest: dict[str, float] = {}
         self._has_read = threading.Event()
-        self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="gpustats-host", daemon=True)
-        self._thread.start()
-        self._has_read.wait(_LONGEST_WAIT_S)
+        self._thread = Background("gpustats-host", "Reading host memory")
+
+    def start(self) -> None:
+        """Waits a moment for the first reading, so that every row has one."""
+        if self._thread.may_start:
+            self._thread.start(self._run)
+            self._has_read.wait(_LONGEST_WAIT_S)
 
     def stop(self) -> None:
-        self._stopping.set()
-        self._thread.join(_LONGEST_WAIT_S)
+        self._thread.stop(_LONGEST_WAIT_S)
 
     def _run(self) -> None:
         try:
             self._sample_until_stopped(HostLimits())
-        except Exception as error:
+        except Exception:
             self.latest = {}
-            warn_of_failure("Reading host memory", error)
+            raise
         finally:
             self._has_read.set()
 
     def _sample_until_stopped(self, limits: HostLimits) -> None:
         started, pause_s = time.monotonic(), 0.0
-        while not self._stopping.wait(pause_s):
+        while self._thread.sleep(pause_s):
             worked_s = time.thread_time()
             try:
                 self.latest = read_host_memory(limits)

@@ -3,14 +3,13 @@
 import contextlib
 import math
 import statistics
-from collections import deque
 from typing import Any, NamedTuple
 
 import torch
 
 from lightning_gpustats._core.garbage import Collections
 from lightning_gpustats._core.loop import Loop
-from lightning_gpustats._core.probe import Step, Window
+from lightning_gpustats._core.probe import Probe, Step, Window
 from lightning_gpustats._core.timeline import Event, clock_for
 from lightning_gpustats._torch import private
 from lightning_gpustats._torch.autograd import after_this_backward, backward_may_be_compiled
@@ -54,12 +53,11 @@ def _can_time_own_backward(loop: Loop) -> bool:
     return is_ddp and not any(isinstance(module, torch.nn.SyncBatchNorm) for module in loop.module.modules())
 
 
-class OwnSteps:
-    """Call its methods for training batches only.
+class OwnSteps(Probe):
+    """Backward is timed up to the moment when this rank has its own gradients.
 
-    Backward is timed up to the moment when this rank has its own gradients. Autograd runs its final callbacks in order,
-    and DDP adds the one that waits when the last gradient is ready. So a callback that is added from any parameter's
-    hook runs after all the work and before that wait.
+    Autograd runs its final callbacks in order, and DDP adds the one that waits when the last gradient is ready. So a
+    callback that is added from any parameter's hook runs after all the work and before that wait.
     """
 
     def __init__(self, loop: Loop) -> None:
@@ -73,7 +71,6 @@ class OwnSteps:
         #: The batches of the running optimizer step, and by slot those of the window's finished steps.
         self._group: list[_Batch] = []
         self._slots: dict[int, list[_Batch]] = {}
-        self._closed_windows: deque[dict[int, list[_Batch]]] = deque()
         self._collections = Collections()
 
     def _slot(self) -> int | None:
@@ -87,6 +84,8 @@ class OwnSteps:
         return slot if offset == spacing - 1 else None
 
     def backward_started(self, step: Step) -> None:
+        if step.stage != "train":
+            return
         self._remove_hook()
         if step.passes == 1:  # The batch before may have been abandoned.
             self._passes = []
@@ -113,10 +112,13 @@ class OwnSteps:
             self._hook.remove()
             self._hook = None
 
-    def backward_ended(self) -> None:
-        self._collections_ms += 1e3 * sum(end - start for start, end in self._collections.take())
+    def backward_ended(self, step: Step) -> None:
+        if step.stage == "train":
+            self._collections_ms += 1e3 * sum(end - start for start, end in self._collections.take())
 
     def batch_ended(self, step: Step) -> None:
+        if step.stage != "train":
+            return
         self._remove_hook()
         if step.starts_group:
             self._group = []
@@ -126,13 +128,14 @@ class OwnSteps:
             self._slots[slot] = self._group
         self._before, self._passes, self._collections_ms = step, [], 0.0
 
-    def window_closed(self) -> None:
-        slots, self._slots, self._group = self._slots, {}, []
-        self._closed_windows.append({} if self._clock.follow_current_stream() else slots)
+    def window_closed(self, window: Window) -> None:
+        if window.stage == "train":
+            slots, self._slots, self._group = self._slots, {}, []
+            window.carried[self] = {} if self._clock.follow_current_stream() else slots
 
     def take(self, window: Window) -> tuple[float | None, dict[int, OwnStep]]:
-        """Of the oldest closed window: a batch's mean time in its own backward, and the undisturbed steps by slot."""
-        slots = self._closed_windows.popleft()
+        """A batch's mean time in its own backward, and the window's undisturbed steps by slot."""
+        slots: dict[int, list[_Batch]] = window.carried.get(self, {})
         if window.times.unread or self._clock.is_off_limits():
             return None, {}
         backward_ms = {slot: list(map(self._own_backward_ms, batches)) for slot, batches in slots.items()}

@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_gpustats._core.loop import Loop
 from lightning_gpustats._core.probe import Metrics, Window
 from lightning_gpustats._core.ranks import shared_store
+from lightning_gpustats._core.session import Session
 from lightning_gpustats._format import keys
 from lightning_gpustats._gpu.own_steps import MOST_STEPS, OwnStep, OwnSteps
 from lightning_gpustats._log import warn_once
@@ -207,7 +207,10 @@ class RankExchange:
 class AllRanks:
     """The probe's part in the exchange, on any rank."""
 
-    def __init__(self, loop: Loop, add_row: Callable[[int, Metrics], None]) -> None:
+    def __init__(self, session: Session, add_row: Callable[[int, Metrics], None]) -> None:
+        loop = session.loop
+        self._own_steps = OwnSteps(loop)
+        session.add_check("Timing each rank's own steps", lambda: self._own_steps)
         self._add_row = add_row
         self._rank = loop.rank
         self._own_keys = {key: key.format(i=loop.device.index or 0) for key in keys.ACROSS_RANKS}
@@ -215,11 +218,10 @@ class AllRanks:
         if store is None and loop.world_size > 1:
             warn_once("no-store", "all_ranks needs torch.distributed, which this strategy does not use.")
         self._exchange = None if store is None else RankExchange(store, loop.rank, loop.world_size, add_row)
-        self.own_steps = OwnSteps(loop)
 
     def send(self, window: Window, metrics: Metrics, times: Metrics) -> None:
-        """Call for each training window, in order."""
-        own_ms, steps = self.own_steps.take(window)
+        """Call for each training window, once it is timed."""
+        own_ms, steps = self._own_steps.take(window)
         figures = {key: metrics[own] for key, own in self._own_keys.items() if own in metrics}
         if window.steady_batches:  # Otherwise rank zero's counting and tracing would make it the slowest.
             figures.update(times)
@@ -234,6 +236,5 @@ class AllRanks:
             self._exchange.send(window.step, report)
 
     def close(self) -> None:
-        self.own_steps.close()
         if self._exchange is not None:
             self._exchange.stop()

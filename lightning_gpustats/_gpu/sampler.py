@@ -214,7 +214,10 @@ class Samples:
 
 
 class Sampler:
-    """Samples the `wanted` keys on cards given as {CUDA index: UUID}. Only its own thread calls the driver."""
+    """Samples the `wanted` keys on cards given as {CUDA index: UUID}. Only its own thread calls the driver.
+
+    With no cards it starts no thread, and has no readings.
+    """
 
     def __init__(
         self,
@@ -237,7 +240,9 @@ class Sampler:
         self._suspect: tuple[tuple[Query, float] | None, float] = (None, 0.0)
         #: The threads that were replaced, each with the query that it hung in.
         self._stuck: dict[threading.Thread, Query] = {}
-        self._start_thread()
+        self._thread = self._new_thread()
+        if cards:
+            self._thread.start()
 
     def description(self) -> Nvml:
         """The `nvml` section of run.json, as far as it is known."""
@@ -272,9 +277,8 @@ class Sampler:
         if self._thread.is_alive():
             warn_once("nvml-hang", "NVML does not answer, so its readings are absent.", this_rank=True)
 
-    def _start_thread(self) -> None:
-        self._thread = threading.Thread(target=self._run, name="gpustats-nvml", daemon=True)
-        self._thread.start()
+    def _new_thread(self) -> threading.Thread:
+        return threading.Thread(target=self._run, name="gpustats-nvml", daemon=True)
 
     def _replace_thread(self, hung: Query) -> None:
         self._in_flight = None
@@ -291,7 +295,8 @@ class Sampler:
                 self._samples.suspend(query, "the call hangs", until=until)
         warn_once("nvml-hang", f"NVML hangs on {hung.wanted_keys[0]}; other readings go on.", this_rank=True)
         if len(self._stuck) < _MOST_STUCK_THREADS:
-            self._start_thread()
+            self._thread = self._new_thread()
+            self._thread.start()
 
     def _run(self) -> None:
         """Each thread opens NVML for itself, so that the library is never shut down under a thread that is stuck."""

@@ -283,7 +283,7 @@ def test_a_resume_adds_to_the_samples(tmp_path):
 
 
 def test_memory_stays_flat_and_no_time_is_lost_however_many_stacks_there_are():
-    sampler = stack_sampler.StackSampler(None, None)
+    sampler = stack_sampler.StackSampler(None, None, is_wanted=False)
     for line in range(20 * stack_sampler.MOST_STACKS):
         for number, seconds in ((line, 0.5), (None, 1.0)):
             sampler._add(
