@@ -16,6 +16,8 @@ COMPILED = "(compiled code)"
 COMMUNICATION = "(communication)"
 EARLIER = "(launched before the trace)"
 OUTSIDE_MODULES = "(outside modules)"
+#: The row for all the places that a list had no room for.
+ELSEWHERE = "(elsewhere)"
 
 _NEARLY_ALL = 0.9
 #: This is below 1 because stages, as in ConvNeXt, repeat too, and weigh only a little more than the blocks inside them.

@@ -860,7 +860,8 @@ class ModuleTime(Struct):
     count: Count = 1
     forward_ms: Amount = 0.0
     backward_ms: Amount = 0.0
-    #: These two leave out the module's children. `own_ms` is keyed by `TimeKind`, with "recomputation" split off.
+    #: These two leave out the module's children. `own_ms` is keyed by `TimeKind`, with "recomputation" and a
+    #: DataLoader's "loading" split off.
     own_ms: dict[str, Amount] = {}
     own_launches: Count = 0
 
@@ -887,10 +888,12 @@ class OperatorTime(Struct, omit_defaults=True):
     name: str = _always("")
     kind: TimeKind = _always("other_kernels")
     calls: Count = _always(0)
-    #: For a collective, only the time that other work did not overlap.
+    #: Time in which several pieces of work overlap counts for only one of them.
     ms: Amount = _always(0.0)
     tflops: Amount | None = None
     by_shapes: list[OperatorShapes] = []
+    #: The part of `ms` that lies between steps.
+    between_steps_ms: Amount = 0.0
 
 
 class Cause(Struct):

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator, Mapping
 
 from lightning_gpustats._format import units
+from lightning_gpustats._format.blocks import EARLIER
 from lightning_gpustats._format.schema import TIME_KINDS, Profile
 from lightning_gpustats._profile.calls import CallNesting
 from lightning_gpustats._profile.events import Events, OnProgress, TraceError, load_events
@@ -14,6 +15,7 @@ from lightning_gpustats._profile.work import (
     Piece,
     Steps,
     device_work,
+    fetches_of,
     host_collectives,
     host_work,
     idle_by_place,
@@ -63,7 +65,7 @@ def explain_trace(
         )
     is_on_gpu = bool(events.device)
     calls, steps = CallNesting(events, with_own_times=not is_on_gpu).run(), Steps(events.steps)
-    pieces = device_work(events, calls, steps) if is_on_gpu else host_work(calls, steps)
+    pieces = device_work(events, calls, steps) if is_on_gpu else host_work(calls, steps, fetches_of(events))
     start, end = min((piece.start for piece in pieces), default=0.0), max((piece.end for piece in pieces), default=0.0)
     if end - start < 1e-3:
         raise TraceError("holds no timed operators or kernels of torch.profiler")
@@ -114,10 +116,10 @@ def _limits(events: Events, pieces: list[Piece], lost_share: float) -> list[str]
             f"{units.percent(lost_share)} of the launched kernels are missing from the trace, as when the profiler's "
             "buffers fill up, so idle time is overstated. Trace fewer steps."
         )
-    earlier = sum(piece.own for piece in pieces if piece.call is None and piece.kind == "other_kernels")
-    if events.driver_calls and earlier > 0.01 * sum(piece.own for piece in pieces):
+    if sum(piece.own for piece in pieces if piece.place == EARLIER) > 0.01 * sum(piece.own for piece in pieces):
         limits.append(
-            f"{units.duration(ms(earlier))} of kernels were launched before the trace, and count as other kernels."
+            "Some work was launched before the trace began, so its modules and operators are not known. It has a row "
+            "of its own, but any collective in it counts as communication."
         )
     if len(events.device_indices - {None}) > 1:
         limits.append("The trace covers several GPUs. A moment counts as idle only if all of them were.")

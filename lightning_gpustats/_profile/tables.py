@@ -5,10 +5,16 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import zip_longest
-from operator import attrgetter
 from typing import NamedTuple
 
-from lightning_gpustats._format.blocks import BETWEEN_STEPS, COMMUNICATION, OUTSIDE_MODULES, with_ancestors
+from lightning_gpustats._format.blocks import (
+    BETWEEN_STEPS,
+    COMMUNICATION,
+    EARLIER,
+    ELSEWHERE,
+    OUTSIDE_MODULES,
+    with_ancestors,
+)
 from lightning_gpustats._format.schema import Cause, Causes, ModuleTime, OperatorShapes, OperatorTime, TimeKind
 from lightning_gpustats._profile.calls import Calls, HostCall
 from lightning_gpustats._profile.events import (
@@ -21,12 +27,14 @@ from lightning_gpustats._profile.events import (
     short_kernel_name,
 )
 from lightning_gpustats._profile.formulas import TracedMatmul
-from lightning_gpustats._profile.work import Piece, Steps
+from lightning_gpustats._profile.work import Piece, Steps, fetches_of
 
 _MOST_MODULES = 2_000
 _MOST_OPERATORS = 50
 _MOST_SHAPES = 8
 _MOST_PLACES = 20
+#: The report treats these apart, so they always keep their rows.
+_STAND_INS = (BETWEEN_STEPS, COMMUNICATION, EARLIER)
 
 
 def ms(microseconds: float) -> float:
@@ -45,6 +53,15 @@ class _ModuleSum:
     parts: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     launches: int = 0
 
+    def add_passes(self, other: "_ModuleSum") -> None:
+        self.forward += other.forward
+        self.backward += other.backward
+
+    def add_own(self, other: "_ModuleSum") -> None:
+        self.launches += other.launches
+        for part, time in other.parts.items():
+            self.parts[part] += time
+
 
 def module_rows(
     pieces: Iterable[Piece], idle: Mapping[str, float], blocks: Mapping[str, str], *, is_on_gpu: bool
@@ -55,48 +72,57 @@ def module_rows(
         own[place].parts["idle"] = time
     for piece in pieces:
         # Communication gets its own row: the module that happens to fill a gradient bucket did not cause the exchange.
-        module, call = own[COMMUNICATION if piece.kind == "communication" else piece.place], piece.call
+        is_exchange = piece.kind == "communication" and piece.place != BETWEEN_STEPS
+        module, call = own[COMMUNICATION if is_exchange else piece.place], piece.call
         if call is not None and call.node is not None:
             module.backward += piece.own
         else:
             module.forward += piece.own
         is_recomputed = call is not None and call.is_recomputed and piece.kind not in ("communication", "copies")
-        module.parts["recomputation" if is_recomputed else piece.kind] += piece.own
+        module.parts["loading" if piece.is_loading else "recomputation" if is_recomputed else piece.kind] += piece.own
         module.launches += is_on_gpu and call is not None and not piece.name.startswith("gloo:")
     grouped: defaultdict[str, _ModuleSum] = defaultdict(_ModuleSum)
     for name, module in own.items():
         for ancestor in with_ancestors(name):
             total = grouped[blocks.get(ancestor, ancestor)]
-            total.forward += module.forward
-            total.backward += module.backward
+            total.add_passes(module)
             total.members.add(ancestor)
-        total = grouped[blocks.get(name, name)]
-        total.launches += module.launches
-        for part, time in module.parts.items():
-            total.parts[part] += time
+        grouped[blocks.get(name, name)].add_own(module)
     slowest = sorted(grouped.items(), key=lambda entry: (-round(entry[1].forward + entry[1].backward, 3), entry[0]))
+    # A module that gets no row counts as its nearest ancestor's own time, so that the rows still add up.
+    kept = {name: module for rank, (name, module) in enumerate(slowest) if rank < _MOST_MODULES or name in _STAND_INS}
+    for name, module in (entry for entry in slowest if entry[0] not in kept):
+        holder = next(filter(kept.__contains__, reversed(with_ancestors(name))), ELSEWHERE)
+        kept.setdefault(holder, _ModuleSum()).add_own(module)
+        if "." not in name:
+            kept[holder].add_passes(module)
     return [
         ModuleTime(
             name=name,
-            count=len(module.members),
+            count=len(module.members) or 1,
             forward_ms=ms(module.forward),
             backward_ms=ms(module.backward),
             own_ms={part: ms(time) for part, time in module.parts.items() if time},
             own_launches=module.launches,
         )
-        for name, module in slowest[:_MOST_MODULES]
+        for name, module in kept.items()
         if module.forward or module.backward or module.launches or any(module.parts.values())
     ]
 
 
 # By operator
 
+#: The shapes, the dtype, and whether the calls lie between steps, where the report scales times by another factor.
+_Shapes = tuple[str, str, bool]
+
 
 @dataclass
 class _OperatorSum:
     #: Each call's matmul, if it is one, by the id of the call's range. One call may launch several kernels.
     calls: dict[int, TracedMatmul | None] = field(default_factory=dict)
+    #: How long its kernels ran, which gives its rate, and the part of that which is charged to no other work.
     time: float = 0.0
+    own: float = 0.0
     places: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
 
     @property
@@ -107,47 +133,54 @@ class _OperatorSum:
 
 
 def operator_rows(pieces: Iterable[Piece], blocks: Mapping[str, str], *, is_on_gpu: bool) -> list[OperatorTime]:
-    """The slowest operators, with their kernels' time, overlaps included. A kernel with no operator has its own row."""
-    by_shapes: defaultdict[str, defaultdict[tuple[str, str], _OperatorSum]] = defaultdict(
-        lambda: defaultdict(_OperatorSum)
-    )
+    """The slowest operators. A kernel with no operator has its own row, and all that predates the trace has one."""
+    by_shapes: defaultdict[str, defaultdict[_Shapes, _OperatorSum]] = defaultdict(lambda: defaultdict(_OperatorSum))
     kinds: defaultdict[str, Counter[TimeKind]] = defaultdict(Counter)
     for piece in pieces:
         host = None if piece.call is None else piece.call.operator
-        if host is None or (is_on_gpu and is_compiled_region(host.name)):
+        if piece.place == EARLIER and piece.kind != "communication":
+            name, shapes, matmul, identity = EARLIER, "", None, id(piece)
+        elif host is None or (is_on_gpu and is_compiled_region(host.name)):
             name, shapes, matmul, identity = short_kernel_name(piece.name), "", None, id(piece)
         else:
             name, shapes, matmul, identity = host.name, host.shapes, host.matmul, id(host)
-        operator = by_shapes[name][shapes, matmul.dtype if matmul else ""]
+        operator = by_shapes[name][shapes, matmul.dtype if matmul else "", piece.place == BETWEEN_STEPS]
         operator.calls[identity] = matmul
-        # Collectives mostly wait, several at a time, so only their exposed time means anything.
-        time = piece.own if piece.kind == "communication" else piece.end - piece.start
-        operator.time += time
-        operator.places[blocks.get(piece.place, piece.place)] += time
-        kinds[name][piece.kind] += round(1e3 * time)
+        operator.time += piece.end - piece.start
+        operator.own += piece.own
+        operator.places[blocks.get(piece.place, piece.place)] += piece.own
+        kinds[name][piece.kind] += round(1e3 * piece.own)
     slowest = sorted(by_shapes, key=lambda name: -kinds[name].total())[:_MOST_OPERATORS]
     return [_operator_row(name, kinds[name].most_common(1)[0][0], by_shapes[name], is_on_gpu) for name in slowest]
 
 
 def _operator_row(
-    name: str, kind: TimeKind, by_shapes: Mapping[tuple[str, str], _OperatorSum], is_on_gpu: bool
+    name: str, kind: TimeKind, by_shapes: Mapping[_Shapes, _OperatorSum], is_on_gpu: bool
 ) -> OperatorTime:
     total = _OperatorSum()
     rows: list[OperatorShapes] = []
-    for (shapes, dtype), operator in sorted(by_shapes.items(), key=lambda entry: -entry[1].time):
+    for (shapes, dtype, _), operator in sorted(by_shapes.items(), key=lambda entry: -entry[1].own):
         total.calls.update(operator.calls)
         total.time += operator.time
+        total.own += operator.own
         if len(rows) < _MOST_SHAPES:
             module = max(operator.places, key=operator.places.__getitem__)
             row = OperatorShapes(
-                shapes=shapes, module=module, calls=len(operator.calls), ms=ms(operator.time), tflops=operator.tflops
+                shapes=shapes, module=module, calls=len(operator.calls), ms=ms(operator.own), tflops=operator.tflops
             )
             if dtype:
                 sizes = {size for matmul in operator.calls.values() if matmul for size in matmul.misaligned}
                 row.dtype, row.misaligned = dtype, sorted(sizes) if is_on_gpu else []
             rows.append(row)
+    between_steps = sum(operator.own for (*_, is_between), operator in by_shapes.items() if is_between)
     return OperatorTime(
-        name=name, kind=kind, calls=len(total.calls), ms=ms(total.time), tflops=total.tflops, by_shapes=rows
+        name=name,
+        kind=kind,
+        calls=len(total.calls),
+        ms=ms(total.own),
+        between_steps_ms=ms(between_steps),
+        tflops=total.tflops,
+        by_shapes=rows,
     )
 
 
@@ -183,7 +216,7 @@ def _cause_rows(cases: Iterator[_Case], blocks: Mapping[str, str]) -> list[Cause
         by_place[blocks.get(case.place, case.place), case.what].append(case)
     worst = sorted(by_place.items(), key=lambda entry: -sum(case.avoidable for case in entry[1]))
     if rest := [case for _, group in worst[_MOST_PLACES:] for case in group]:
-        worst[_MOST_PLACES:] = [(("(elsewhere)", ""), rest)]
+        worst[_MOST_PLACES:] = [((ELSEWHERE, ""), rest)]
     return [
         Cause(
             module=place,
@@ -259,19 +292,19 @@ def _loading(pieces: list[Piece], events: Events, steps: Steps) -> Iterator[_Cas
     """The loader's spans between the first piece of work and the last, and how long the model waited in each.
 
     A GPU waits only while it has nothing queued. On a CPU the model waits throughout, even while the loader's own
-    operators run. A span inside another, or on a thread that runs beside the steps, holds nothing up by itself.
+    operators run.
     """
     gaps = [(piece.start - piece.idle_before, piece.start) for piece in pieces if piece.idle_before]
-    threads, free_from = {step.thread for step in events.steps}, pieces[0].start
-    for span in sorted(events.loader_spans, key=attrgetter("start")):
-        if not free_from <= span.start < pieces[-1].start or (threads and span.thread not in threads):
+    last_end = max(piece.end for piece in pieces)
+    for span in fetches_of(events):
+        if not pieces[0].start <= span.start < pieces[-1].start:
             continue
-        free_from, waited = span.end, span.end - span.start
+        length = waited = min(span.end, last_end) - span.start
         if events.device:
             near = gaps[max(0, bisect.bisect(gaps, (span.start,)) - 1) : bisect.bisect(gaps, (span.end,))]
             waited = sum(max(0.0, min(end, span.end) - max(start, span.start)) for start, end in near)
         place = BETWEEN_STEPS if steps.is_between(span.start) else OUTSIDE_MODULES
-        yield _Case(place, span.name.removeprefix(LOADER_MARK).partition(".")[0], span.end - span.start, waited)
+        yield _Case(place, span.name.removeprefix(LOADER_MARK).partition(".")[0], length, waited)
 
 
 def _syncs(events: Events, calls: Calls, steps: Steps) -> Iterator[_Case]:

@@ -8,8 +8,8 @@ import heapq
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise
-from operator import attrgetter
+from itertools import dropwhile, pairwise
+from operator import attrgetter, itemgetter
 
 from lightning_gpustats._format.blocks import BETWEEN_STEPS, COMPILED, EARLIER, OPTIMIZER, OUTSIDE_MODULES
 from lightning_gpustats._format.schema import TIME_KINDS, TimeKind
@@ -29,6 +29,8 @@ class Piece:
     #: A module's name, or a stand-in such as "(optimizer)".
     place: str = OUTSIDE_MODULES
     bytes: int = 0
+    #: Whether it is an operator that a DataLoader ran on the host.
+    is_loading: bool = False
     #: The microseconds that are charged to this piece. Time that pieces share is charged to only one of them.
     own: float = 0.0
     #: How long nothing at all was running just before this piece started.
@@ -80,30 +82,47 @@ def device_work(events: Events, calls: Calls, steps: Steps) -> list[Piece]:
     pieces = []
     for event in events.device:
         launch, call = launches.get(event.correlation, (None, None))
+        is_earlier = call is None and bool(launches)  # A trace of the device alone has no launches at all.
         kind = "copies" if event.is_copy else kernel_kind(event.name)
         if kind not in ("copies", "communication"):
             if call is not None and call.kind != "other_kernels":
                 kind = call.kind
-            elif call is None and launches:  # An earlier step's work, whose cause is not known.
+            elif is_earlier:
                 kind = "other_kernels"
-        piece = Piece(event.start, event.end, kind, event.name, call, EARLIER, event.bytes)
+        piece = Piece(
+            event.start, event.end, kind, event.name, call, EARLIER if is_earlier else OUTSIDE_MODULES, event.bytes
+        )
         if launch is not None and call is not None:
             piece.place = steps.place(call, launch.start)
         pieces.append(piece)
     return pieces
 
 
-def host_work(calls: Calls, steps: Steps) -> list[Piece]:
+def fetches_of(events: Events) -> list[HostRange]:
+    """The loader's spans, in order. One inside another, or on a thread beside the steps, holds nothing up by itself."""
+    threads = {step.thread for step in events.steps}
+    fetches: list[HostRange] = []
+    for span in sorted(events.loader_spans, key=attrgetter("start")):
+        if (not threads or span.thread in threads) and (not fetches or span.start >= fetches[-1].end):
+            fetches.append(span)
+    return fetches
+
+
+def host_work(calls: Calls, steps: Steps, fetches: list[HostRange]) -> list[Piece]:
+    """The operators from the model's first one on. As on a GPU, the wait for the first batch is left out."""
+    fetch_edges = [edge for fetch in fetches for edge in (fetch.start, fetch.end)]
     pieces = []
-    for start, end, call in calls.own_times:
+    for start, end, call in sorted(calls.own_times, key=itemgetter(0)):
         name = "compiled code" if call.operator is None else call.operator.name
         kind: TimeKind = call.kind
         if name == "aten::copy_":
             kind = "copies"
         elif name.startswith(("c10d::", "_c10d_functional::")):
             kind = "communication"
-        pieces.append(Piece(start, end, kind, name, call, steps.place(call, start)))
-    return pieces
+        is_loading = bisect.bisect_right(fetch_edges, start) % 2 == 1
+        place = steps.place(call, start, is_work=not is_loading)
+        pieces.append(Piece(start, end, kind, name, call, place, is_loading=is_loading))
+    return list(dropwhile(attrgetter("is_loading"), pieces)) or pieces
 
 
 def host_collectives(events: Events, start: float, end: float) -> list[Piece]:
@@ -159,7 +178,8 @@ def idle_by_place(pieces: list[Piece], calls: Calls, steps: Steps) -> dict[str, 
             outside = piece.place if piece.place.startswith("(") and piece.place != BETWEEN_STEPS else OUTSIDE_MODULES
             for module, time in _stretches(since, asked, calls.module_changes[host.thread], steps):
                 idle[module or outside] += time
-        idle[piece.place] += piece.start - asked
+        # Where the host was before a kernel with no launch is not known, and the gap is no part of that kernel's work.
+        idle[OUTSIDE_MODULES if piece.place == EARLIER else piece.place] += piece.start - asked
     return idle
 
 

@@ -312,7 +312,9 @@ def _profile_changes(a: Waterfall | None, b: Waterfall | None) -> dict[str, list
     if a is None or b is None or (a.profile.steps is None) != (b.profile.steps is None):
         return {}
     least_ms = NOTABLE_CHANGE * max(a.batch_ms, b.batch_ms)
-    a_ms, b_ms = ({module.name: run.ms_per_batch(module.ms) for module in run.profile.modules} for run in (a, b))
+    a_ms, b_ms = (
+        {module.name: run.ms_per_batch(module.ms, module.name) for module in run.profile.modules} for run in (a, b)
+    )
     modules = _notable(a_ms, b_ms, least_ms)
     # A parent is left out if one of its children accounts for its change.
     children_ms = defaultdict(list)

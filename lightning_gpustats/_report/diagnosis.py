@@ -8,12 +8,14 @@ from typing import Any
 
 from lightning_gpustats._format import codec, keys, runfiles, units
 from lightning_gpustats._format.keys import STAGE_NAMES
+from lightning_gpustats._report.read.profile import Waterfall
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.read.summary import MOST_BLOCKS, heaviest_blocks, heaviest_modules, summarise
 from lightning_gpustats._report.rules import RULES
 from lightning_gpustats._report.rules.causes import join_by_cause
 from lightning_gpustats._report.rules.finding import GPU_STATS, MEMORY_TRACER, TOO_SHORT, Finding, Unchecked
 from lightning_gpustats._report.rules.lines import HotLine, hot_lines, note_on_workers
+from lightning_gpustats._report.rules.waterfall import explained_waterfall
 
 #: The version of the JSON that the commands print. Adding a field does not change it.
 JSON_FORMAT_VERSION = 1
@@ -38,6 +40,10 @@ class Diagnosis:
     @cached_property
     def hot_lines(self) -> list[HotLine]:
         return hot_lines(self.run)
+
+    @cached_property
+    def waterfall(self) -> Waterfall | None:
+        return explained_waterfall(self.run)
 
     @property
     def worst(self) -> Finding | None:
@@ -162,7 +168,7 @@ class Diagnosis:
             ],
             "hot_lines": [line.as_json() for line in self.hot_lines],
             "profile": self.run.profile and self.run.profile.as_json(),
-            "waterfall": self.run.waterfall and self.run.waterfall.as_json(),
+            "waterfall": self.waterfall and self.waterfall.as_json(),
             "findings": [_finding_as_json(rule, finding) for rule, finding in self.findings.items()],
             "unchecked": [{"id": rule, "reason": reason} for rule, reason in self.unchecked.items()],
             "notes": self.notes,

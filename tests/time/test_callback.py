@@ -10,6 +10,7 @@ import time
 
 import pytest
 import torch
+from lightning.pytorch import Callback
 from torch import nn
 from torch.profiler import ProfilerActivity
 
@@ -253,3 +254,22 @@ def test_a_lazy_module_that_is_never_called_does_not_cost_the_trace(tmp_path):
     make_trainer(tmp_path, [TimeTracerCallback(warmup=1, steps=2)]).fit(model, loader(5))
 
     assert traces(tmp_path) == [(1, 2)]
+
+
+def test_the_waterfall_names_a_slow_hook_and_not_one_at_the_epochs_end(tmp_path, clock):
+    class Plot(Callback):
+        def on_train_batch_end(self, *_):
+            time.sleep(0.03)
+
+        def on_train_epoch_end(self, *_):
+            time.sleep(5)
+
+    class Timed(nn.Linear):
+        def forward(self, inputs):
+            time.sleep(0.07)
+            return super().forward(inputs)
+
+    make_trainer(tmp_path, [TimeTracerCallback(), Plot(), *monitors()]).fit(Task(Timed(8, 4)), loader(30))
+    wait = report(tmp_path)["waterfall"]["parts"][0]
+    assert (wait["name"], wait["share"]) == ("outside_steps", pytest.approx(0.3, rel=1e-3))
+    assert wait["modules"] == [{"name": "Plot.on_train_batch_end", "ms": pytest.approx(30, rel=1e-3)}]

@@ -1,22 +1,26 @@
 """The waterfall and the findings, from traces and runs whose every time is given."""
 
 import json
+import re
 
 import pytest
 from msgspec import structs
 
-from lightning_gpustats._format import schema
+from lightning_gpustats._format import schema, units
 from lightning_gpustats._profile.explain import explain_trace
-from tests.report.records import budget, rows, store
+from lightning_gpustats._report.read.summary import ABOVE_PEAK
+from tests.report.records import budget, rows, stack, store
 from tests.report.support import assert_quiet, command, findings, report
 from tests.time.traces import ALL_REDUCE, TraceWriter
 
 
-def traced_run(folder, trace, changes=(), **description):
+def traced_run(folder, trace, changes=(), rated_tflops=(), **description):
     """A run whose ordinary batches take 99 ms after a wait of 1 ms, but for `changes`."""
     folder.mkdir(exist_ok=True)
-    profile = structs.replace(explain_trace(trace.write(folder / "trace.json")), step=10)
-    store(folder, rows(dict(changes), count=6), profile, time_budget=budget(training=6), **description)
+    profile = explain_trace(trace.write(folder / "trace.json"))
+    profile = structs.replace(profile, step=10, rated_tflops=dict(rated_tflops))
+    logged = rows(changes if callable(changes) else dict(changes), count=6)
+    store(folder, logged, profile, **{"time_budget": budget(training=6), **description})
     with open(folder / "gpustats" / "time-rank0.jsonl", "a") as file:
         file.write('{"format_version": 1, "sp')  # As a run leaves it that is killed while it writes.
     return folder
@@ -73,6 +77,128 @@ def test_the_waterfall_always_adds_up(tmp_path, head_ms, changes):
     assert sum(part["share"] for part in parts.values()) == pytest.approx(1)
     assert min(part["share"] for part in parts.values()) >= 0
     assert ("mfu" in parts) == (changes.get("flops/mfu", 2) < 1)
+
+
+def words_of(path):
+    return " ".join(command("report", path).out.split())
+
+
+NOT_AT_MFU = "The rows end at the matmuls and not at the MFU, since"
+
+
+@pytest.mark.parametrize(
+    ("head_ms", "changes", "note"),
+    [
+        (50, {"flops/mfu": 0.38}, None),
+        (50, {}, f"{NOT_AT_MFU} the run logged no FLOPs."),
+        (50, {"flops/tflops": 300}, f"{NOT_AT_MFU} the device has no known peak."),
+        (
+            50,
+            {"flops/mfu": 0.38, "batch_time/intra_step_ms": 0},
+            f"{NOT_AT_MFU} no batch was timed without the profiler.",
+        ),
+        (50, {"flops/mfu": 1.7}, f"The MFU of 170% is {ABOVE_PEAK}, and the rows end at the matmuls."),
+        (
+            50,
+            {"flops/mfu": 0.6, "batch_time/inter_step_ms": 99},
+            f"The MFU of 60% makes a rate inside the steps {ABOVE_PEAK}",
+        ),
+        (40, {"flops/mfu": 0.45}, f"40.0 ms of matmuls make a rate {ABOVE_PEAK}, and the last row takes 5.00 ms"),
+        (50, lambda row: {"flops/mfu": 1.1 if row == 3 else 0.1}, f"Some of the steps have an MFU {ABOVE_PEAK}."),
+    ],
+    ids=[
+        "reaches it",
+        "no FLOPs",
+        "no peak",
+        "no times",
+        "above",
+        "above in steps",
+        "too few matmuls",
+        "one row above",
+    ],
+)
+def test_a_waterfall_says_why_it_does_not_simply_reach_the_mfu(tmp_path, head_ms, changes, note):
+    found = report(traced_run(tmp_path, one_step(head_ms), changes))["waterfall"]["note"]
+    if note is None:
+        assert found is None
+    else:
+        assert note in found
+        assert found in words_of(tmp_path)
+
+
+def test_a_bare_trace_says_why_it_has_no_mfu(tmp_path):
+    assert f"{NOT_AT_MFU} a trace alone does not give it." in words_of(one_step().write(tmp_path / "trace.json"))
+
+
+def matmuls_at(*rates):
+    """One step with a matmul of 10 ms at each pair of a dtype and a rate in TFLOP/s."""
+    trace = TraceWriter()
+    with trace.step(0):
+        for dtype, tflops in rates:
+            with trace.operator("aten::mm", [5000, 1000], [1000, 1000 * tflops], dtype=dtype):
+                trace.kernel("gemm", 10)
+    return trace
+
+
+@pytest.mark.parametrize(
+    ("rates", "flags", "mean"),
+    [
+        ([("c10::BFloat16", 120)], [True], "120 of 100"),
+        ([("c10::BFloat16", 120), ("c10::BFloat16", 20)], [True, False], "70.0 of 100"),
+        ([("c10::BFloat16", 99)], [False], "99.0 of 100"),
+        ([("double", 8), ("c10::BFloat16", 92)], [False, False], "50.0 fp64"),
+    ],
+    ids=["above", "only one shape above", "below", "each below its own dtype's"],
+)
+def test_an_operator_above_the_peak_is_flagged(tmp_path, rates, flags, mean):
+    run = traced_run(tmp_path, matmuls_at(*rates), rated_tflops={"bf16": 100, "fp64": 10})
+    [operator] = report(run)["profile"]["operators"]
+    assert ([row["above_peak"] for row in operator["by_shapes"]], operator["above_peak"]) == (flags, any(flags))
+    words = words_of(run)
+    assert f"% {mean}" in words
+    assert (f"[1000, 120000]: 120 of 100 TFLOP/s is {ABOVE_PEAK}." in words) == (ABOVE_PEAK in words) == any(flags)
+
+
+def hooks(**seconds):
+    named = [schema.HookTime(f"Plot.{name}", own) for name, own in seconds.items()]
+    return structs.replace(budget(training=6, data=0.6, hooks=sum(seconds.values())), hooks=named)
+
+
+def slow_start(row):
+    """Running totals in which the loader took 50 s to start, and logging takes 40 ms a batch."""
+    return {"time/training_s": 0.6 * row, "time/data_s": 50, "time/logging_s": 0.4 * row}
+
+
+@pytest.mark.parametrize(
+    ("totals", "description", "places"),
+    [
+        (None, {"time_budget": budget(training=6, data=3, transfer=1)}, {"data": 30, "transfer": 10}),
+        (
+            None,
+            {"time_budget": hooks(on_train_batch_end=3.4, on_train_epoch_end=50)},
+            {"Plot.on_train_batch_end": 34, "data": 6},
+        ),
+        (
+            None,
+            {
+                "time_budget": budget(training=6, data=4),
+                "stacks": [stack(3, 12, "data", function="decode"), stack(1, None, "data")],
+            },
+            {"decode (train.py:12)": 30, "the rest of data": 10},
+        ),
+        (slow_start, {"time_budget": budget(training=3.6, data=50, logging=2.4)}, {"logging": 40}),
+        (None, {"time_budget": None}, {}),
+    ],
+    ids=["buckets", "a hook of each batch", "a line", "not warm-up", "no budget"],
+)
+def test_outside_steps_names_what_holds_it(tmp_path, totals, description, places):
+    def changes(row):
+        return {"batch_time/intra_step_ms": 60, "batch_time/inter_step_ms": 40, **(totals(row) if totals else {})}
+
+    wait = parts_of(traced_run(tmp_path, one_step(), changes, **description))["outside_steps"]
+    assert {place["name"]: place["ms"] for place in wait["modules"]} == pytest.approx(places)
+    named = ", ".join(f"{name} {units.duration(ms)}" for name, ms in places.items())
+    assert f"outside steps -40% 40.0 ms {named}" in words_of(tmp_path)
 
 
 def test_recomputation_that_only_the_count_sees_is_taken_from_the_matmuls(tmp_path):
@@ -168,6 +294,27 @@ def test_a_cause_is_named_with_its_place_and_gain_and_its_near_misses_are_not(tm
     assert (found[rule]["max_speedup"], found[rule]["seconds_lost"]) == pytest.approx((1.25, 60 * 0.020))
     assert_quiet(planted_run(tmp_path / "small", lambda trace: plant(trace, least_ms - 0.5)), rule)
     assert_quiet(planted_run(tmp_path / "alike", look_alike), rule)
+
+
+def test_a_gain_between_steps_is_no_more_than_an_ordinary_wait(tmp_path):
+    trace = TraceWriter()
+    trace.copy("HtoD (Pageable -> Device)", 50)
+    with trace.step(0):
+        trace.matmul(90)
+    found = findings(traced_run(tmp_path, trace, {"batch_time/intra_step_ms": 90, "batch_time/inter_step_ms": 10}))
+    assert "10.0 ms of each 100 ms batch" in found["pageable-copy"]["explanation"]
+    assert found["pageable-copy"]["max_speedup"] == pytest.approx(100 / 90)
+
+
+def test_a_findings_places_add_up_to_its_total(tmp_path):
+    def plant(trace):
+        for ms in range(1, 7):
+            with trace.module(f"part{ms}"):
+                trace.copy("HtoD (Pageable -> Device)", ms)
+
+    explanation = findings(planted_run(tmp_path, plant))["pageable-copy"]["explanation"]
+    assert re.findall(r"([\d.]+) ms", explanation) == ["21.0", "100", "6.00", "5.00", "4.00", "6.00"]
+    assert explanation.endswith("elsewhere (6.00 ms).")
 
 
 def test_compiled_code_is_not_told_to_compile_and_an_optimizer_is_told_to_fuse(tmp_path):

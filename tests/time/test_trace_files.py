@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 import subprocess
 import sys
 
@@ -92,7 +93,35 @@ def test_kernels_without_an_operator_are_known_by_name_and_an_earlier_steps_are_
     result = report(trace.write(tmp_path / "trace.json"))
     assert result["profile"]["kinds_ms"] == dict(zip(KINDS, (1, 2, 20, 0, 0, 0), strict=True))
     assert result["profile"]["steps"] is None
-    assert "16.0 ms of kernels were launched before the trace" in result["notes"][0]
+    assert "launched before the trace" in result["notes"][0]
+
+
+def test_work_launched_before_the_trace_has_one_total(tmp_path):
+    """8 ms of kernels and 2 ms of copies, over two steps. Gaps, overlaps and collectives are no part of it."""
+    trace = TraceWriter()
+    trace.kernel("ampere_sgemm_128x64_nn", 5, correlation=901)
+    trace.kernel(ELEMENTWISE, 4, at=4, correlation=902)
+    trace.kernel("Memset (Device)", 2, at=20, category="gpu_memset", correlation=903)
+    trace.kernel(ALL_REDUCE, 8, correlation=904)
+    for number in range(2):
+        with trace.step(number):
+            trace.matmul(5)
+    path = trace.write(tmp_path / "trace.json")
+    result, name = report(path), "(launched before the trace)"
+    parts = by_name(result["waterfall"]["parts"])
+
+    assert (parts["earlier"]["ms"], parts["communication"]["ms"], parts["idle"]["ms"]) == (5, 4, 6)
+    assert by_name(result["profile"]["modules"])[name]["forward_ms"] == 10
+    assert by_name(result["profile"]["operators"])[name]["ms"] == 10
+    lines = [line for line in command("report", path).out.splitlines() if name.strip("()") in line]
+    assert [re.findall(r"[\d.]+(?:%| ms)", line) for line in lines] == [["25%", "5.00 ms"], ["25%"], ["25%"], []]
+
+
+def test_a_trace_of_the_device_alone_has_no_earlier_work(tmp_path):
+    trace = TraceWriter()
+    trace.kernel("ampere_sgemm_128x64_nn", 5, correlation=901)
+    result = report(trace.write(tmp_path / "trace.json"))
+    assert (result["waterfall"]["rest"]["modules"], result["notes"]) == ([{"name": "(outside modules)", "ms": 5}], [])
 
 
 def test_a_launch_under_the_drivers_own_thread_id_finds_its_operator(tmp_path):
@@ -323,6 +352,18 @@ def loading_steps(loading_ms, waited_ms, iterator="SingleProcess", thread=None):
     return trace
 
 
+def assert_one_wait(result, waited_ms):
+    """The overview, the waterfall and the finding agree on a wait in a batch of 100 ms."""
+    [evidence] = [finding["evidence"] for finding in result["findings"] if finding["id"] == "input-bound"]
+    waterfall = result["waterfall"]
+    wait = by_name(waterfall["parts"])["outside_steps"]
+    assert (evidence["wait_ms"], evidence["wait_share"]) == (wait["ms"], wait["share"])
+    assert wait["ms"] == pytest.approx(waited_ms, abs=0.01)
+    assert wait["modules"] == [{"name": "DataLoader", "ms": wait["ms"]}]
+    batch_ms = [result["summary"]["batch_ms"], waterfall["batch_ms"], evidence["wait_ms"] + evidence["step_ms"]]
+    assert batch_ms == pytest.approx([100] * 3, abs=0.01)
+
+
 @pytest.mark.parametrize("is_from_2021", [False, True])
 @pytest.mark.parametrize(("waited_ms", "iterator"), [(60, "SingleProcess"), (40, "MultiProcessing")])
 def test_the_loaders_spans_cost_what_the_gpu_waited_in_them(tmp_path, waited_ms, iterator, is_from_2021):
@@ -337,6 +378,8 @@ def test_the_loaders_spans_cost_what_the_gpu_waited_in_them(tmp_path, waited_ms,
     assert finding["max_speedup"] == pytest.approx(100 / (100 - waited_ms))
     assert ("num_workers=0" in finding["explanation"]) == (iterator == "SingleProcess")
     assert by_name(result["waterfall"]["parts"])["idle"]["ms"] == pytest.approx(0)
+    assert_one_wait(result, waited_ms)
+    assert f"for {waited_ms}.0 ms of each 100 ms batch, so {waited_ms}% of the time" in finding["explanation"]
 
 
 def test_loading_that_hides_behind_the_gpus_work_costs_nothing(tmp_path):
@@ -347,15 +390,18 @@ def test_a_loader_on_a_thread_of_its_own_is_not_blamed_for_a_slow_host(tmp_path)
     assert list(findings(loading_steps(60, 60, thread=555).write(tmp_path / "trace.json"))) == ["host-bound"]
 
 
-def test_on_a_cpu_the_model_also_waits_for_the_loaders_own_operators(tmp_path):
+@pytest.mark.parametrize("ends_with_a_fetch", [False, True])
+def test_on_a_cpu_the_model_also_waits_for_the_loaders_own_operators(tmp_path, ends_with_a_fetch):
     trace = TraceWriter()
-    for number in range(5):
+    for number in range(5 + ends_with_a_fetch):
         with trace.step(number):
             with trace.range("enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__"):
                 trace.work(20)
                 with trace.operator("aten::stack"):
                     trace.work(10)
-            with trace.operator("aten::mm"):
-                trace.work(70)
-    finding = findings(trace.write(tmp_path / "trace.json"))["input-bound"]
-    assert finding["evidence"]["wait_ms"] == pytest.approx(30, abs=0.01)
+            if number < 5:
+                with trace.operator("aten::mm"):
+                    trace.work(70)
+    result = report(trace.write(tmp_path / "trace.json"))
+    assert_one_wait(result, 30)
+    assert result["waterfall"]["rest"]["ms"] == pytest.approx(70, abs=0.01)

@@ -92,7 +92,7 @@ def summarise(run: Run) -> dict[str, float]:
         figures["duration_s"], figures["goodput"] = budget.total_s, budget.goodput
         figures["wall_clock_batches_per_s"] = budget.batches / budget.total_s if budget.batches else None
     if run.is_bare_trace and run.profile is not None and (steps := run.profile.steps):
-        batch_ms = run.profile.span_ms / steps
+        batch_ms = sum(run.profile.step_and_wait_ms)
         figures |= {"steps": steps, "batch_ms": batch_ms, "batches_per_s": 1e3 / batch_ms}
     figures["peak_memory_mib"], figures["capacity_mib"] = run.peak_mib, run.capacity_mib
     figures["used_memory_mib"] = run.windows.highest(run.own_card_key(keys.MEMORY_USED))

@@ -95,7 +95,7 @@ def _timed_rows(waterfall: Waterfall | None) -> dict[str, Row]:
         return {}
     rows = {}
     for module in waterfall.profile.modules:
-        if share := waterfall.share(module.ms):
+        if share := waterfall.share(module.ms, module.name):
             figures = {"time": share, **passes_ms(waterfall, module)}
             rows[module.name] = Row(module.name, repeats=module.count, figures=figures)
     return rows

@@ -54,7 +54,7 @@ def show_report(diagnosis: Diagnosis, screen: Screen) -> None:
         for advice in finding.advice[: None if number <= _FINDINGS_IN_FULL else 1]:
             screen.paragraph(advice, label="   - ")
     _show_lines(diagnosis, screen)
-    if waterfall := diagnosis.run.waterfall:
+    if waterfall := diagnosis.waterfall:
         show_profile(waterfall, screen)
     screen.gap()
     for note in [diagnosis.not_checked, *(diagnosis.run.trace.limits if diagnosis.run.trace else ()), *diagnosis.notes]:

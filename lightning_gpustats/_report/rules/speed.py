@@ -329,5 +329,5 @@ def _low_mfu_advice(part: str, run: Run) -> list[str]:
         "other_kernels": [compiling, fusing],
         "recomputation": ["" if run.is_card_full else "Checkpoint fewer blocks, as far as memory allows."],
         "products_below_peak": [larger],
-    }[part]
+    }.get(part, [])
     return list(filter(None, advice)) or ["Start from the heaviest operators of the modules named."]

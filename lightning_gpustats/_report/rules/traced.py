@@ -1,10 +1,10 @@
-"""Rules on what only a profiler's trace shows: pageable copies, exposed communication and unfused kernels."""
+"""Rules on what a profiler's trace shows: pageable copies, exposed communication, unfused kernels and the loader."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 from lightning_gpustats._format import units
-from lightning_gpustats._format.blocks import BETWEEN_STEPS, OPTIMIZER, OUTSIDE_MODULES
+from lightning_gpustats._format.blocks import BETWEEN_STEPS, ELSEWHERE, OPTIMIZER, OUTSIDE_MODULES
 from lightning_gpustats._format.schema import Cause
 from lightning_gpustats._report.read.profile import Waterfall
 from lightning_gpustats._report.read.run import Run
@@ -30,10 +30,18 @@ UNFUSED_SHARE = 0.15
 ATTENTION_SHARE = 0.05
 
 _MOST_PLACES = 3
+# A smaller share of a total is lost in its rounding.
+_LEAST_REST = 0.005
 
 
 def in_module(module: str) -> str:
     return module.strip("()") if module in (BETWEEN_STEPS, OUTSIDE_MODULES) else f"in {module}"
+
+
+def _each_batch(waterfall: Waterfall) -> str:
+    """A phrase such as "each 20 ms batch", or "the trace's 20 ms" if the trace has no step marks."""
+    length = units.duration(waterfall.batch_ms)
+    return f"each {length} batch" if waterfall.profile.steps else f"the trace's {length}"
 
 
 class _CauseInTrace(NamedTuple):
@@ -41,16 +49,18 @@ class _CauseInTrace(NamedTuple):
 
     run: Run
     waterfall: Waterfall
-    #: The worst place is first.
     causes: list[Cause]
 
     @property
     def ms(self) -> float:
-        return self.waterfall.ms_per_batch(sum(cause.ms for cause in self.causes))
+        return sum(self.waterfall.ms_per_batch(cause.ms, cause.module) for cause in self.causes)
 
     @property
     def avoidable_ms(self) -> float:
-        return self.waterfall.ms_per_batch(sum(cause.avoidable_ms for cause in self.causes))
+        return sum(map(self.avoidable_at, self.causes))
+
+    def avoidable_at(self, cause: Cause) -> float:
+        return self.waterfall.ms_per_batch(cause.avoidable_ms, cause.module)
 
     @property
     def share(self) -> float:
@@ -58,25 +68,22 @@ class _CauseInTrace(NamedTuple):
 
     @property
     def notable(self) -> list[Cause]:
-        return [cause for cause in self.causes if cause.avoidable_ms >= 0.1 * self.causes[0].avoidable_ms]
-
-    @property
-    def each_batch(self) -> str:
-        """A phrase such as "each 20 ms batch", or "the trace's 20 ms" if the trace has no step marks."""
-        length = units.duration(self.waterfall.batch_ms)
-        return f"each {length} batch" if self.waterfall.profile.steps else f"the trace's {length}"
+        """The worst places, worst first."""
+        causes = sorted(self.causes, key=lambda cause: (cause.module == ELSEWHERE, -self.avoidable_at(cause)))
+        least_ms = 0.1 * self.avoidable_at(causes[0])
+        return [cause for cause in causes[:_MOST_PLACES] if self.avoidable_at(cause) >= least_ms]
 
     def places(self, describe: Callable[[Cause], str]) -> str:
-        """The worst places, with the avoidable time of each."""
-        return ", ".join(
-            f"{describe(cause)} ({units.duration(self.waterfall.ms_per_batch(cause.avoidable_ms))})"
-            for cause in self.notable[:_MOST_PLACES]
-        )
+        """The worst places and the rest, with the avoidable time of each."""
+        places = [(describe(cause), self.avoidable_at(cause)) for cause in self.notable]
+        if (rest_ms := self.avoidable_ms - sum(ms for _, ms in places)) >= _LEAST_REST * self.avoidable_ms:
+            places.append(("elsewhere", rest_ms))
+        return ", ".join(f"{name} ({units.duration(ms)})" for name, ms in places)
 
     def finding(self, title: str, explanation: str, advice: list[str], **evidence: float | str) -> Finding:
         figures = {"ms": self.ms, "avoidable_ms": self.avoidable_ms, "share": self.share}
         loss = Loss.of_share(self.share, traced_seconds(self.run, self.waterfall))
-        evidence = {"module": (module := self.causes[0].module), **figures, **evidence}
+        evidence = {"module": (module := self.notable[0].module), **figures, **evidence}
         return Finding("warning", title, explanation, {**evidence}, advice, loss, Where.in_module(module))
 
 
@@ -94,7 +101,7 @@ def pageable_copy(run: Run) -> Outcome:
     found = _CauseInTrace(run, waterfall, waterfall.profile.causes.pageable_copies)
     if found.share < PAGEABLE_SHARE:
         return None
-    size, worst = waterfall.profile.per_step(sum(cause.bytes for cause in found.causes)), found.causes[0]
+    size, worst = waterfall.profile.per_step(sum(cause.bytes for cause in found.causes)), found.notable[0]
     wording = run.description.wording
     pinning = f"{wording.loader_with(pin_memory=True)}, and copy with {wording.copy_without_waiting}"
     if worst.what != "to the GPU":
@@ -112,7 +119,7 @@ def pageable_copy(run: Run) -> Outcome:
     places = found.places(lambda cause: f"{cause.what} {in_module(cause.module)}")
     return found.finding(
         "Copies use pageable memory",
-        f"The GPU spends {units.duration(found.avoidable_ms)} of {found.each_batch} on copying "
+        f"The GPU spends {units.duration(found.avoidable_ms)} of {_each_batch(waterfall)} on copying "
         f"{units.size(size)} that is not pinned: {places}.",
         advice,
         bytes=size,
@@ -127,7 +134,7 @@ def exposed_communication(run: Run) -> Outcome:
     found = _CauseInTrace(run, waterfall, waterfall.profile.causes.communication)
     if found.share < COMMUNICATION_SHARE:
         return None
-    collective = found.causes[0].what
+    collective = found.notable[0].what
     plain = collective.lower().replace("_", "")
     advice = []
     if collective.startswith("gloo:") and waterfall.profile.is_on_gpu:
@@ -145,7 +152,7 @@ def exposed_communication(run: Run) -> Outcome:
         advice.append(f"A collective also waits for the slowest rank: {all_ranks(run)} would name one.")
     return found.finding(
         "Communication is not hidden behind compute",
-        f"For {units.duration(found.avoidable_ms)} of {found.each_batch} a collective runs and nothing is "
+        f"For {units.duration(found.avoidable_ms)} of {_each_batch(waterfall)} a collective runs and nothing is "
         f"computed: {found.places(_collective)}.",
         advice,
         collective=collective,
@@ -173,7 +180,7 @@ def unfused_kernels(run: Run) -> Outcome:
     return found.finding(
         "Small kernels are not fused",
         f"{units.count(kernels)} elementwise, reduction and normalisation kernels take {units.duration(found.ms)} of "
-        f"{found.each_batch}. Merging neighbours could save {units.duration(found.avoidable_ms)}: "
+        f"{_each_batch(waterfall)}. Merging neighbours could save {units.duration(found.avoidable_ms)}: "
         f"{found.places(lambda cause: cause.module)}.",
         list(dict.fromkeys(fusing if cause.module == OPTIMIZER else compiling for cause in found.notable)),
         kernels=kernels,
@@ -186,7 +193,7 @@ def slow_attention(run: Run) -> Outcome:
     found = _CauseInTrace(run, waterfall, waterfall.profile.causes.unfused_attention)
     if found.share < ATTENTION_SHARE:
         return None
-    if found.causes[0].what == "fallback":
+    if found.notable[0].what == "fallback":
         advice = [
             "scaled_dot_product_attention fell back on its math kernels. It says why inside "
             "sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION): often float64, an odd head size or, on a CPU, dropout."
@@ -199,7 +206,7 @@ def slow_attention(run: Run) -> Outcome:
     return found.finding(
         "Attention runs unfused",
         f"As separate matmuls, masks and a softmax it takes {units.duration(found.ms)} of "
-        f"{found.each_batch}. A fused kernel could save the {units.duration(found.avoidable_ms)} between "
+        f"{_each_batch(waterfall)}. A fused kernel could save the {units.duration(found.avoidable_ms)} between "
         f"the matmuls: {found.places(lambda cause: cause.module)}.",
         advice,
     )
@@ -207,35 +214,36 @@ def slow_attention(run: Run) -> Outcome:
 
 def input_bound_in_trace(run: Run) -> Outcome:
     """From the spans that a DataLoader records in a profiler's trace."""
-    profile = run.profile
-    if profile is None or not (spans := profile.causes.loading):
+    if (waterfall := run.waterfall) is None or not (spans := waterfall.profile.causes.loading):
         return NOT_APPLICABLE
+    profile, wait = waterfall.profile, waterfall.parts["outside_steps"]
     if not profile.is_complete:
         return Unchecked("the trace lacks some of the kernels")
-    steps, count = profile.steps or 1, sum(span.count for span in spans)
-    # A profile begins with the first piece of work, so it usually lacks the wait before the first step.
-    waits = count if 0 < count == steps - 1 else steps
-    waited_ms = sum(span.avoidable_ms for span in spans)
-    wait_ms, loading_ms = waited_ms / waits, sum(span.ms for span in spans) / waits
-    batch_ms = wait_ms + max(0.0, profile.span_ms - waited_ms) / steps
-    if wait_ms < max(INPUT_WAIT_MS, INPUT_WAIT_SHARE * batch_ms):
+    if wait.ms < INPUT_WAIT_MS or wait.share < INPUT_WAIT_SHARE:
         return None
-    device, share = "GPU" if profile.is_on_gpu else "model", wait_ms / batch_ms
-    whole = f"each {units.duration(batch_ms)} step" if profile.steps else f"the trace's {units.duration(batch_ms)}"
+    device = "GPU" if profile.is_on_gpu else "model"
+    loading_ms = min(waterfall.batch_ms, profile.per_fetch(sum(span.ms for span in spans)))
     explanation = (
-        f"The DataLoader takes {units.duration(loading_ms)} of {whole}, and the {device} waits for "
-        f"{units.duration(wait_ms)} of that, so {units.percent(share)} of the time is waiting."
+        f"The {device} waits for the DataLoader for {units.duration(wait.ms)} of {_each_batch(waterfall)}, so "
+        f"{units.percent(wait.share)} of the time is waiting."
     )
+    if loading_ms > 1.05 * wait.ms:
+        explanation += f" Loading takes {units.duration(loading_ms)}, and the rest of that hides behind kernels."
     first = "Raise the DataLoader's num_workers while cores are free, with persistent_workers=True."
     if "SingleProcess" in spans[0].what:
-        explanation += " It has num_workers=0."
+        explanation += " The loader has num_workers=0."
         first = "Load in the background: give the DataLoader num_workers for the free cores."
     return Finding(
         "warning",
         f"The {device} waits for data",
         explanation,
-        {"wait_ms": wait_ms, "step_ms": batch_ms - wait_ms, "wait_share": share, "loading_ms": loading_ms},
+        {
+            "wait_ms": wait.ms,
+            "step_ms": waterfall.batch_ms - wait.ms,
+            "wait_share": wait.share,
+            "loading_ms": loading_ms,
+        },
         [first, "Decode and tokenise once, before training."],
-        Loss.of_share(share, profile.span_ms / 1e3),
+        Loss.of_share(wait.share, traced_seconds(run, waterfall)),
         Where(setting="num_workers"),
     )
