@@ -4,9 +4,12 @@ import pytest
 from torch import nn
 
 from lightning_gpustats import MemoryTracerCallback, TimeTracerCallback
+from lightning_gpustats._format.codec import to_dict
+from lightning_gpustats._profile.explain import explain_trace
 from tests.report.page.support import WITHOUT_CHARTS, assert_modules_add_up, module_rows, write_file, write_trace
 from tests.report.support import write_run
 from tests.support import Task, loader, make_trainer
+from tests.time.traces import TraceWriter
 
 pytestmark = pytest.mark.slow
 
@@ -174,6 +177,11 @@ def test_children_add_up_to_their_parent_in_time_and_memory_grouped_or_not(open_
 def test_long_names_break_at_their_dots(open_report, tmp_path, width, media):
     name = ".".join(["language_model", "encoder_layers", "self_attention", "query_key_value", "lora_adapter"] * 2)
     run = write_modules(tmp_path, {"Task": ("Task", 0, 0, 0), name: ("Linear", 1, 1, 1)})
+    trace = TraceWriter()
+    with trace.step(0), trace.module(name):
+        trace.matmul(10)
+    trace.write(tmp_path / "trace.json")
+    write_file(run, "time-rank0.jsonl", **to_dict(explain_trace(tmp_path / "trace.json")))
     modules = [{"name": name, "parameter_bytes": 8}]
     write_file(
         run, "oom-rank0.json", module=name, explanation=f"It was in {name}.", kinds={"buffers": 8}, modules=modules
@@ -181,20 +189,21 @@ def test_long_names_break_at_their_dots(open_report, tmp_path, width, media):
     page = open_report(run, viewport={"width": width, "height": 900})
     page.emulate_media(media=media)
 
-    line_ends = page.locator("code:visible, #failed-step .name").evaluate_all(
+    line_ends = page.locator("code:visible, td.name:not(#modules *)", has_text="language_model").evaluate_all(
         """all => all.flatMap(name => {
             const [walker, range, letters] = [document.createTreeWalker(name, NodeFilter.SHOW_TEXT), new Range(), []];
             for (let node; (node = walker.nextNode()); ) [...node.data].forEach((letter, index) => {
                 range.setStart(node, index);
                 range.setEnd(node, index + 1);
                 const { top, width } = range.getBoundingClientRect();
-                if (width) letters.push({ letter, top });
+                // A name ends at a space, which a line may also break at.
+                if (width || letter === " ") letters.push({ letter, top });
             });
             return letters.filter(({ top }, index) => letters[index + 1]?.top > top + 5).map(({ letter }) => letter);
         })"""
     )
 
-    assert set(line_ends) == {"."}
+    assert set(line_ends) - {" "} == {"."}
 
 
 def test_a_real_run_has_time_beside_memory_in_the_same_rows(open_report, tmp_path):
