@@ -3,6 +3,8 @@
 import pytest
 
 from lightning_gpustats._format import schema
+from lightning_gpustats._report.read.load import load_run
+from lightning_gpustats._report.render.flame import flame_graphs
 from tests.report.records import budget, rows, stack, store
 from tests.report.support import assert_quiet, command, findings, report, unchecked
 
@@ -197,3 +199,12 @@ def test_the_text_gives_the_top_lines_without_their_folders_or_control_character
     assert "(train.py:12)" in row
     assert "/code" not in text
     assert "\x1b" not in text
+
+
+def test_the_flame_graph_does_not_draw_the_ordinary_time_of_a_counted_step_as_monitoring(tmp_path):
+    """Counting has added 0.5 s to batches that take 2 s without it."""
+    stacks = [stack(8, 12), stack(2.5, 12, bucket="monitoring")]
+    store(tmp_path, rows(), stacks=stacks, time_budget=budget(training=10, monitoring=0.5), accelerator="cpu")
+
+    boxes = flame_graphs(load_run(str(tmp_path)), 100)["main"].children.values()
+    assert {box.label: box.seconds for box in boxes} == pytest.approx({"training": 10, "monitoring": 0.5})

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from lightning_gpustats._format.keys import Bucket
 from lightning_gpustats._format.schema import SampledStack
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.rules.lines import every_priced_stack, idle_shares, is_wait_for_gpu, name_of
@@ -62,11 +63,11 @@ def flame_graphs(run: Run, most_boxes: int) -> dict[str, Box]:
     """By process. The workers have a graph of their own, since they run at the same time as the training thread."""
     roots = {process: Box(label, "group") for process, label in _ROOTS.items()}
     prices = {id(stack): seconds for stack, seconds in every_priced_stack(run)}
-    measured = idle_shares(run)
+    measured, extra = idle_shares(run), _extra_shares(run)
     for stack in run.stacks:
         waited = prices.get(id(stack))
         if waited is None or stack.bucket not in measured:
-            parts = {"unmeasured": stack.seconds}
+            parts = {"unmeasured": stack.seconds * extra.get(stack.bucket, 1.0)}
         elif run.is_on_gpu or stack.process == "worker":
             parts = {"waited": waited, "hidden": max(0.0, stack.seconds - waited)}
         else:
@@ -81,6 +82,15 @@ def flame_graphs(run: Run, most_boxes: int) -> dict[str, Box]:
         too_many = sorted((box.seconds for box in root.descendants()), reverse=True)[most_boxes:]
         root.merge_small(max([_LEAST_SHARE * root.seconds, *too_many]))
     return {process: root for process, root in roots.items() if root.seconds}
+
+
+def _extra_shares(run: Run) -> dict[Bucket, float]:
+    """These buckets have all the samples of a slowed batch, but the time budget gives them only its extra time."""
+    shares: dict[Bucket, float] = {}
+    for bucket in ("startup", "compilation", "monitoring"):
+        if run.time_budget and (sampled_s := sum(stack.seconds for stack in run.stacks if stack.bucket == bucket)):
+            shares[bucket] = min(1.0, run.time_budget.seconds[bucket] / sampled_s)
+    return shares
 
 
 def _levels(run: Run, stack: SampledStack) -> list[tuple[object, str, str]]:
