@@ -1,11 +1,11 @@
 """Reads the settings that slow a whole run: a debugging mode, a GPU that is left unused, and too few cores."""
 
 import os
-import threading
 import time
 
 import torch
 
+from lightning_gpustats._core.background import Background
 from lightning_gpustats._core.probe import Probe, Stage, Step, Window
 from lightning_gpustats._core.session import Session
 from lightning_gpustats._format import schema
@@ -31,7 +31,7 @@ class SettingsProbe(Probe):
         self._cores_due = 0.0
         self._is_on_cpu = self._loop.device.type == "cpu"
         self._gpus: schema.UnusedGpus | None = None
-        self._search: threading.Thread | None = None
+        self._search = Background("gpustats-nvml", "Looking for an unused GPU")
 
     def stage_started(self, stage: Stage) -> None:
         if stage != "train":
@@ -40,8 +40,7 @@ class SettingsProbe(Probe):
         if self._loop.kind == "trainer" and torch.is_anomaly_enabled():
             self._anomaly_setting = "Trainer(detect_anomaly=True)"
         if self._is_on_cpu and nvml.IMPORT_ERROR is None:
-            self._search = threading.Thread(target=self._find_gpus, name="gpustats-nvml", daemon=True)
-            self._search.start()
+            self._search.start(self._find_gpus)
 
     def _find_gpus(self) -> None:
         """Asks NVML, since asking CUDA would keep forked processes from using it. NVML may hang, hence the thread."""
@@ -69,8 +68,7 @@ class SettingsProbe(Probe):
             self._store()
 
     def run_ending(self) -> None:
-        if self._search is not None:
-            self._search.join(_DRIVER_WAIT_S)
+        self._search.stop(_DRIVER_WAIT_S)
         self._cores_due = 0.0
         self._store()
 

@@ -157,7 +157,6 @@ def before_compiling(listener: Callable[[], None]) -> Cancel:
 
 def before_fork(listener: Callable[[], None]) -> Cancel:
     """Call `listener` before each fork. A forked loader worker would otherwise inherit a running profiler for good."""
-    _register_at_fork()
     _fork_listeners[key := object()] = listener
 
     def cancel() -> None:
@@ -166,16 +165,13 @@ def before_fork(listener: Callable[[], None]) -> Cancel:
     return cancel
 
 
-@functools.cache
-def _register_at_fork() -> None:
-    """Registers one fork handler for all listeners, since Python cannot unregister a handler."""
+def _announce_fork() -> None:
+    for listener in list(_fork_listeners.values()):
+        listener()
 
-    def announce() -> None:
-        for listener in list(_fork_listeners.values()):
-            listener()
 
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=announce)
+if hasattr(os, "register_at_fork"):  # One handler serves all listeners, since Python cannot unregister a handler.
+    os.register_at_fork(before=_announce_fork)
 
 
 GraphAction = Literal["capture_begin", "capture_end", "replay"]
