@@ -97,13 +97,13 @@ NOT_AT_MFU = "The rows end at the matmuls and not at the MFU, since"
             {"flops/mfu": 0.38, "batch_time/intra_step_ms": 0},
             f"{NOT_AT_MFU} no batch was timed without the profiler.",
         ),
-        (50, {"flops/mfu": 1.7}, f"The MFU of 170% is {ABOVE_PEAK}, and the rows end at the matmuls."),
+        (50, {"flops/mfu": 1.7}, f"{NOT_AT_MFU} an MFU of 170% is {ABOVE_PEAK}."),
         (
             50,
             {"flops/mfu": 0.6, "batch_time/inter_step_ms": 99},
-            f"The MFU of 60% makes a rate inside the steps {ABOVE_PEAK}",
+            f"{NOT_AT_MFU} an MFU of 60% needs a rate inside the steps that is {ABOVE_PEAK}",
         ),
-        (40, {"flops/mfu": 0.45}, f"40.0 ms of matmuls make a rate {ABOVE_PEAK}, and the last row takes 5.00 ms"),
+        (40, {"flops/mfu": 0.45}, "takes 5.00 ms from the others, since the counted FLOPs in the trace's 40.0 ms"),
         (50, lambda row: {"flops/mfu": 1.1 if row == 3 else 0.1}, f"Some of the steps have an MFU {ABOVE_PEAK}."),
     ],
     ids=[
@@ -156,7 +156,11 @@ def test_an_operator_above_the_peak_is_flagged(tmp_path, rates, flags, mean):
     assert ([row["above_peak"] for row in operator["by_shapes"]], operator["above_peak"]) == (flags, any(flags))
     words = words_of(run)
     assert f"% {mean}" in words
-    assert (f"[1000, 120000]: 120 of 100 TFLOP/s is {ABOVE_PEAK}." in words) == (ABOVE_PEAK in words) == any(flags)
+    assert (
+        ("reaches 120 of 100 TFLOP/s on bf16 [5000, 1000], [1000, 120000]" in words)
+        == (ABOVE_PEAK in words)
+        == any(flags)
+    )
 
 
 def hooks(**seconds):
@@ -166,7 +170,7 @@ def hooks(**seconds):
 
 def slow_start(row):
     """Running totals in which the loader took 50 s to start, and logging takes 40 ms a batch."""
-    return {"time/training_s": 0.6 * row, "time/data_s": 50, "time/logging_s": 0.4 * row}
+    return {"time/training_s": 0.6 * row, "time/data_s": 50, "time/transfer_s": 0, "time/logging_s": 0.4 * row}
 
 
 @pytest.mark.parametrize(
@@ -199,6 +203,19 @@ def test_outside_steps_names_what_holds_it(tmp_path, totals, description, places
     assert {place["name"]: place["ms"] for place in wait["modules"]} == pytest.approx(places)
     named = ", ".join(f"{name} {units.duration(ms)}" for name, ms in places.items())
     assert f"outside steps -40% 40.0 ms {named}" in words_of(tmp_path)
+
+
+def test_outside_steps_gives_the_loader_the_time_that_input_bound_does(tmp_path):
+    """The totals hold 30 ms of loading and 20 ms of logging for each batch, which is more than its wait."""
+
+    def changes(row):
+        rates = {"training": 0.6, "data": 0.3, "transfer": 0, "logging": 0.2}
+        totals = {f"time/{bucket}_s": rate * row for bucket, rate in rates.items()}
+        return {"batch_time/intra_step_ms": 60, "batch_time/inter_step_ms": 40, **totals}
+
+    places = parts_of(traced_run(tmp_path, one_step(), changes))["outside_steps"]["modules"]
+    assert {place["name"]: place["ms"] for place in places} == pytest.approx({"data": 30, "logging": 10})
+    assert findings(tmp_path)["input-bound"]["evidence"]["wait_ms"] == pytest.approx(30)
 
 
 def test_recomputation_that_only_the_count_sees_is_taken_from_the_matmuls(tmp_path):

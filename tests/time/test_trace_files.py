@@ -379,7 +379,7 @@ def test_the_loaders_spans_cost_what_the_gpu_waited_in_them(tmp_path, waited_ms,
     assert ("num_workers=0" in finding["explanation"]) == (iterator == "SingleProcess")
     assert by_name(result["waterfall"]["parts"])["idle"]["ms"] == pytest.approx(0)
     assert_one_wait(result, waited_ms)
-    assert f"for {waited_ms}.0 ms of each 100 ms batch, so {waited_ms}% of the time" in finding["explanation"]
+    assert f"for {waited_ms}.0 ms of each 100 ms batch ({waited_ms}%)" in finding["explanation"]
 
 
 def test_loading_that_hides_behind_the_gpus_work_costs_nothing(tmp_path):

@@ -231,7 +231,7 @@ def waterfall_of(profile: TimeProfile, step_ms: float, wait_ms: float, mfu: floa
     work = _work_by_part(profile, is_measured=is_measured)
     between_steps = work.pop("outside_steps", {})
     work_ms = sum(sum(places.values()) for places in work.values())
-    scale = _scale_to_fit(work_ms, step_ms)
+    scale = scale_to_fit(work_ms, step_ms)
     times = {part: scale * sum(places.values()) for part, places in work.items()}
     times["idle"], work["idle"] = max(0.0, step_ms - scale * work_ms), _idle_places(profile, is_measured=is_measured)
     if is_measured or profile.causes.loading:
@@ -252,11 +252,11 @@ def waterfall_of(profile: TimeProfile, step_ms: float, wait_ms: float, mfu: floa
         return Part(name, times[name], times[name] / batch_ms, []).at(places, sum(places.values()))
 
     parts = {name: part(name) for name in PARTS if name in times}
-    scale_between_steps = _scale_to_fit(sum(between_steps.values()), wait_ms) if is_measured else scale
+    scale_between_steps = scale_to_fit(sum(between_steps.values()), wait_ms) if is_measured else scale
     return Waterfall(profile, batch_ms, parts, part(rest), is_measured, scale, scale_between_steps, unseen_ms)
 
 
-def _scale_to_fit(work_ms: float, room_ms: float) -> float:
+def scale_to_fit(work_ms: float, room_ms: float) -> float:
     return room_ms / work_ms if work_ms > room_ms else 1.0
 
 

@@ -140,9 +140,10 @@ def _show_operators(waterfall: Waterfall, screen: Screen) -> None:
     screen.table([heading, "share", "TFLOP/s", "heaviest shapes"], rows, right=range(1, 3))
     for operator in slowest:
         # One set of shapes can be too fast even if the operator's mean is not.
-        if row := next((row for row in operator.by_shapes if profile.is_above_peak(operator, row)), None):
+        if too_fast := [row for row in operator.by_shapes if profile.is_above_peak(operator, row)]:
+            row = max(too_fast, key=lambda row: row.tflops or 0.0)
             rate = _rate(row.tflops, profile.peak_tflops(operator, row.dtype))
-            sentence = f"{operator.name} on {row.dtype} {row.shapes}: {rate} TFLOP/s is {ABOVE_PEAK}."
+            sentence = f"{operator.name} reaches {rate} TFLOP/s on {row.dtype} {row.shapes}, which is {ABOVE_PEAK}."
             screen.paragraph(sentence, label="  ", style="warning")
     misfits = dict.fromkeys(
         f"{row.module}: rows of {' and '.join(map(str, row.misaligned or ()))} {row.dtype} values"

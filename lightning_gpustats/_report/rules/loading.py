@@ -41,7 +41,7 @@ def input_bound(run: Run) -> Outcome:
     outside_ms, step_ms = windows.per_batch(keys.INTER_STEP), windows.per_batch(keys.INTRA_STEP)
     if outside_ms is None or not step_ms or windows.batches < FEWEST_BATCHES:
         return TOO_SHORT
-    gains = _budget_gains(run)
+    gains = budget_gains(run)
     if training_s := sum(gain[_TRAINING] for gain in gains):
         loading_ms, copying_ms = (step_ms * sum(gain[key] for gain in gains) / training_s for key in (_DATA, _TRANSFER))
         waits = [gain[_DATA] + gain[_TRANSFER] for gain in gains]
@@ -98,15 +98,15 @@ def _loading_line_advice(run: Run, line: HotLine) -> list[str]:
     return [*advice, _workers_advice(run, free)] if (free := free_cores(run)) else advice
 
 
-def _budget_gains(run: Run) -> list[dict[str, float]]:
-    """The seconds of training, loading and copying in each window after warm-up, from the logged running totals."""
+def budget_gains(run: Run) -> list[dict[str, float]]:
+    """Each bucket's seconds, by its key, in each window after warm-up, from the logged running totals."""
     settled = set(map(id, run.settled.all))
-    before = dict.fromkeys((_TRAINING, _DATA, _TRANSFER), 0.0)
+    before = dict.fromkeys(keys.BUCKET_KEYS.values(), 0.0)
     gains = []
     # The last row of a run that was cut short may hold a wait that never ended, unlike any ordinary batch.
     for window in run.windows.all[: -1 if run.ending.status in ("failed", "interrupted") else None]:
-        if before.keys() <= window.metrics.keys():
-            totals = {key: window.metrics[key] for key in before}
+        if {_TRAINING, _DATA, _TRANSFER} <= window.metrics.keys():
+            totals = {key: window.metrics.get(key, 0.0) for key in before}
             # A CSV file can hold a second run, whose totals start again.
             if id(window) in settled and totals[_DATA] >= before[_DATA] and totals[_TRAINING] > before[_TRAINING]:
                 gains.append({key: max(0.0, totals[key] - before[key]) for key in before})

@@ -224,8 +224,8 @@ def input_bound_in_trace(run: Run) -> Outcome:
     device = "GPU" if profile.is_on_gpu else "model"
     loading_ms = min(waterfall.batch_ms, profile.per_fetch(sum(span.ms for span in spans)))
     explanation = (
-        f"The {device} waits for the DataLoader for {units.duration(wait.ms)} of {_each_batch(waterfall)}, so "
-        f"{units.percent(wait.share)} of the time is waiting."
+        f"It waits for the DataLoader for {units.duration(wait.ms)} of {_each_batch(waterfall)} "
+        f"({units.percent(wait.share)})."
     )
     if loading_ms > 1.05 * wait.ms:
         explanation += f" Loading takes {units.duration(loading_ms)}, and the rest of that hides behind kernels."

@@ -38,7 +38,7 @@ def test_the_waterfall_adds_up_and_says_why_it_ends_at_the_matmuls(page):
         "launched before the trace": 15,
         "= matmuls": 20,
     }
-    assert f"The MFU of 120% is {ABOVE_PEAK}" in page.locator("#waterfall p").inner_text()
+    assert f"since an MFU of 120% is {ABOVE_PEAK}" in page.locator("#waterfall p").inner_text()
 
 
 def test_outside_steps_names_its_hook(page):
