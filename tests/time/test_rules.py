@@ -237,13 +237,13 @@ def test_recomputation_that_only_the_count_sees_is_put_where_fused_attention_run
     assert parts["recomputation"]["modules"] == [{"name": "net.attention", "ms": pytest.approx(8)}]
 
 
-def test_low_mfu_takes_the_place_of_the_all_clear_and_says_how_to_learn_more(tmp_path):
+def test_low_mfu_says_how_to_learn_more(tmp_path):
     def run(name, **changes):
         return store(tmp_path / name, rows(changes, count=6), time_budget=budget(training=6))
 
-    result = report(run("low", **{"flops/mfu": 0.38}))
-    assert result["verdict"].startswith("MFU is only 38%.")
-    assert "TimeTracerCallback()" in findings(tmp_path / "low")["low-mfu"]["advice"][0]
+    found = findings(run("low", **{"flops/mfu": 0.38}))["low-mfu"]
+    assert found["title"] == "MFU is only 38%"
+    assert "TimeTracerCallback()" in found["advice"][0]
     assert_quiet(run("good", **{"flops/mfu": 0.52}), "low-mfu")
     assert "low-mfu" not in findings(run("starved", **{"flops/mfu": 0.2, "batch_time/inter_step_ms": 90}))
 
@@ -254,8 +254,9 @@ def test_low_mfu_names_the_layer_that_takes_the_step(tmp_path):
         trace.matmul(12)
         with trace.module("net.scan"), trace.operator("aten::cumsum"):
             trace.kernel("scan", 86)
-    verdict = report(traced_run(tmp_path, trace, {"flops/mfu": 0.1}))["verdict"]
-    assert verdict == "MFU is only 10%. The largest loss is other kernels, at 86% of the time: net.scan (86%)."
+    found = findings(traced_run(tmp_path, trace, {"flops/mfu": 0.1}))["low-mfu"]
+    assert (found["title"], found["place"]) == ("MFU is only 10%", {"module": "net.scan"})
+    assert found["explanation"] == "The largest loss is other kernels, at 86% of the time: net.scan (86%)."
 
 
 def pageable(trace, ms, memory="Pageable"):
