@@ -187,7 +187,8 @@ def diagnose(run: Run, *, without: Collection[str] = ()) -> Diagnosis:
     # After these faults the card's free memory is not really spare, or a larger batch would take scarce host memory.
     if findings.keys() & {"memory-leak", "fragmentation", "host-memory", "killed", "failed"}:
         findings.pop("memory-headroom", None)
-    if any(finding.severity != "info" for finding in findings.values()):  # A fault already explains a low MFU.
+    # Any other fault already explains a low MFU.
+    if any(finding.severity != "info" for rule, finding in findings.items() if rule != "low-mfu"):
         findings.pop("low-mfu", None)
     return Diagnosis(
         run,

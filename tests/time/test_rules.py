@@ -248,15 +248,22 @@ def test_low_mfu_says_how_to_learn_more(tmp_path):
     assert "low-mfu" not in findings(run("starved", **{"flops/mfu": 0.2, "batch_time/inter_step_ms": 90}))
 
 
-def test_low_mfu_names_the_layer_that_takes_the_step(tmp_path):
+@pytest.mark.parametrize(
+    ("ms", "verdict"),
+    [
+        (86, "MFU is only 10%, since net.scan takes most of the step: up to 7.1x faster if fixed."),
+        (49, "Nothing in what was logged needs changing."),
+    ],
+)
+def test_low_mfu_names_the_layer_that_takes_the_step(tmp_path, ms, verdict):
     trace = TraceWriter()
     with trace.step(0):
-        trace.matmul(12)
+        trace.matmul(98 - ms)
         with trace.module("net.scan"), trace.operator("aten::cumsum"):
-            trace.kernel("scan", 86)
+            trace.kernel("scan", ms)
     found = findings(traced_run(tmp_path, trace, {"flops/mfu": 0.1}))["low-mfu"]
-    assert (found["title"], found["place"]) == ("MFU is only 10%", {"module": "net.scan"})
-    assert found["explanation"] == "The largest loss is other kernels, at 86% of the time: net.scan (86%)."
+    assert (report(tmp_path)["verdict"], found["place"]) == (verdict, {"module": "net.scan"})
+    assert found["explanation"] == f"The largest loss is other kernels, at {ms}% of the time: net.scan ({ms}%)."
 
 
 def pageable(trace, ms, memory="Pageable"):

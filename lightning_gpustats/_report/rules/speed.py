@@ -39,6 +39,8 @@ FP32_SHARE = 0.25
 PRECISION_SPEEDUP = 1.1
 # The best published runs of large models reach about this.
 GOOD_MFU = 0.5
+# A low MFU is a fault if one module spends this share of a batch on copies or on kernels that are no matmuls.
+MODULE_SHARE = 0.5
 
 _PARTS_OF_A_BATCH = {
     keys.INTER_STEP: "the time between steps",
@@ -295,9 +297,12 @@ def _low_mfu_from_trace(run: Run, title: str, mfu: float, waterfall: Waterfall) 
         f"In {row.module}, pad {', '.join(map(str, row.misaligned or ()))} to a multiple of 64 for the tensor cores."
         for row in waterfall.profile.misaligned
     ]
+    name, ms = largest.modules[0] if largest.modules and largest.name != "outside_steps" else ("(none)", 0.0)
+    where, share = Where.in_module(name), ms / waterfall.batch_ms
+    is_fault = run.is_on_gpu and where.module and largest.name in ("copies", "other_kernels") and share >= MODULE_SHARE
     return Finding(
-        "info",
-        title,
+        "warning" if is_fault else "info",
+        f"{title}, since {name} takes most of the step" if is_fault else title,
         f"The largest loss is {waterfall.label(largest.name)}, at {units.percent(largest.share)} of the time"
         + (f": {places}." if places else "."),
         {
@@ -307,9 +312,8 @@ def _low_mfu_from_trace(run: Run, title: str, mfu: float, waterfall: Waterfall) 
             "module": largest.modules[0][0] if largest.modules else None,
         },
         [*list(dict.fromkeys(advice))[:2], *_low_mfu_advice(largest.name, run)],
-        where=Where.in_module(largest.modules[0][0])
-        if largest.modules and largest.name != "outside_steps"
-        else Where(),
+        Loss.of_batches(run, share) if is_fault else Loss(),
+        where,
     )
 
 
