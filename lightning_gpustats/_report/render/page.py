@@ -136,7 +136,8 @@ def _content(diagnosis: Diagnosis, most_rows: int) -> dict[str, Any]:
         "diagnosis": diagnosis,
         # A page may be shared, so it does not show the folders above the run.
         "run_name": "/".join(run.path.resolve().parts[1:][-2:]),
-        "notes": [note for note in diagnosis.notes if note != run.choice],
+        # The note on how a run was chosen names folders too, unless it says that only a CSV file was read.
+        "notes": [note for note in diagnosis.notes if note != run.choice or run.unread_description],
         "started": time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(started)) if started and started < 2**35 else "",
         "version": __version__,
         "code": CodeFinder(_names_in_findings(diagnosis, oom)),
