@@ -23,7 +23,7 @@ if _typing.TYPE_CHECKING:
     from lightning_gpustats._report.report import load_report
     from lightning_gpustats._timing.callback import TimeTracerCallback
 
-__version__ = "0.3.0.dev0"
+__version__ = "0.3.0"
 
 __all__ = [
     "EmbeddingStatsMonitor",

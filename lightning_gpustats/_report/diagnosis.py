@@ -21,6 +21,8 @@ from lightning_gpustats._report.rules.waterfall import explained_waterfall
 JSON_FORMAT_VERSION = 1
 #: A note suggests `run.section()` if over this share of the time is in "data" and "other", where unmarked work lands.
 _NOTABLE_UNMARKED_SHARE = 0.2
+#: The rule for each cause of running out of memory that has one.
+_PROVED_BY = {"growth": "memory-leak", "fragmentation": "fragmentation"}
 
 
 @dataclass
@@ -190,11 +192,13 @@ def diagnose(run: Run, *, without: Collection[str] = ()) -> Diagnosis:
     # Any other fault already explains a low MFU.
     if any(finding.severity != "info" for rule, finding in findings.items() if rule != "low-mfu"):
         findings.pop("low-mfu", None)
+    # Too few rows may show a fault that the failed step has proved.
+    proved = {_PROVED_BY.get(report.cause or "") for report in run.oom_reports}
     return Diagnosis(
         run,
         join_by_cause(run, dict(sorted(findings.items(), key=lambda entry: _urgency(*entry), reverse=True))),
         {rule: outcome.reason for rule, outcome in outcomes.items() if isinstance(outcome, Unchecked)},
-        [rule for rule, outcome in outcomes.items() if outcome is None],
+        [rule for rule, outcome in outcomes.items() if outcome is None and rule not in proved],
     )
 
 

@@ -146,3 +146,11 @@ def test_a_finding_that_another_took_in_is_not_called_fixed():
     text = command("compare", before, after).out
     assert "In both: memory-leak" in text
     assert "Gone in B" not in text
+
+
+@pytest.mark.parametrize(("cause", "is_denied"), [("fragmentation", False), ("size", True)])
+def test_the_page_does_not_deny_the_cause_of_running_out(tmp_path, cause, is_denied):
+    command("report", store("run", rows(), schema.OomReport(cause=cause), status="failed"), "--html", "page.html")
+
+    passed = (tmp_path / "page.html").read_text().partition("No sign of")[2].partition("</p>")[0]
+    assert ("fragmentation" in passed) == is_denied

@@ -252,7 +252,7 @@ def test_low_mfu_says_how_to_learn_more(tmp_path):
     ("ms", "verdict"),
     [
         (86, "MFU is only 10%, since net.scan takes most of the step: up to 7.1x faster if fixed."),
-        (49, "Nothing in what was logged needs changing."),
+        (49, "Nothing needs changing."),
     ],
 )
 def test_low_mfu_names_the_layer_that_takes_the_step(tmp_path, ms, verdict):

@@ -66,7 +66,7 @@ FIGURES = {
     "energy_per_token_j": SummaryFigure("Energy a token", units.energy, "lower"),
 }
 
-PHASES = {"wait_ms": "waiting", "forward_ms": "forward", "backward_ms": "backward", "optimizer_ms": "optimizer"}
+PHASES = {"wait_ms": "between steps", "forward_ms": "forward", "backward_ms": "backward", "optimizer_ms": "optimizer"}
 
 _RATES = ("samples_per_s", "tokens_per_s", "tflops", "peak_tflops", "mfu", "hfu")
 _GAUGES = ("gpu_utilization_pct", "power_w", "temperature_c", "sm_clock_mhz")

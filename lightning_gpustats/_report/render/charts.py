@@ -48,7 +48,12 @@ def _of_cards(title: str, unit: str, key: str, *, keeps_highest: bool = False) -
     return Chart(title, unit, {"": key}, keeps_highest=keeps_highest, whose="rank 0's node")
 
 
-_PHASES = {"forward": keys.FORWARD, "backward": keys.BACKWARD, "optimizer": keys.OPTIMIZER, "waiting": keys.INTER_STEP}
+_PHASES = {
+    "forward": keys.FORWARD,
+    "backward": keys.BACKWARD,
+    "optimizer": keys.OPTIMIZER,
+    "between steps": keys.INTER_STEP,
+}
 _LAGS = {"slowest rank": keys.SLOWEST_LAG, "each step's slowest": keys.IMBALANCE}
 _LAG = Chart("Lag behind the other ranks", "ms", _LAGS, whose="across ranks")
 _RANKS = (
@@ -102,7 +107,7 @@ def chart_data(run: Run) -> Json:
     # Warm-up is left out where possible, because it would set the scale and flatten everything after it.
     windows = _latest_by_step(run.settled.all if len(run.settled) > 1 else run.windows.all)
     ranks = _latest_by_step(run.settled_ranks.all if len(run.settled_ranks) > 1 else run.log.ranks)
-    phases = _PHASES if keys.FORWARD in run.keys else {"step": keys.INTRA_STEP, "waiting": keys.INTER_STEP}
+    phases = _PHASES if keys.FORWARD in run.keys else {"step": keys.INTRA_STEP, "between steps": keys.INTER_STEP}
     by_phase = _fill(Chart("Time per batch", "ms", phases), windows, [])
     timeline = run.trace.timeline() if run.trace else []
     return {

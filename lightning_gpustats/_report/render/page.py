@@ -297,7 +297,7 @@ def _tiles(diagnosis: Diagnosis, oom: OutOfMemory | None) -> list[Tile]:
     elif "tflops" in summary:
         tiles.append(Tile("Model compute", shown["tflops"], f"of {of_peak}" if of_peak else "no known peak", flag=flag))
     if "batch_ms" in summary:
-        tiles.append(Tile("Batch time", shown["batch_ms"], detail(wait_ms="{} waiting")))
+        tiles.append(Tile("Batch time", shown["batch_ms"], detail(wait_ms="{} between steps")))
     if "gpu_utilization_pct" in summary:
         state = ", ".join(shown[name] for name in ("power_w", "temperature_c") if name in shown)
         tiles.append(Tile("GPU utilisation", shown["gpu_utilization_pct"], state, summary["gpu_utilization_pct"] / 100))

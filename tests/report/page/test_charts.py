@@ -112,7 +112,7 @@ def test_the_keyboard_reads_the_memory_curve_and_the_phases(page):
     assert re.match(r"network\.embedding, after forward.* allocated 0\.8127 GiB", curve.get_attribute("aria-valuetext"))
     eventually(lambda: hover_label(curve).startswith("network.embedding"), True)
     phases.press("End")
-    assert phases.get_attribute("aria-valuetext") == "step 1,200,139: step 90 ms, waiting 10 ms"
+    assert phases.get_attribute("aria-valuetext") == "step 1,200,139: step 90 ms, between steps 10 ms"
 
 
 def test_charts_follow_the_window_s_width(page):

@@ -2,7 +2,7 @@
 // A kind takes its data and gives `positions` along the x axis, `figure(view)` for Plotly, and `describe(position)`.
 "use strict";
 
-const PHASE_SERIES = { forward: 0, step: 0, backward: 1, optimizer: 2, waiting: 3 };
+const PHASE_SERIES = { forward: 0, step: 0, backward: 1, optimizer: 2, "between steps": 3 };
 const SERIES_COUNT = 8;
 
 // Plotly reads a little HTML in labels, so a name has to be escaped to stay a name.
