@@ -3,6 +3,7 @@
 import functools
 import inspect
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from lightning_gpustats._format import keys as metrics
 from lightning_gpustats._report.read.summary import FIGURES
 from lightning_gpustats._report.rules import RULES
 from tests.report.support import STORED_RUN, command, report
-from tests.test_docs import documented_metrics
+from tests.support import ROOT
 
 RELEASED = json.loads(Path(__file__).with_name("release-0.1.0.json").read_text(encoding="utf-8"))
 #: These defaults became None on purpose, so that the loggers get only a few keys. Each still measures what it did.
@@ -68,10 +69,30 @@ def test_commands_and_flags(name, flags, capsys):
     assert set(flags) <= set(capsys.readouterr().out.split())
 
 
-def test_metric_keys_and_their_units():
-    units = {key: unit for _, key, unit in documented_metrics()}
+#: How the metrics page gives a unit: by the end of the key, or else by a word in its meaning.
+UNITS = {
+    "%": "_pct`",
+    "MiB": "_mib`",
+    "°C": "_c`",
+    "W": "_w`",
+    "J": "_j`",
+    "MHz": "_mhz`",
+    "ms": "_ms`",
+    "1/s": "_per_s`",
+    "TFLOP/s": "tflops`",
+    "FLOP": "FLOPs",
+    "fraction": "fraction",
+    "count": "Times|Ranks|[Rr]ows ",
+    "rank": "The rank",
+    "as the metric": "{metric}",
+}
 
-    assert RELEASED["keys"].items() <= units.items()
+
+def test_metric_keys_and_their_units():
+    page = (ROOT / "docs" / "metrics.md").read_text(encoding="utf-8")
+    rows = {key: row for row, key in re.findall(r"^(\| `(.+?)`.*)", page, re.MULTILINE)}
+
+    assert [key for key, unit in RELEASED["keys"].items() if not re.search(UNITS[unit], rows[key])] == []
     assert RELEASED["legacy_keys"] == metrics.LEGACY_KEYS
 
 

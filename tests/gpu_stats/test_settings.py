@@ -155,14 +155,15 @@ def crowded(workers=8, use=(), busy_pct=10, **description):
 @pytest.mark.parametrize(
     ("run", "setting", "seconds"),
     [
-        ({}, "num_workers=8", 5),
+        ({}, "num_workers=8", 4),
         ({"busy_pct": 70}, "num_workers=8", 3),
         ({"cpu_cores": 64, "host": schema.Host(cpu_quota=2.5)}, "num_workers=8", 5),
-        ({"train_loaders": [], "loop": "plain", "use": {"workers": 6}}, "num_workers=6", 5),
+        ({"train_loaders": [], "loop": "plain", "use": {"workers": 6}}, "num_workers=6", 4),
         ({"use": BUSY_THREADS, "world_size": 4, "num_nodes": 2}, "OMP_NUM_THREADS", 5),
     ],
 )
 def test_contention_names_the_setting_and_costs_the_wait(run, setting, seconds):
+    """The wait is 5 s of 10. The workers' 12 s of work still take two cores 6 s, so only 4 s can be saved there."""
     finding = findings(crowded(**run))["thread-contention"]
     assert (finding["place"], finding["seconds_lost"]) == ({"setting": setting}, pytest.approx(seconds))
 
