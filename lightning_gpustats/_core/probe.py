@@ -237,7 +237,7 @@ class Schedule:
         self._reserved_for: Purpose | None = None
         self.recompilations = Recompilations()
         self._graphs = 0
-        self._has_just_compiled = False
+        self.has_just_compiled = False
 
     def reserve(self, purpose: Purpose, groups: range) -> None:
         """Reserve future optimizer steps, numbered as `Step.group`, for one purpose alone."""
@@ -260,13 +260,13 @@ class Schedule:
     def batch_started(self, step: Step) -> None:
         if not step.number:  # A stage's first batch loads kernels and fills caches.
             step.steady, step.slowed_by = False, "startup" if step.stage == "train" else None
-        elif self._has_just_compiled:  # The batch after a compilation records any CUDA graphs.
+        elif self.has_just_compiled:  # The batch after a compilation records any CUDA graphs.
             step.steady, step.slowed_by = False, "compilation"
 
     def batch_ended(self, step: Step) -> None:
         graphs_before, self._graphs = self._graphs, compiled_graphs()
-        self._has_just_compiled = self._graphs != graphs_before
-        if self._has_just_compiled:
+        self.has_just_compiled = self._graphs != graphs_before
+        if self.has_just_compiled:
             step.steady, step.slowed_by = False, "recompilation" if self.recompilations.look() else "compilation"
 
 

@@ -174,8 +174,8 @@ class _BatchContents(NamedTuple):
     flops: float | None
 
 
-#: A batch's contents, its backward passes, and whether it was steady.
-_BatchKind = tuple[_BatchContents, int, bool]
+#: A batch's contents, its backward passes, its autograd nodes if they are known, and whether it was steady.
+_BatchKind = tuple[_BatchContents, int, int | None, bool]
 
 
 @dataclass(slots=True)
@@ -199,7 +199,7 @@ class TrainingBatches:
         tokens_fn: Callable[[Any], int] | None,
         halves_causal: bool,
     ) -> None:
-        self._loop = loop
+        self._loop, self._schedule = loop, schedule
         embeds_ids = any(isinstance(module, torch.nn.Embedding) for module in loop.module.modules())
         self._sizes = BatchSizes(model_embeds_ids=embeds_ids)
         self._batch_size_fn, self._tokens_fn, self._flops_per_batch = batch_size_fn, tokens_fn, flops_per_batch
@@ -265,7 +265,7 @@ class TrainingBatches:
     def batch_ended(self, step: Step) -> None:
         if step.starts_group:
             self._group_is_disturbed = not step.steady and self._loop.accumulate_grad_batches <= _SMALL_GROUP
-        counting = self.counting
+        counting, nodes = self.counting, private.next_node_number() - step.first_node
         if counting.is_counting or not step.number:
             counting.counter.stop()  # The user's functions run below, and their matmuls are not the step's.
             self._look_for_modules_flops()  # A module may set it in its first step.
@@ -277,15 +277,14 @@ class TrainingBatches:
             contents = self._without_inferred_sizes(contents)
         if self._flops_are_the_modules:
             counting.stop()
-            flops = _given_figure("the module's flops_per_batch", attrgetter("flops_per_batch"), self._loop.module)
+            flops = _given_figure("The module's flops_per_batch", attrgetter("flops_per_batch"), self._loop.module)
             contents = contents._replace(flops=flops)
-        elif not counting.is_counting:
-            if step.passes not in counting.planner.counted_passes:
-                counting.planner.step_was_unfamiliar(step.number, step.passes)
-        elif (work := counting.finish_count(contents.shapes, step.passes)) is not None:
+        elif not self.flops_are_given and (work := counting.batch_ended(step, contents.shapes, nodes)) is not None:
             self._period.all.add(BatchTotals(1, contents.samples, contents.tokens, work))
             return
-        kind, streaks = (contents, step.passes, step.steady), self._streaks
+        # The compiler's tracing makes nodes too, so their number then says nothing of the step.
+        kind = contents, step.passes, None if self._schedule.has_just_compiled else nodes, step.steady
+        streaks = self._streaks
         if streaks and streaks[-1].kind == kind:
             streaks[-1].length += 1
         else:
@@ -308,11 +307,11 @@ class TrainingBatches:
     def _add_up(self) -> None:
         period = self._period
         for streak in self._streaks:
-            (shapes, samples, tokens, flops), passes, is_steady = streak.kind
+            (shapes, samples, tokens, flops), passes, nodes, is_steady = streak.kind
             if self.flops_are_given:
                 work = None if flops is None else Work({self._given_dtype: flops})
             else:
-                work = self.counting.planner.estimate(shapes, passes)
+                work = self.counting.planner.estimate(shapes, passes, nodes)
             batch = BatchTotals(1, samples, tokens, work)
             period.all.add(batch, streak.length)
             if is_steady:
@@ -338,5 +337,5 @@ def _given_figure(name: str, function: Callable[[Any], Any], argument: object) -
             if not isinstance(answer, str | bytes | bool) and 0 <= (figure := float(answer)) < math.inf:
                 return figure
         fault = f"gave {answer!r:.100}, which is not a count"
-    warn_once(f"given:{name}", f"MFUMonitor leaves out what depends on {name} wherever it fails. It {fault}.")
+    warn_once(f"given:{name}", f"{name} {fault}. Rows in which it fails lack the metrics that need it.")
     return None

@@ -119,8 +119,8 @@ class FitProbe(EvaluationProbe):
             if metrics.get(keys.MFU, 0.0) > 1:
                 warn_once(
                     "mfu:above-one",
-                    f"MFU is {metrics[keys.MFU]:.2f}, which is above 1: the peak of {peak:.4g} TFLOP/s is too "
-                    "low for this device, or the FLOPs include work that it skips, such as half of causal attention.",
+                    f"MFU is {metrics[keys.MFU]:.2f}, which is above 1. Either the peak of {peak:.4g} TFLOP/s is too "
+                    "low, or the FLOPs include work that the device skips, such as half of causal attention.",
                 )
         self._describe()
         return metrics
@@ -133,16 +133,15 @@ class FitProbe(EvaluationProbe):
             self._windows_left_out += 1
             warn_once(
                 "flops:left-out",
-                "FLOPs and MFU are left out of some rows: the counted steps do not predict the others to within "
-                f"{_WORTH_LOGGING:.0%}, as far as they have been tested. {self._remedy}",
+                "FLOPs and MFU are left out of some rows. Only a few steps are counted, and the estimates for the rest "
+                f"may be off by more than {_WORTH_LOGGING:.0%}. {self._remedy}",
             )
         self._largest_error = max(self._largest_error, self._counting.planner.surprise, error if is_enough else 0.0)
         if self._largest_error > keys.FLOPS_TOLERANCE:
             warn_once(
                 "flops:inexact",
-                f"FLOPs and MFU may be off by about {self._largest_error:.0%} in some rows: that is how far steps "
-                f"that were counted have lain from their prediction so far. The report has the last figure. "
-                + self._remedy,
+                f"FLOPs and MFU may be off by about {self._largest_error:.0%} in some rows. Only a few steps are "
+                f"counted, and this model's work varies in a way that they do not predict exactly. {self._remedy}",
             )
         return is_enough
 

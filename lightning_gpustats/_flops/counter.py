@@ -70,8 +70,8 @@ class Work:
 class Obstacle(Enum):
     """Why a batch was not counted. Each value completes the warning "FLOPs are not counted, because ..."."""
 
-    COMPILATION = "each step that was tried compiled code or defined operators"
-    UNSEEN_REPLAY = "the step replays a CUDA graph whose capture was not seen"
+    COMPILATION = "code was compiled, or operators were defined, in every step that was to be counted"
+    UNSEEN_REPLAY = "the step replays a CUDA graph that was captured outside a counted step"
 
 
 @dataclass(slots=True)

@@ -1,7 +1,9 @@
 """Chooses the training steps to count, within a budget, counts them, and says what the counts leave out."""
 
 import itertools
+import math
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from operator import attrgetter
 
 import torch
@@ -11,7 +13,7 @@ from lightning_gpustats._core.loop import Loop
 from lightning_gpustats._core.probe import Schedule, Step
 from lightning_gpustats._core.tensors import Shapes
 from lightning_gpustats._flops.counter import Count, FlopCounter, Obstacle, Work
-from lightning_gpustats._flops.prediction import UNTESTED, FlopPredictor
+from lightning_gpustats._flops.prediction import AGREEMENT, UNTESTED, FlopPredictor, Signature
 from lightning_gpustats._log import warn_of_failure, warn_once
 
 _CHECKED_EACH_STEP = 8
@@ -50,65 +52,89 @@ _STEPS_PER_COUNT = 67
 _SHORTEST_GAP = 3
 _GAP_GROWTH = 13
 _LONGEST_GAP = 20_011
-#: How many times we try to predict, and so count, the next step with an unfamiliar number of backward passes.
-_MOST_ATTEMPTS = 8
+#: After this many counts have missed a kind of step, its estimates are marked as doubtful.
+_MANY_MISSES = 8
+
+
+@dataclass(slots=True)
+class _Sightings:
+    """Of one kind of step, since one was last counted."""
+
+    latest_step: int
+    number: int = 0
+    #: The counts that were meant for this kind and met another.
+    misses: int = 0
 
 
 class Planner:
-    """Decides which steps to count, and estimates the rest from their batch's shapes and number of backward passes.
+    """Decides which steps to count, and estimates the rest from their shapes, backward passes and autograd nodes.
 
-    That number is known only after the step. It varies if a step is skipped, or a second network trains every few
-    steps. To count a step with an unfamiliar number, we assume that it recurs after the same gap as last time.
+    The last two are the step's kind, which is known only after the step. It changes if a loss starts late, a layer is
+    dropped, or a second network trains every few steps. To count a step of an unfamiliar kind, we assume that it recurs
+    after the same gap as last time.
     """
 
     def __init__(self) -> None:
         self._by_passes: dict[int, FlopPredictor] = {}
-        self.counted_passes = self._by_passes.keys()
-        self._latest: FlopPredictor | None = None
         self._is_stale = False
         self._step = -1
         self._budget_step = -_BURST * _STEPS_PER_COUNT
         self._gap = _SHORTEST_GAP
         self._recheck_step = 0
-        self._last_seen: dict[int, int] = {}
-        self._expected_step = -1
-        self._attempts = 0
-        self._last_sure: Shapes | None = None
+        self._sightings: dict[tuple[int, int], _Sightings] = {}
+        self._latest_unfamiliar = -1
+        #: The next step that should be of an unfamiliar kind, and that kind's sightings.
+        self._expected_step, self._expected = -1, _Sightings(-1)
+        self._last_known: Shapes | None = None
+
+    @property
+    def has_counts(self) -> bool:
+        return bool(self._by_passes)
 
     def wants_count(self, step: int, shapes: Shapes | None, *, may_recheck: bool) -> bool:
         """Call as a step starts. A step that is counted must end in `record` or `count_failed`."""
         self._step = step
-        is_wanted = (may_recheck and step >= self._recheck_step) or step == self._expected_step
-        if not is_wanted and (shapes is None or self._latest is None or shapes == self._last_sure):
-            return False
         if step < self._budget_step + _STEPS_PER_COUNT:
             return False
-        if not is_wanted and shapes is not None and self._latest is not None and self._latest.is_sure_of(shapes):
-            self._last_sure = shapes
+        if step == self._expected_step:
+            self._expected.misses += 1  # `record` undoes this if the step is of that kind.
+        elif not (may_recheck and step >= self._recheck_step) and not self._are_new(shapes):
             return False
         self._budget_step = max(self._budget_step, step - _BURST * _STEPS_PER_COUNT) + _STEPS_PER_COUNT
         return True
 
+    def _are_new(self, shapes: Shapes | None) -> bool:
+        if shapes is None or shapes == self._last_known or not self._by_passes:
+            return False
+        if not any(predictor.knows_shapes(shapes) for predictor in self._by_passes.values()):
+            return True
+        self._last_known = shapes
+        return False
+
     def model_changed(self) -> None:
-        """Count again as soon as the budget allows. The old counts serve until then."""
+        """Count again as soon as the budget allows. The old counts serve until then, and stay if that count agrees."""
         self._is_stale = True
         self._recheck_step = self._step
 
-    def record(self, shapes: Shapes, passes: int, work: Work) -> None:
-        if self._is_stale:
-            self._is_stale = False
+    def record(self, shapes: Shapes, passes: int, nodes: int, work: Work) -> None:
+        old = self.estimate(shapes, passes, nodes) if self._is_stale else None
+        if old is not None and not math.isclose(old.model, work.model, rel_tol=AGREEMENT):
             self._by_passes.clear()
-            self._attempts = 0
-        predictor = self._by_passes.get(passes)
+        self._is_stale = False
+        earlier, seen = self._sightings.get((passes, nodes)), _Sightings(self._step)
+        self._sightings[passes, nodes] = seen
+        signature, predictor = Signature(shapes, nodes), self._by_passes.get(passes)
         if predictor is None:
-            predictor = self._by_passes[passes] = FlopPredictor(shapes, work)
+            self._by_passes[passes] = FlopPredictor(signature, work)
             self._gap = _SHORTEST_GAP
-        elif predictor.record(shapes, work):
+        elif predictor.record(signature, work):
             # The run's age bounds the gap, so that a burst of agreeing counts does not put the next one far off.
             self._gap = min(self._gap, self._step) * _GAP_GROWTH + 2
+        elif earlier is self._expected and self._step == self._expected_step:
+            self._expect(seen, 2 * self._step - earlier.latest_step)  # A recheck would meet the usual kind of step.
         else:
             self._gap = (self._step // 16) | 1 if predictor.has_enough_counts else _SHORTEST_GAP
-        self._latest, self._last_sure = predictor, None
+        self._last_known = None
         self._plan_recheck()
 
     def count_failed(self) -> None:
@@ -120,25 +146,40 @@ class Planner:
         self._gap = min(self._gap, _LONGEST_GAP)
         self._recheck_step = self._step + self._gap
 
-    def step_was_unfamiliar(self, step: int, passes: int) -> None:
-        """Call after a step that was not counted, if its number of passes is not in `counted_passes`."""
-        if self._attempts >= _MOST_ATTEMPTS:
+    def step_went_uncounted(self, step: int, shapes: Shapes, passes: int, nodes: int) -> None:
+        """If the step was of an unfamiliar kind, plans to count the next such step."""
+        self._step, predictor = step, self._by_passes.get(passes)
+        if not self._by_passes or (predictor is not None and not predictor.misses_nodes(Signature(shapes, nodes))):
             return
-        if passes in self._last_seen and self._expected_step <= step:
-            self._attempts += 1
-            self._expected_step = 2 * step - self._last_seen[passes]
-        self._last_seen[passes] = step
+        # A new kind has no gap yet. The last unfamiliar step may have had the same cause, or else the run's start.
+        seen = self._sightings.setdefault((passes, nodes), _Sightings(self._latest_unfamiliar))
+        next_step = 2 * step - seen.latest_step
+        seen.latest_step = self._latest_unfamiliar = step
+        seen.number += 1
+        # A kind that comes at random is caught only by luck, so we try ever more seldom.
+        if seen.number >= seen.misses**2:
+            self._expect(seen, next_step)
 
-    def estimate(self, shapes: Shapes, passes: int) -> Work | None:
-        if predictor := self._by_passes.get(passes):
-            return predictor.estimate(shapes)
+    def _expect(self, kind: _Sightings, step: int) -> None:
+        if not self._step < self._expected_step <= step:  # Of two plans, the sooner stands.
+            self._expected_step, self._expected = step, kind
+
+    def estimate(self, shapes: Shapes, passes: int, nodes: int | None) -> Work | None:
+        """`nodes` is None if it is unknown. Returns None before the first count."""
         if not self._by_passes:
             return None
-        nearest = min(self._by_passes, key=lambda counted: (not counted, abs(counted - passes)))
-        # Forward alone is about a third of forward and backward.
-        guess = self._by_passes[nearest].estimate(shapes).scaled((passes or 1 / 3) / (nearest or 1 / 3))
-        guess.doubt = UNTESTED * guess.model
-        return guess
+        nearest = min(self._by_passes, key=lambda counted: (counted != passes, not counted, abs(counted - passes)))
+        predictor = self._by_passes[nearest]
+        if nearest != passes:
+            guess = predictor.estimate(Signature(shapes, predictor.latest_nodes))
+            # Forward alone is about a third of forward and backward.
+            guess = guess.scaled((passes or 1 / 3) / (nearest or 1 / 3))
+            return replace(guess, doubt=UNTESTED * guess.model)
+        step = Signature(shapes, predictor.latest_nodes if nodes is None else nodes)
+        work, seen = predictor.estimate(step), self._sightings.get((passes, step.nodes))
+        if seen is not None and seen.misses >= _MANY_MISSES:
+            return replace(work, doubt=max(work.doubt, predictor.unexplained_share(step.nodes) * work.model))
+        return work
 
     @property
     def surprise(self) -> float:
@@ -154,7 +195,7 @@ class StepCounting:
     def __init__(
         self, loop: Loop, schedule: Schedule, *, halves_causal: bool, before_change: Callable[[], None]
     ) -> None:
-        """`before_change` is called when parameters have been frozen or unfrozen, before the old counts are dropped."""
+        """`before_change` is called when the model has changed, as by freezing, before the old counts are dropped."""
         self._loop = loop
         self._argument = loop.spelling.argument("MFUMonitor", "flops_per_batch")
         self._remedy = f"Pass {self._argument} to log FLOPs and MFU."
@@ -181,6 +222,16 @@ class StepCounting:
         else:
             self.counter.tidy()
 
+    def batch_ended(self, step: Step, shapes: Shapes, nodes: int) -> Work | None:
+        """Returns the step's FLOPs if it was counted."""
+        if self.is_counting:
+            return self._finish_count(shapes, step.passes, nodes)
+        if step.slowed_by == "recompilation":  # A compiled graph is one node, so nothing else shows a new branch in it.
+            self._model_changed()
+        elif not self._schedule.has_just_compiled:
+            self.planner.step_went_uncounted(step.number, shapes, step.passes, nodes)
+        return None
+
     def _model_changed(self) -> None:
         self._before_change()
         self.planner.model_changed()
@@ -200,15 +251,14 @@ class StepCounting:
         self._schedule.claim(step)
 
     @never_raises
-    def finish_count(self, shapes: Shapes, passes: int) -> Work | None:
-        """Ends the count and returns the step's FLOPs, or None if the step could not be counted."""
+    def _finish_count(self, shapes: Shapes, passes: int, nodes: int) -> Work | None:
         self.stop()
         if (count := self.counter.count()) is None:
             self._count_was_prevented()
             return None
         self.counted_steps += 1
         self.absent_because = None
-        self.planner.record(shapes, passes, count.work)
+        self.planner.record(shapes, passes, nodes, count.work)
         self._report_gaps(count, passes)
         return count.work
 
@@ -221,7 +271,7 @@ class StepCounting:
             self.planner.count_failed()
         elif self._obstacles < _PATIENCE:
             return
-        if not self.planner.counted_passes:
+        if not self.planner.has_counts:
             self.absent_because = obstacle.value
             warn_once(f"flops:{obstacle.name}", f"FLOPs are not counted, because {obstacle.value}. {self._remedy}")
 
@@ -231,8 +281,8 @@ class StepCounting:
         if new := sorted(count.uncounted - self.uncounted - count.faulty_formulas.keys()):
             warn_once(
                 f"flops:uncounted:{new}",
-                f"No FLOP formula for {', '.join(new)}. If these multiply matrices, FLOPs and MFU are too low: see "
-                f"lightning_gpustats.register_flop_formula, or pass {self._argument}.",
+                f"No FLOP formula for {', '.join(new)}. If that work multiplies matrices, FLOPs and MFU are too low. "
+                f"Add a formula with lightning_gpustats.register_flop_formula, or pass {self._argument}.",
             )
         self.uncounted |= count.uncounted
         if passes and not count.work.model:

@@ -55,8 +55,8 @@ class Peak:
         rates = ", ".join(f"{dtype} {tflops:.3g}" for dtype, tflops in self._by_dtype.items())
         self.source, self.reference = "measured", f"square matmuls timed before training: {rates} TFLOP/s"
         explain_once(
-            f"The peak of {self._device_name} is measured, not rated ({rates} TFLOP/s), so this MFU is higher than "
-            "one against a datasheet."
+            f"The peak of {self._device_name} is measured, not rated ({rates} TFLOP/s), so MFU will be higher than "
+            "it would be against the datasheet's peak."
         )
 
     def tflops(self, flops_by_dtype: Mapping[str, float]) -> float | None:

@@ -2,13 +2,17 @@
 
 A model's FLOPs are a short polynomial in the sizes that vary, such as `a·B·T + b·B·T²`. The fit looks for its terms,
 first among few and simple ones, since those take the fewest counts to pin down.
+
+Shapes do not show a branch, an added loss or a dropped layer, but the number of autograd nodes that a step made does.
 """
 
+import copy
 import itertools
 import math
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,27 +27,91 @@ _COUNTS_KEPT = 32
 _ESTIMATES_KEPT = 4096
 _TESTS_KEPT = 6
 #: A count within this fraction of its estimate confirms the estimates.
-_AGREEMENT = 0.003
+AGREEMENT = 0.003
 #: A count that differs from a confirmed estimate by more than this fraction means that the step's work has changed.
 _SURPRISE = 0.02
 #: After this many such changes, we assume that the work varies at random, and average the counts instead of restarting.
 _MOST_FRESH_STARTS = 3
 
 
-class FlopPredictor:
-    """Estimates FLOPs from the batch's shapes, for steps that all have the same number of backward passes."""
+class Signature(NamedTuple):
+    """What is known of a step that was not counted."""
 
-    def __init__(self, shapes: Shapes, work: Work) -> None:
-        self._fresh_starts = 0
+    shapes: Shapes
+    #: How many autograd nodes it made.
+    nodes: int
+
+
+class FlopPredictor:
+    """Estimates the FLOPs of steps that all have the same number of backward passes.
+
+    Each number of nodes has a series of counts to itself, which suits a few kinds of step, such as those with and
+    without a regulariser. One more series pools all counts. It serves where the nodes take many values, as under
+    LayerDrop, or differ to no effect, as when a batch without padding needs no attention mask.
+    """
+
+    def __init__(self, step: Signature, work: Work) -> None:
+        self._pooled = _Series(step, work)
+        self._by_nodes = {step.nodes: self._pooled}
+        self.latest_nodes = step.nodes
         #: The largest relative error that a count has found in estimates that had been confirmed.
         self.surprise = 0.0
-        self._start_afresh(shapes, work)
 
-    def _start_afresh(self, shapes: Shapes, work: Work) -> None:
+    @property
+    def has_enough_counts(self) -> bool:
+        return self._pooled.has_enough_counts
+
+    def record(self, step: Signature, work: Work) -> bool:
+        """Add a count. True if it confirms the estimates."""
+        if step.nodes not in self._by_nodes and len(self._by_nodes) == 1:  # Until now, one series has served as both.
+            self._pooled = copy.deepcopy(self._pooled)
+        in_use = self._series_for(step)
+        # A series holds its first count lightly until it is repeated. That is needed only for the run's first step.
+        own = self._by_nodes.setdefault(step.nodes, _Series(step, work))
+        agrees = {series: series.record(step, work) for series in {own, self._pooled}}
+        self.latest_nodes, self.surprise = step.nodes, max(self.surprise, in_use.surprise)
+        return agrees[in_use]
+
+    def _series_for(self, step: Signature) -> "_Series":
+        own = self._by_nodes.get(step.nodes, self._pooled)
+        if own is self._pooled or not self._pooled.fit.covers_nodes(step.nodes):
+            return own
+        return min(self._pooled, own, key=lambda series: series.estimate(step).doubt)
+
+    def estimate(self, step: Signature) -> Work:
+        return self._series_for(step).estimate(step)
+
+    def knows_shapes(self, shapes: Shapes) -> bool:
+        """Whether a count of these shapes would add little, as far as can be told before the step runs."""
+        return any(series.knows_shapes(shapes) for series in (self._pooled, *self._by_nodes.values()))
+
+    def misses_nodes(self, step: Signature) -> bool:
+        """Whether the step's shapes are known, and yet its nodes make it worth counting."""
+        own = self._by_nodes.get(step.nodes)
+        if own is self._pooled or self._pooled.is_sure_of(step) or (own is not None and own.is_sure_of(step)):
+            return False
+        return self.knows_shapes(step.shapes)
+
+    def unexplained_share(self, nodes: int) -> float:
+        """By what fraction this number of nodes differs from the nearest whose FLOPs the counts show."""
+        if self._pooled.fit.covers_nodes(nodes):
+            return 0.0
+        return min(abs(nodes - counted) / max(nodes, counted, 1) for counted in self._by_nodes)
+
+
+class _Series:
+    """Some counts, the fit to them, and the errors that each count found in the estimates from the earlier ones."""
+
+    def __init__(self, step: Signature, work: Work) -> None:
+        self._fresh_starts = 0
+        self.surprise = 0.0
+        self._start_afresh(step, work)
+
+    def _start_afresh(self, step: Signature, work: Work) -> None:
         # A first step often does more than the rest, such as drawing samples, so later counts displace it.
-        self._first: tuple[Shapes, Work] | None = (shapes, work)
-        self._counts: deque[tuple[Shapes, Work]] = deque(maxlen=_COUNTS_KEPT)
-        # The latest estimates' relative errors: for shapes that had been counted before, and for new shapes.
+        self._first: tuple[Signature, Work] | None = (step, work)
+        self._counts: deque[tuple[Signature, Work]] = deque(maxlen=_COUNTS_KEPT)
+        # The latest estimates' relative errors: for signatures that had been counted before, and for new ones.
         self._repeat_errors: deque[float] = deque(maxlen=_TESTS_KEPT)
         self._fit_errors: deque[float] = deque(maxlen=_TESTS_KEPT)
         self._last_agreed = False
@@ -57,62 +125,69 @@ class FlopPredictor:
     @property
     def _fit_is_confirmed(self) -> bool:
         errors = self._fit_errors
-        return len(errors) >= 2 and max(errors[-1], errors[-2]) <= _AGREEMENT  # One agreement could be luck.
+        return len(errors) >= 2 and max(errors[-1], errors[-2]) <= AGREEMENT  # One agreement could be luck.
 
-    def record(self, shapes: Shapes, work: Work) -> bool:
+    def record(self, step: Signature, work: Work) -> bool:
         """Add a count. True if it confirms the estimates."""
-        estimated, counted = self.estimate(shapes).model, work.model
+        estimated, counted = self.estimate(step).model, work.model
         # Dividing by the smaller of the two lets an estimate that is far too low be more than 100% off.
         error = abs(estimated - counted) / max(min(estimated, counted), 1.0)
-        is_new = shapes not in self._means
-        was_sure = self.is_sure_of(shapes) and self._last_agreed and (not is_new or self._fit_is_confirmed)
+        is_new = step not in self._means
+        was_sure = self.is_sure_of(step) and self._last_agreed and (not is_new or self._fit_is_confirmed)
         if was_sure and error > _SURPRISE and self._fresh_starts < _MOST_FRESH_STARTS:
             self._fresh_starts += 1
             self.surprise = max(self.surprise, error)
-            self._start_afresh(shapes, work)
+            self._start_afresh(step, work)
             return False
-        self._last_agreed = error <= _AGREEMENT
-        if self._first is not None and shapes == self._first[0]:
+        self._last_agreed = error <= AGREEMENT
+        if self._first is not None and step == self._first[0]:
             self._first = None
         else:
             (self._fit_errors if is_new else self._repeat_errors).append(error)
-        self._counts.append((shapes, work))
-        self._refit(self._fit)
+        self._counts.append((step, work))
+        self._refit(self.fit)
         return self._last_agreed
 
-    def _refit(self, earlier: "_ShapeFit | None") -> None:
-        by_shapes: dict[Shapes, list[Work]] = {}
-        for shapes, work in self._counts:
-            by_shapes.setdefault(shapes, []).append(work)
-        self._means = {shapes: _mean(works) for shapes, works in by_shapes.items()}
+    def _refit(self, earlier: "_Fit | None") -> None:
+        by_step: dict[Signature, list[Work]] = {}
+        for step, work in self._counts:
+            by_step.setdefault(step, []).append(work)
+        self._means = {step: _mean(works) for step, works in by_step.items()}
         fitted = dict(self._means)
         if self._first is not None:
             self._means.setdefault(*self._first)
-        self._fit: _ShapeFit = _ShapeFit(fitted if len(fitted) > 1 else self._means, earlier)
-        self._estimates: dict[Shapes, Work] = {}
+        self._shapes = {step.shapes for step in self._means}
+        self.fit: _Fit = _Fit(fitted if len(fitted) > 1 else self._means, earlier)
+        self._estimates: dict[Signature, Work] = {}
 
-    def is_sure_of(self, shapes: Shapes) -> bool:
-        """Whether a count of these shapes would add little."""
-        if shapes in self._means:
-            return True
-        return (self._fit_is_confirmed or self.has_enough_counts) and self._fit.covers(shapes)
+    def knows_shapes(self, shapes: Shapes) -> bool:
+        return shapes in self._shapes or self._trusts_fit_for(shapes)
 
-    def estimate(self, shapes: Shapes) -> Work:
-        """The work of a step with these shapes. Its `doubt` comes from the errors that the latest counts found."""
-        work = self._estimates.get(shapes)
+    def is_sure_of(self, step: Signature) -> bool:
+        """Whether a count of such a step would add little."""
+        return step in self._means or (self.fit.covers_nodes(step.nodes) and self._trusts_fit_for(step.shapes))
+
+    def _trusts_fit_for(self, shapes: Shapes) -> bool:
+        return (self._fit_is_confirmed or self.has_enough_counts) and self.fit.covers_shapes(shapes)
+
+    def estimate(self, step: Signature) -> Work:
+        """The work of such a step. Its `doubt` comes from the errors that the latest counts found."""
+        work = self._estimates.get(step)
         if work is None:
             if len(self._estimates) >= _ESTIMATES_KEPT:
                 self._estimates.clear()
-            work, error = self._infer(shapes)
-            work = self._estimates[shapes] = replace(work, doubt=error * work.model)
+            work, error = self._infer(step)
+            work = self._estimates[step] = replace(work, doubt=error * work.model)
         return work
 
-    def _infer(self, shapes: Shapes) -> tuple[Work, float]:
-        if (work := self._means.get(shapes)) is not None:
+    def _infer(self, step: Signature) -> tuple[Work, float]:
+        if (work := self._means.get(step)) is not None:
             return work, _average(self._repeat_errors)
-        errors = list(self._fit_errors)
-        if (work := self._fit.estimate(shapes)) is None or len(errors) < 2:
-            return work or self._fit.in_proportion(shapes), UNTESTED
+        errors, work = list(self._fit_errors), self.fit.estimate(step)
+        if work is None or len(errors) < 2:
+            # If only the nodes are new, the planner is about to count such a step, and adds doubt if it cannot.
+            error = _average(self._repeat_errors) if step.shapes in self._shapes else UNTESTED
+            return work or self.fit.in_proportion(step.shapes), error
         # Once the fit is confirmed, older errors date from before it found the right terms, so they are ignored.
         return work, _average(errors[-2:] if self._fit_is_confirmed else errors)
 
@@ -132,6 +207,8 @@ def _mean(works: list[Work]) -> Work:
 
 #: One term of the polynomial, as indices into `_sizes`. An index is repeated for a power: (4, 5, 5) might be B·T².
 _Term = tuple[int, ...]
+#: The index that stands for the number of nodes, which follows the sizes.
+_NODES = -1
 
 #: Attention over a batch of 3-D volumes costs B·(D·H·W)², which has this degree.
 _HIGHEST_DEGREE = 7
@@ -146,6 +223,10 @@ _MUCH_BETTER = 0.8
 _REACH = 1.5
 #: How many of the values from `_sizes` are totals over the whole batch. They come first.
 _TOTALS = 4
+#: Any two points lie on a line, so it takes this many numbers of nodes to show that FLOPs are linear in them.
+_POINTS_OF_A_LINE = 3
+#: The nodes double the candidates, and so the fits by chance. The error of a fit that uses them counts this many times.
+_NODES_HANDICAP = 3
 
 
 def _sizes(shapes: Shapes, *, only_totals: bool) -> list[float]:
@@ -156,13 +237,15 @@ def _sizes(shapes: Shapes, *, only_totals: bool) -> list[float]:
     return totals if only_totals else [*totals, *itertools.chain.from_iterable(shapes)]
 
 
-class _ShapeFit:
-    def __init__(self, counts: Mapping[Shapes, Work], earlier: "_ShapeFit | None" = None) -> None:
+class _Fit:
+    def __init__(self, counts: Mapping[Signature, Work], earlier: "_Fit | None" = None) -> None:
         """The terms of an `earlier` fit are tried first, since counts have tested them. New ones may fit by chance."""
         self._counts = dict(counts)
-        self.ranks = {tuple(map(len, shapes)) for shapes in counts}
+        self.ranks = {tuple(map(len, step.shapes)) for step in counts}
         self._only_totals = len(self.ranks) > 1
-        sizes = [_sizes(shapes, only_totals=self._only_totals) for shapes in counts]
+        self._nodes = sorted({step.nodes for step in counts})
+        self._ignores_nodes = len(self._nodes) == 1
+        sizes = [_sizes(step.shapes, only_totals=self._only_totals) for step in counts]
         columns = list(zip(*sizes, strict=True))
         # The totals follow from the arrays' own sizes, so we need their ranges only if those sizes cannot be used.
         watched = range(2) if self._only_totals else range(_TOTALS, len(columns))
@@ -172,9 +255,11 @@ class _ShapeFit:
         self.terms: list[tuple[_Term, list[float]]] = []
         if len(counts) > 1 and all(work.model for work in counts.values()):
             families = _families(columns)
+            if len(self._nodes) > 1:  # A layer that may be dropped adds a fixed number of nodes, and its own terms.
+                families += [[*family, *((*term, _NODES) for term in family)] for family in families]
             if earlier is not None and earlier.terms and earlier.ranks == self.ranks:
                 families.insert(0, [term for term, _ in earlier.terms])
-            self._fit(np.array(sizes, dtype=np.float64), families)
+            self._fit(np.array([[*row, step.nodes] for row, step in zip(sizes, counts, strict=True)], float), families)
 
     def _fit(self, sizes: NDArray[np.float64], families: list[list[_Term]]) -> None:
         counts = list(self._counts.values())
@@ -183,9 +268,13 @@ class _ShapeFit:
         best: list[_Term] = []
         least_error = math.inf
         for family in families:
-            chosen, error = _choose_terms(_evaluate(family, sizes, totals)[0])
+            candidates = _evaluate(family, sizes, totals)[0]
+            columns, error = _choose_terms(candidates)
+            chosen = [family[column] for column in columns]
+            if _has_nodes(chosen):
+                error = math.inf if _rests_on_one_row(candidates[:, columns]) else error * _NODES_HANDICAP
             if error < _MUCH_BETTER * least_error:
-                best, least_error = [family[column] for column in chosen], error
+                best, least_error = chosen, error
             if least_error < _EXACT:
                 break
         if best:
@@ -193,6 +282,7 @@ class _ShapeFit:
             parts = [[work.recomputed, *(work.by_dtype.get(dtype, 0.0) for dtype in self._dtypes)] for work in counts]
             weights = np.linalg.lstsq(terms, np.array(parts) / totals, rcond=None)[0] / scales[:, None]
             self.terms = list(zip(best, weights.tolist(), strict=True))
+            self._ignores_nodes |= not _has_nodes(best)
 
     def _sizes_if_alike(self, shapes: Shapes) -> list[float] | None:
         """The `_sizes` of these shapes, or None if they differ in a rank or size that never varied in the counts."""
@@ -201,18 +291,25 @@ class _ShapeFit:
         sizes = _sizes(shapes, only_totals=self._only_totals)
         return None if any(low == high != sizes[axis] for axis, (low, high) in self._ranges.items()) else sizes
 
-    def covers(self, shapes: Shapes) -> bool:
+    def covers_shapes(self, shapes: Shapes) -> bool:
         """Whether these shapes are near enough to the counted ones."""
         sizes = self._sizes_if_alike(shapes)
         return sizes is not None and all(
             low / _REACH <= sizes[axis] <= high * _REACH for axis, (low, high) in self._ranges.items()
         )
 
-    def estimate(self, shapes: Shapes) -> Work | None:
-        """None if there is no fit, or these shapes are unlike the counted ones."""
-        sizes = self._sizes_if_alike(shapes)
+    def covers_nodes(self, nodes: int) -> bool:
+        """Whether the counts show what this number of nodes means for the FLOPs."""
+        if len(self._nodes) >= _POINTS_OF_A_LINE:
+            return self._nodes[0] / _REACH <= nodes <= self._nodes[-1] * _REACH
+        return self._ignores_nodes and nodes in self._nodes
+
+    def estimate(self, step: Signature) -> Work | None:
+        """None if there is no fit, or the step's shapes are unlike the counted ones."""
+        sizes = self._sizes_if_alike(step.shapes)
         if sizes is None:
             return None
+        sizes.append(step.nodes)
         parts = [0.0] * (1 + len(self._dtypes))
         for term, weights in self.terms:
             value = math.prod([sizes[axis] for axis in term])
@@ -223,9 +320,13 @@ class _ShapeFit:
     def in_proportion(self, shapes: Shapes) -> Work:
         """The fallback: takes the counted batch with the nearest number of elements, and scales its FLOPs to match."""
         elements = _elements(shapes)
-        ratios = ((elements / _elements(counted), work) for counted, work in self._counts.items())
+        ratios = ((elements / _elements(counted.shapes), work) for counted, work in self._counts.items())
         ratio, work = min(ratios, key=lambda pair: abs(math.log(pair[0])))
         return work.scaled(ratio)
+
+
+def _has_nodes(terms: list[_Term]) -> bool:
+    return any(_NODES in term for term in terms)
 
 
 def _elements(shapes: Shapes) -> float:
@@ -247,7 +348,8 @@ def _families(columns: Sequence[tuple[float, ...]]) -> list[list[_Term]]:
         _monomials(single, _HIGHEST_DEGREE),
         _monomials(totals, 2),
     ]
-    return [family for place, family in enumerate(families) if len(family) > 1 and family not in families[:place]]
+    distinct = [family for place, family in enumerate(families) if len(family) > 1 and family not in families[:place]]
+    return distinct or [[()]]  # If no size varies, the only term is the constant.
 
 
 def _varying(columns: Sequence[tuple[float, ...]], among: range) -> list[int]:
@@ -306,6 +408,12 @@ def _best_additions(terms: NDArray[np.float64], chosen: tuple[int, ...]) -> list
     columns = np.flatnonzero(lengths > 1e-14)
     misfits = np.round(residual @ residual - np.square(residual @ new_parts[:, columns]) / lengths[columns], 13)
     return [(int(columns[i]), float(misfits[i])) for i in np.argsort(misfits, kind="stable")[:_BEAM_WIDTH]]
+
+
+def _rests_on_one_row(terms: NDArray[np.float64]) -> bool:
+    """Whether a weight is set by a single count. It then fits that count exactly, and may be far off for any other."""
+    leverage = np.square(np.linalg.qr(terms)[0]).sum(axis=1)
+    return bool(leverage.max() > 1 - _EXACT)
 
 
 def _leave_one_out_error(terms: NDArray[np.float64]) -> float:

@@ -12,7 +12,7 @@ from torch import nn
 from lightning_gpustats import MFUMonitor
 from lightning_gpustats._flops.counter import Work
 from lightning_gpustats._flops.counting import Planner
-from tests.flops.models import GAN, GPT, ids, mlp, mlp_flops
+from tests.flops.models import GAN, GPT, Compilable, ids, mlp, mlp_flops
 from tests.flops.running import Batches, fit, read_run
 from tests.report.support import report
 from tests.support import Repeat, Task, loader, make_trainer
@@ -108,6 +108,142 @@ def test_a_recheck_finds_a_change_that_nothing_announces():
     assert run.description["inference_error"] == pytest.approx(run.flops[-1] / run.flops[0] - 1, abs=1e-3)
 
 
+def total(run, window):
+    return window * sum(run.flops)
+
+
+def random_lengths(seed, count, *, vary):
+    choose = random.Random(seed).randint
+    return [choose(4, 60) if vary else 20 for _ in range(count)]
+
+
+SEEDS = pytest.mark.parametrize("seed", range(3))
+LENGTHS = pytest.mark.parametrize("vary", [False, True], ids=["fixed", "varying"])
+
+
+class SecondLoss(Task):
+    """On some steps, it adds a loss from a second network."""
+
+    def __init__(self, when):
+        super().__init__(GPT(width=8, layers=1, heads=1, kv_heads=1))
+        self.second, self.when = GPT(width=16, layers=1, heads=1, kv_heads=1, vocabulary=92), when
+
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch) + (self.second(batch).square().mean() if self.when(batch_idx) else 0)
+
+    def flops(self, lengths):
+        return [self.network.flops(2, n) + self.when(step) * self.second.flops(2, n) for step, n in enumerate(lengths)]
+
+
+@pytest.mark.slow
+@SEEDS
+@LENGTHS
+def test_a_loss_that_starts_late(seed, vary):
+    start = random.Random(seed).randrange(60, 140)
+    module, lengths = SecondLoss(lambda step: step >= start), random_lengths(seed, 200, vary=vary)
+    run = fit(module, Batches(ids(2, length) for length in lengths), log_every_n_steps=50)
+    assert total(run, 50) == pytest.approx(sum(module.flops(lengths)), rel=0.01)
+    assert run.description["counted_steps"] <= (14 + 200 / 67 if vary else 5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("period", "offset"), [(16, 0), (16, 15), (16, 7), (4, 0)])
+@LENGTHS
+def test_a_regulariser_on_every_few_steps(period, offset, vary):
+    module, lengths = SecondLoss(lambda step: step % period == offset), random_lengths(offset, 400, vary=vary)
+    run = fit(module, Batches(ids(2, length) for length in lengths), log_every_n_steps=50)
+    assert total(run, 50) == pytest.approx(sum(module.flops(lengths)), rel=0.01)
+    # With varying lengths, the first rows rest on one or two counts of the regulariser. Later rows are exact.
+    settled = 3 if vary else 0
+    assert run.flops[settled:] == pytest.approx(window_means(module.flops(lengths), 50)[settled:], rel=0.003)
+    assert run.description["counted_steps"] <= (14 + 400 / 67 if vary else 6)
+
+
+class LayerDrop(GPT):
+    def __init__(self, seed):
+        super().__init__(width=8, layers=12, heads=1, kv_heads=1)
+        self.chance, self.flops_run = random.Random(seed), 0
+
+    def forward(self, ids):
+        x, kept = self.embedding(ids), [block for block in self.blocks if self.chance.random() >= 0.1]
+        for block in kept:
+            x = block(x)
+        self.flops_run += self.flops(*ids.shape) - 3 * self.block_flops(*ids.shape) * (1 - len(kept) / 12)
+        return self.head(x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(5))
+@LENGTHS
+def test_layerdrop(seed, vary):
+    network = LayerDrop(seed)
+    run = fit(Task(network), Batches(ids(2, n) for n in random_lengths(seed, 40, vary=vary)), log_every_n_steps=10)
+    assert total(run, 10) == pytest.approx(network.flops_run, rel=0.01)
+
+
+@pytest.mark.slow
+def test_a_branch_that_starts_late_in_compiled_code():
+    class Branching(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second, self.is_late = nn.Linear(8, 8), nn.Linear(8, 8), False
+
+        def forward(self, x):
+            return self.second(self.first(x)) if self.is_late else self.first(x)
+
+    class Switch(pl.Callback):
+        def on_train_batch_start(self, trainer, *_):
+            network.is_late = trainer.global_step >= 70
+
+    network = Branching()
+    module = Compilable(torch.compile(network, backend="aot_eager"))
+    run = fit(module, Repeat(torch.randn(4, 8), 100), others=[Switch()], log_every_n_steps=50)
+    assert total(run, 50) == 70 * mlp_flops(4, 8, 8) + 30 * mlp_flops(4, 8, 8, 8)
+
+
+@pytest.mark.slow
+def test_recompiling_for_a_new_shape_keeps_the_counts():
+    sizes = [size for size in (4, 9, 6, 5) for _ in range(3)] + 20 * [4] + [7] + 17 * [5, 6, 9]
+    module = Compilable(torch.compile(nn.Linear(8, 8), backend="aot_eager", dynamic=False))
+    run = fit(module, Batches(torch.ones(size, 8) for size in sizes), log_every_n_steps=42)
+    assert run.flops == pytest.approx(window_means([mlp_flops(size, 8, 8) for size in sizes], 42))
+    assert run.description["counted_steps"] == 5  # One for each of the first four sizes, and one after the fifth.
+
+
+class Unrolled(nn.Module):
+    """A loop over time, so that each length has its own number of autograd nodes."""
+
+    def __init__(self):
+        super().__init__()
+        self.cell = nn.Linear(8, 8)
+
+    def forward(self, x):
+        state = 0
+        for row in x.unbind(1):
+            state = self.cell(row + state).tanh()
+        return state
+
+
+@pytest.mark.slow
+def test_a_loop_over_time_needs_few_counts(messages):
+    lengths = random_lengths(0, 100, vary=True)
+    run = fit(Task(Unrolled()), Batches(torch.ones(2, length, 8) for length in lengths), log_every_n_steps=50)
+    assert run.flops == pytest.approx(window_means([(3 * length - 1) * 2 * 2 * 8 * 8 for length in lengths], 50))
+    assert (run.description["counted_steps"] <= 8, messages.warnings) == (True, [])
+
+
+@pytest.mark.slow
+def test_nodes_that_vary_to_no_effect_cost_no_row_and_no_warning(messages):
+    class Wobbling(Task):
+        def loss(self, batch):
+            return sum([super().loss(batch)] * chance.randint(1, 9))
+
+    chance = random.Random(0)
+    run = fit(Wobbling(), loader(200), log_every_n_steps=1)
+    assert run.flops == pytest.approx(200 * [mlp_flops(4, 8, 16, 4)])
+    assert (run.description["counted_steps"] <= 8, messages.warnings) == (True, [])
+
+
 @pytest.mark.parametrize("period", [2, 3, 5])
 def test_a_generator_that_trains_every_few_steps(period):
     critic, generator = GAN.flops(8)
@@ -137,12 +273,12 @@ def planned(steps, flops_of, window=50):
             flops = flops_of(shapes)
             true += flops
             if planner.wants_count(step, shapes, may_recheck=True):
-                planner.record(shapes, 1, Work({"fp32": flops}))
+                planner.record(shapes, 1, 0, Work({"fp32": flops}))
                 counted += 1
                 estimated += flops
             else:
                 uncounted.append(shapes)
-        ratios.append((estimated + sum(planner.estimate(shapes, 1).model for shapes in uncounted)) / true)
+        ratios.append((estimated + sum(planner.estimate(shapes, 1, 0).model for shapes in uncounted)) / true)
     return ratios, counted
 
 
@@ -194,6 +330,18 @@ def test_a_long_steady_run_is_counted_a_few_times():
     ratios, counted = planned([((8, 8),)] * 100_000, lambda shapes: 1e6, window=100_000)
     assert ratios == [1]
     assert 5 <= counted <= 10
+
+
+def test_a_kind_of_step_that_counts_keep_missing_is_doubted_and_seldom_sought():
+    planner, shapes, counted, chance = Planner(), ((8, 8),), 0, random.Random(0)
+    for step in range(5000):
+        if planner.wants_count(step, shapes, may_recheck=True):
+            planner.record(shapes, 1, 100, Work({"fp32": 1e6}))
+            counted += 1
+        else:
+            planner.step_went_uncounted(step, shapes, 1, 200 if chance.random() < 0.02 else 100)
+    assert [planner.estimate(shapes, 1, nodes).doubt for nodes in (100, 200)] == [0, 0.5e6]
+    assert counted <= 4 + 12  # The usual rechecks, and about the square root of 100 sightings.
 
 
 def five_lengths(choose):
