@@ -237,15 +237,12 @@ class StepCounting:
         self.planner.model_changed()
         self._trainable = TrainableWatch(self._loop.module)
 
+    @never_raises
     def _start_count(self, step: Step) -> None:
         if self._trainable.has_changed():
             self._model_changed()
         else:  # A new watch also covers any parameters that were added since the last was made.
             self._trainable = TrainableWatch(self._loop.module)
-        self._start_counter(step)
-
-    @never_raises
-    def _start_counter(self, step: Step) -> None:
         self.counter.start()
         self.is_counting = True
         self._schedule.claim(step)

@@ -35,7 +35,7 @@ _MOST_FRESH_STARTS = 3
 
 
 class Signature(NamedTuple):
-    """What is known of a step that was not counted."""
+    """What is known of a step without counting it."""
 
     shapes: Shapes
     #: How many autograd nodes it made.
@@ -66,7 +66,7 @@ class FlopPredictor:
         if step.nodes not in self._by_nodes and len(self._by_nodes) == 1:  # Until now, one series has served as both.
             self._pooled = copy.deepcopy(self._pooled)
         in_use = self._series_for(step)
-        # A series holds its first count lightly until it is repeated. That is needed only for the run's first step.
+        # A new series gets this count twice, so that it is not set aside as the run's first step would be.
         own = self._by_nodes.setdefault(step.nodes, _Series(step, work))
         agrees = {series: series.record(step, work) for series in {own, self._pooled}}
         self.latest_nodes, self.surprise = step.nodes, max(self.surprise, in_use.surprise)
@@ -185,7 +185,7 @@ class _Series:
             return work, _average(self._repeat_errors)
         errors, work = list(self._fit_errors), self.fit.estimate(step)
         if work is None or len(errors) < 2:
-            # If only the nodes are new, the planner is about to count such a step, and adds doubt if it cannot.
+            # New nodes often change no FLOPs, so they add no doubt here. The planner adds it if it cannot count them.
             error = _average(self._repeat_errors) if step.shapes in self._shapes else UNTESTED
             return work or self.fit.in_proportion(step.shapes), error
         # Once the fit is confirmed, older errors date from before it found the right terms, so they are ignored.
