@@ -19,7 +19,7 @@ from lightning_gpustats._report.read.hparams_yaml import hyperparameters_of
 from lightning_gpustats._report.read.profile import Waterfall
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.read.spellings import recognise
-from lightning_gpustats._report.read.summary import FIGURES, PHASES
+from lightning_gpustats._report.read.summary import ABOVE_PEAK, FIGURES, PHASES
 from lightning_gpustats._report.rules import RULES
 from lightning_gpustats._report.rules.lines import HotLine, idle_shares, lines_in, note_on_workers
 
@@ -128,8 +128,13 @@ class Comparison:
     def _change(self, metric: str) -> Change:
         return Change(metric, self.a.summary.get(metric), self.b.summary.get(metric))
 
+    def is_above_peak(self, metric: str) -> bool:
+        return any(_is_above_peak(side, metric) for side in (self.a, self.b))
+
     def judgement(self, change: Change) -> str:
         """Whether B is "better" or "worse". Empty if the change is small, or due to run length or GPU load."""
+        if self.is_above_peak(change.name):
+            return ""
         _, a_steps, b_steps = self._change("steps")
         is_unfinished = self.a.run.ending.is_unfinished or self.b.run.ending.is_unfinished
         if change.name in _GROW_WITH_LENGTH and (a_steps != b_steps or is_unfinished):
@@ -276,6 +281,10 @@ def settings_of(run: Run) -> dict[str, Hyperparameter]:
         **description.known_versions,
     }
     return {name: value for name, value in settings.items() if value not in (None, "")}
+
+
+def _is_above_peak(side: Diagnosis, metric: str) -> bool:
+    return metric in ("mfu", "hfu", "tflops") and (side.run.highest_mfu or 0) > 1
 
 
 def _batch_size(run: Run) -> int | None:
@@ -463,6 +472,8 @@ def _check_gates(metrics: list[str], a: Diagnosis, b: Diagnosis) -> None:
             if metric not in side.summary:
                 has = ", ".join(name for name in side.summary if FIGURES[name].better) or "none"
                 raise ReportError(f"{side.run.path} has no {metric} to gate on. It has: {has}.")
+            if metric != "tflops" and _is_above_peak(side, metric):  # A wrong peak does not touch the rate itself.
+                raise ReportError(f"{side.run.path} has an {metric} {ABOVE_PEAK}. Gate on tflops or a rate.")
 
 
 def _check_is_the_job_meant(a: Run, b: Run) -> None:

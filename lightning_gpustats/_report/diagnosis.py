@@ -21,6 +21,9 @@ from lightning_gpustats._report.rules.waterfall import explained_waterfall
 JSON_FORMAT_VERSION = 1
 #: A note suggests `run.section()` if over this share of the time is in "data" and "other", where unmarked work lands.
 _NOTABLE_UNMARKED_SHARE = 0.2
+#: No run gets an all-clear unless these rules could be checked.
+_MAIN_RULES = ("input-bound", "straggler", "host-bound")
+_IDLE_PCT = 50
 #: The rule for each cause of running out of memory that has one.
 _PROVED_BY = {"growth": "memory-leak", "fragmentation": "fragmentation"}
 
@@ -73,15 +76,17 @@ class Diagnosis:
             return f"Nothing needed changing until the run was interrupted{after}."
         if "input-bound" in self.unchecked and GPU_STATS not in run.callbacks:
             return f"Add {GPU_STATS}() to learn what holds this run back."
-        if self.unchecked.get("input-bound") == TOO_SHORT.reason:
-            return "Train for more steps: this run is too short to judge."
-        return "Nothing needs changing." if self.is_all_clear else "Nothing in what was logged needs changing."
+        # A GPU that was mostly idle had a fault, which a longer run would show.
+        is_idle = self.summary.get("gpu_utilization_pct", 100) < _IDLE_PCT
+        if self.unchecked.get("input-bound") == TOO_SHORT.reason or (is_idle and "host-bound" in self.unchecked):
+            return "Train for more steps, or log more often: this run is too short to judge."
+        return "Nothing needs changing." if self.is_all_clear else "Nothing that could be checked needs changing."
 
     @property
     def is_all_clear(self) -> bool:
         """Whether the whole of a finished run was judged, and has no fault."""
         is_whole = self.run.ending.is_normal and self.run.time_budget is not None
-        return is_whole and self.worst is None and "input-bound" not in self.unchecked
+        return is_whole and self.worst is None and self.unchecked.keys().isdisjoint(_MAIN_RULES)
 
     @property
     def found(self) -> list[str]:
@@ -112,7 +117,7 @@ class Diagnosis:
 
     @property
     def not_checked(self) -> str:
-        """One line, with the reason that kept the most rules from being checked. Empty if all were checked."""
+        """One line, on the rule that matters most of those that could not be checked. Empty if all were."""
         wanted = {
             rule: reason
             for rule, reason in self.unchecked.items()
@@ -121,8 +126,13 @@ class Diagnosis:
         if not wanted:
             return ""
         counts, has_failed = Counter(wanted.values()), self.run.ending.status == "failed"
-        # After a failure, what could have explained it matters most. Otherwise that matters least.
-        rule = max(wanted, key=lambda rule: (RULES[rule].explains_ending == has_failed, counts[wanted[rule]]))
+
+        def weight(rule: str) -> tuple[bool, bool, bool, int]:
+            """After a failure, what could have explained it matters most. Otherwise that matters least."""
+            is_main = rule in _MAIN_RULES
+            return RULES[rule].explains_ending == has_failed, is_main, rule == "straggler", counts[wanted[rule]]
+
+        rule = max(wanted, key=weight)
         more = len(self.unchecked) - 1
         return f"Not checked for {rule}: {wanted[rule]}." + f" --json lists {more} more." * bool(more)
 
@@ -261,7 +271,7 @@ def _notes_on_mfu(run: Run) -> list[str]:
     if (highest := run.highest_mfu or 0) <= 1:
         return []
     return [
-        f"A row has {units.percent(highest)} of the peak, which cannot be right: the "
+        f"One logged step shows {units.percent(highest)} of the peak, which cannot be right: the "
         f"{run.description.flops.peak_source or 'logged'} peak is too low for this device, or the FLOPs are too high, "
         "as when kernels skip work that is counted."
     ]

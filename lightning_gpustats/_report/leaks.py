@@ -27,7 +27,9 @@ def describe(leak: Leak) -> str:
         subject += f", a global of {file}," if file else ", a global,"
     gain = units.size(leak.gained_bytes) if leak.gained_bytes else units.counted(leak.gained_nodes, "node")
     verb = "keeps an autograd graph that grew" if leak.gained_nodes else "grew"
-    return f"{subject} {verb} by {gain} in {units.counted(leak.steps, 'step')}."
+    # The holder is watched for fewer steps than the memory is, so only their rates can be compared.
+    rate = f", or {units.size(leak.gained_bytes / leak.steps)} a step" if leak.gained_bytes and leak.steps > 1 else ""
+    return f"{subject} {verb} by {gain} in {units.counted(leak.steps, 'step')}{rate}."
 
 
 def advise(leak: Leak, *, is_on_card: bool) -> list[str]:

@@ -415,7 +415,10 @@ def test_a_holder_on_the_host_is_named_unless_the_workers_grow(tmp_path, key, is
     leaks = {"cpu": Leak("Model.outputs", is_container=True, gained_bytes=2**30, steps=100)}
     finding = findings(store(tmp_path, rows(lambda number: {key: 2000 + 100 * number}), leaks=leaks))["host-memory"]
     assert (finding["title"] == "Host memory keeps growing in Model.outputs") == is_named
-    assert finding["explanation"].startswith("Model.outputs grew by 1.00 GiB in 100 steps. ") == is_named
+    assert (
+        finding["explanation"].startswith("Model.outputs grew by 1.00 GiB in 100 steps, or 10.2 MiB a step. ")
+        == is_named
+    )
     assert finding["advice"][0].startswith("Empty Model.outputs") == is_named
     assert finding["place"] == ({"setting": "Model.outputs"} if is_named else {})
 

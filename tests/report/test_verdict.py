@@ -17,7 +17,7 @@ from tests.support import Repeat, Task, loader, make_trainer
 STEP, WAIT, FORWARD = "batch_time/intra_step_ms", "batch_time/inter_step_ms", "batch_time/forward_ms"
 
 
-ALL_CLEAR, AS_LOGGED = "Nothing needs changing.", "Nothing in what was logged needs changing."
+ALL_CLEAR, AS_CHECKED = "Nothing needs changing.", "Nothing that could be checked needs changing."
 
 
 @pytest.mark.parametrize(
@@ -33,10 +33,10 @@ ALL_CLEAR, AS_LOGGED = "Nothing needs changing.", "Nothing in what was logged ne
         ),
         ("finished", {"training": 90, "restarts": 90}, "Restarts take much of the run: up to 2.0x faster if fixed."),
         ("finished", {"training": 6, "ranks": 2}, "Rank 0 waits for the other ranks: up to 1.33x faster if fixed."),
-        ("finished", None, AS_LOGGED),
-        ("running", {"training": 100}, AS_LOGGED),
+        ("finished", None, AS_CHECKED),
+        ("running", {"training": 100}, AS_CHECKED),
         ("interrupted", {"training": 100}, "Nothing needed changing until the run was interrupted after step 79."),
-        ("unknown", {"training": 100}, AS_LOGGED),
+        ("unknown", {"training": 100}, AS_CHECKED),
         ("failed", {"training": 100}, "The run failed with an exception at or after step 79."),
     ],
 )
@@ -52,6 +52,42 @@ def test_a_live_run_is_judged_so_far(tmp_path):
     store(tmp_path, rows(), schema.Heartbeat(time=time.time()), status="running", time_budget=budget(training=10))
 
     assert report(tmp_path)["verdict"] == "Nothing needs changing so far."
+
+
+@pytest.mark.parametrize(
+    ("busy_pct", "verdict"),
+    [(1, "Train for more steps, or log more often: this run is too short to judge."), (95, AS_CHECKED)],
+)
+def test_a_run_whose_gpu_could_not_be_judged_gets_no_all_clear(tmp_path, busy_pct, verdict):
+    store(tmp_path, rows({"gpu0/utilization.gpu_pct": busy_pct}, count=2), time_budget=budget(training=2))
+
+    assert report(tmp_path)["verdict"] == verdict
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_gpu_that_may_be_waiting_for_another_rank_is_told_how_to_find_out(tmp_path, ranks):
+    store(tmp_path, rows({"gpu0/utilization.gpu_pct": 10}), world_size=ranks, time_budget=budget(training=10))
+
+    finding = findings(tmp_path)["host-bound"]
+    said = ["a slower rank" in finding["explanation"], "all_ranks=True" in finding["advice"][0]]
+    assert [*said, "Not checked for straggler" in command("report", tmp_path).out] == [ranks > 1] * 3
+
+
+def test_idle_time_names_the_wait_for_other_ranks_that_it_leaves_out(tmp_path):
+    store(tmp_path, rows({"gpu0/utilization.gpu_pct": 9, "ranks/slowest": 1, "ranks/slowest_lag_ms": 40}), world_size=2)
+
+    explanation = findings(tmp_path)["host-bound"]["explanation"]
+    assert "50.0 ms of each 100 ms batch (50%) beyond 40.0 ms of waiting for other ranks" in explanation
+
+
+@pytest.mark.parametrize("mfu", [0.9, 3.7])
+def test_a_comparison_neither_praises_nor_passes_an_mfu_above_the_peak(mfu):
+    a = store("a", rows({"flops/mfu": 0.3}))
+    b = store("b", rows({"flops/mfu": mfu}))
+
+    [line] = [line for line in command("compare", a, b).out.splitlines() if line.startswith("mfu")]
+    assert line.endswith(ABOVE_PEAK if mfu > 1 else "better")
+    assert command("compare", a, b, "--fail-below", "mfu=0.95").status == (2 if mfu > 1 else 0)
 
 
 def test_a_suggestion_is_no_verdict(tmp_path):

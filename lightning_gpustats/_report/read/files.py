@@ -55,7 +55,9 @@ def locate(given: str) -> Run:
         if is_run_file(path.name):
             return Run(path.parent, later_attempt=_later_claim(path.parent, [path.parent]))
         if _has_run_files(files := path.parent / runfiles.FOLDER):
-            only = f"Only this file was read. Give its folder to use {runfiles.FOLDER}/ as well."
+            only = (
+                f"Of {runfiles.FOLDER}/, only the run's end was read. Give the folder, and not this file, for the rest."
+            )
             return Run(path, choice=only, later_attempt=_later_claim(path.parent, [files]))
         return Run(path)
     folders = _folders_in(path)

@@ -25,7 +25,7 @@ from lightning_gpustats._report.read.summary import ABOVE_PEAK, FIGURES, memory_
 from lightning_gpustats._report.render.charts import LONGEST_NAME, NO_CHARTS, chart_data, has_charts
 from lightning_gpustats._report.render.flame import flame_graphs
 from lightning_gpustats._report.render.module_tree import module_table
-from lightning_gpustats._report.render.profile import shapes_table, waterfall_heading
+from lightning_gpustats._report.render.profile import rate_heading, shapes_table, waterfall_heading
 from lightning_gpustats._report.render.text import bucket_of, lines_heading, top_lines
 
 if TYPE_CHECKING:
@@ -119,7 +119,9 @@ def template(name: str) -> "jinja2.Template":
         duration=units.duration,
         figure=units.figure,
     )
-    environment.globals.update(waterfall_heading=waterfall_heading, shapes_table=shapes_table, MIB=units.MIB)
+    environment.globals.update(
+        waterfall_heading=waterfall_heading, rate_heading=rate_heading, shapes_table=shapes_table, MIB=units.MIB
+    )
     environment.globals.update(lines_heading=lines_heading, bucket_of=bucket_of)
     return environment.get_template(name)
 

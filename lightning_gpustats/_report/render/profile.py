@@ -120,6 +120,11 @@ def _show_modules(waterfall: Waterfall, screen: Screen) -> None:
     screen.table([heading, "share", "forward", "backward"], rows, right=range(1, 4))
 
 
+def rate_heading(waterfall: Waterfall) -> str:
+    """Times are scaled to an ordinary batch, and rates are not."""
+    return "TFLOP/s" + " as traced" * (waterfall.scale <= _NOTABLE_SCALE)
+
+
 def _show_operators(waterfall: Waterfall, screen: Screen) -> None:
     profile = waterfall.profile
     operators = (operator for operator in profile.operators if operator.by_shapes)
@@ -137,7 +142,7 @@ def _show_operators(waterfall: Waterfall, screen: Screen) -> None:
     if rows and (rest := _left_out(waterfall, map(waterfall.share_of_operator, slowest))):
         rows.append(["  the rest", units.percent(rest), "", ""])
     heading = f"Operators ({units.percent(waterfall.work_share)} in all)"
-    screen.table([heading, "share", "TFLOP/s", "heaviest shapes"], rows, right=range(1, 3))
+    screen.table([heading, "share", rate_heading(waterfall), "heaviest shapes"], rows, right=range(1, 3))
     for operator in slowest:
         # One set of shapes can be too fast even if the operator's mean is not.
         if too_fast := [row for row in operator.by_shapes if profile.is_above_peak(operator, row)]:

@@ -49,7 +49,7 @@ def _is_above_peak(row: Listed) -> bool:
 
 def _notes(sweep: Sweep) -> list[str]:
     is_marked = any(_is_above_peak(row) and row.summary.keys() & _MARKED & set(sweep.figures) for row in sweep.rows)
-    return [f"{_MARK} In some or all of this run's rows, MFU or HFU is {ABOVE_PEAK}."] * is_marked + sweep.notes
+    return [f"{_MARK} At some or all of this run's logged steps, MFU or HFU is {ABOVE_PEAK}."] * is_marked + sweep.notes
 
 
 def _main_columns(sweep: Sweep) -> list[Column]:

@@ -115,13 +115,15 @@ def _where_time_went(run: Run) -> str:
     if (rest := 1 - sum(shares.values())) >= _LEAST_BUCKET_SHARE / 2:
         shares["the rest"] = rest
     parts = ", ".join(f"{bucket} {units.percent(share)}" for bucket, share in shares.items())
-    return f"{units.seconds(budget.total_s)}{' up to the last logged row' * run.is_cut_at_last_row}: {parts}"
+    # A killed process outlived its last heartbeat.
+    end = " up to the last logged row" if run.is_cut_at_last_row else " or more" * (run.ending.status == "killed")
+    return f"{units.seconds(budget.total_s)}{end}: {parts}"
 
 
 def _above_peak(run: Run, summary: dict[str, float]) -> str:
     if (highest := run.highest_mfu or 0) <= 1:
         return ""
-    return ABOVE_PEAK if summary.get("mfu", 0) > 1 else f"with a row of {units.percent(highest)}: {ABOVE_PEAK}"
+    return ABOVE_PEAK if summary.get("mfu", 0) > 1 else f"once {units.percent(highest)}: {ABOVE_PEAK}"
 
 
 def _kinds(run: Run, summary: dict[str, float]) -> str:
@@ -194,7 +196,11 @@ def show_comparison(comparison: Comparison, screen: Screen) -> None:
             screen.gap()
             least = f"{NOTABLE_CHANGE:.0%} of a batch"
             screen.paragraph(f"In the traces, no kind of work and no module changed by {least}.")
-        _show_times("Kinds, a batch", profile["kinds"], units.duration, screen)
+        kinds = [
+            kind._replace(name="idle, in or between steps") if kind.name == "idle" else kind
+            for kind in profile["kinds"]
+        ]
+        _show_times("Kinds, a batch", kinds, units.duration, screen)
         _show_times("Modules, a batch", profile["modules"][: 2 * TABLE_ROWS], units.duration, screen)
     _show_times("Time spent on", comparison.buckets, units.seconds, screen)
     _show_changed_lines(comparison.lines or [], screen)
@@ -226,7 +232,14 @@ def _show_changes(comparison: Comparison, screen: Screen) -> None:
     for change in comparison.changes:
         metric, a, b = change
         relative = f"{b / a - 1:+,.1%}" if a and b is not None and a != b else ""
-        rows.append([metric, *_both(change, FIGURES[metric].show), relative, comparison.judgement(change)])
+        rows.append(
+            [
+                metric,
+                *_both(change, FIGURES[metric].show),
+                relative,
+                ABOVE_PEAK if comparison.is_above_peak(metric) else comparison.judgement(change),
+            ]
+        )
     styles = [{"better": "good", "worse": "critical"}.get(row[-1], "") for row in rows]
     screen.table(["", "A", "B", "change", ""], rows, right=range(1, 4), styles=styles)
 

@@ -25,6 +25,7 @@ from lightning_gpustats._report.rules.finding import (
 from lightning_gpustats._report.rules.memory import place_of
 
 _LONGEST_MESSAGE = 300
+_NOTABLE_GROWTH_MIB = 128
 _MOST_RANKS_NAMED = 4
 _MOST_GROUPS = 4
 _STAGES = {"val": "validation", "sanity": "the sanity check", "test": "the test", "predict": "prediction"}
@@ -61,7 +62,8 @@ def failed(run: Run) -> Outcome:
         title += ": a DataLoader worker died"
     elif place := _place_in_words(failure):
         title += f", in {place}"
-    explanation = _gist(failure.message) or "It has no message."
+    explanation = _gist(failure.message) or "It has no message"
+    explanation += "." * (not explanation.endswith((".", "!", "?")))
     if failure.device_error and failure.device_error not in failure.message:
         explanation += f" The GPU had failed with {_gist(failure.device_error)}."
     if others := len(run.ending.failures) - 1:
@@ -173,7 +175,7 @@ def killed(run: Run) -> Outcome:
             "files could be a copy of a run that goes on."
         )
     held = run.latest_attempt.values(keys.HOST_RSS)
-    if held and units.memory(held[0]) != units.memory(held[-1]):
+    if held and held[-1] - held[0] >= _NOTABLE_GROWTH_MIB:
         explanation += f" The process's host memory went from {units.memory(held[0])} to {units.memory(held[-1])}."
     return Finding(
         "critical",

@@ -18,6 +18,7 @@ from lightning_gpustats._report.rules.finding import (
     Outcome,
     Unchecked,
     Where,
+    all_ranks,
     why_no_trace,
 )
 from lightning_gpustats._report.rules.idle import GpuIdle, gpu_idle
@@ -354,6 +355,8 @@ def host_bound(run: Run) -> Outcome:
         "gpu_utilization_pct": idle.utilization_pct,
     }
     idling = f"Inside steps it runs no kernel for {units.part_of(idle.in_steps_ms, idle.batch_ms, 'each {} batch')}"
+    if idle.ranks_ms >= idle.batch_ms / 20:
+        idling += f" beyond {units.duration(idle.ranks_ms)} of waiting for other ranks"
     if lost_ms < 0.95 * idle.in_steps_ms:
         idling += f", of which {units.duration(lost_ms)} has no other known cause"
     if place := _place_of_host_work(run):
@@ -369,7 +372,9 @@ def host_bound(run: Run) -> Outcome:
         )
     syncs, profile = _syncs_of(run), run.profile
     causes = "Python or small kernels" if syncs == [] else "Python, small kernels or syncs"
-    explanation = f"{idling}: {causes} keep it waiting."
+    # Only the ranks' own figures or a trace tell the wait for another rank from a slow host.
+    may_be_ranks = (run.description.world_size or 1) > 1 and not run.log.ranks and profile is None
+    explanation = f"{idling}: {'a slower rank, ' * may_be_ranks}{causes} keep it waiting."
     if profile and (modules := [module for module in profile.modules if module.own_launches]):
         modules.sort(key=lambda module: -module.own_launches)
         launches = [(module.name, profile.per_step(module.own_launches)) for module in modules[:_MOST_MODULES]]
@@ -378,7 +383,7 @@ def host_bound(run: Run) -> Outcome:
         evidence["module"], evidence["launches"] = launches[0]
     if run.is_bare_trace:
         explanation += " The profiler slows the host, so steps without it idle less."
-    advice = _host_bound_advice(run, syncs)
+    advice = [f"First rule out a slow rank, with {all_ranks(run)}."] * may_be_ranks + _host_bound_advice(run, syncs)
     finding = Finding("warning", "The GPU idles inside steps", explanation, evidence, advice, idle.loss(lost_ms))
     lost_s = sum(seconds for stack, seconds in priced_stacks(run) if stack.bucket == "training")
     calls = lines_in(run, ["training"], lambda stack: stack.doing == "model" and not _NO_LAYER.search(stack.inside))

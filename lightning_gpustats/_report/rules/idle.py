@@ -36,6 +36,8 @@ class GpuIdle(NamedTuple):
     utilization_pct: float
     #: The time that all the run's batches took.
     seconds: float
+    #: The wait for other ranks, which is left out of the idle time.
+    ranks_ms: float = 0.0
 
     def loss(self, ms: float) -> Loss:
         return Loss.of_share(ms / self.batch_ms, self.seconds)
@@ -68,7 +70,7 @@ def _by_nvml(run: Run) -> GpuIdle | Unchecked:
     if windows.batches < FEWEST_BATCHES:
         return TOO_SHORT
     if windows.seconds < SHORTEST_S:
-        return Unchecked(f"NVML's utilisation needs {SHORTEST_S:g} s of steps after warm-up")
+        return Unchecked(f"NVML's utilisation needs {SHORTEST_S:g} s of steps after the first logged one")
     step_ms = windows.per_batch(keys.INTRA_STEP) or 0.0
     batch_ms = step_ms + (windows.per_batch(keys.INTER_STEP) or 0.0)
     # Utilisation is a share of the whole window, with its checkpoints and slow first batches. Taking that share of
@@ -80,10 +82,12 @@ def _by_nvml(run: Run) -> GpuIdle | Unchecked:
     # NVML can miss short bursts of work, but the matmuls took at least their time at the peak rate.
     matmuls_ms = mfu * batch_ms if (mfu := windows.over_time(keys.MFU) or 0.0) <= 1 else 0.0
     busy_ms = max(weighted_mean(busy) or 0.0, statistics.median(ms for ms, _ in busy), matmuls_ms)
-    busy_ms += _wait_for_other_ranks_ms(run)
+    busy_ms += (ranks_ms := _wait_for_other_ranks_ms(run))
     in_steps_ms = max(0.0, step_ms - busy_ms)
     between_ms = max(0.0, batch_ms - busy_ms - in_steps_ms)
-    return GpuIdle(in_steps_ms, between_ms, step_ms, batch_ms, windows.over_time(utilization) or 0.0, run.batch_seconds)
+    return GpuIdle(
+        in_steps_ms, between_ms, step_ms, batch_ms, windows.over_time(utilization) or 0.0, run.batch_seconds, ranks_ms
+    )
 
 
 def _wait_for_other_ranks_ms(run: Run) -> float:

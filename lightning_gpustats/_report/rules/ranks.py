@@ -79,8 +79,8 @@ def straggler(run: Run) -> Outcome:
     return Finding(
         "warning",
         f"Rank {rank} holds the others up",
-        f"It was the slowest in {windows:,} of {len(rows):,} windows, {units.duration(lag_ms)} behind the others in "
-        f"a batch of {units.duration(batch_ms)}."
+        f"It was the slowest in {windows:,} of {len(rows):,} logging intervals, {units.duration(lag_ms)} behind the "
+        f"others in a batch of {units.duration(batch_ms)}."
         + (
             f" Sharing its extra time evenly among the ranks would be {units.speedup(shared)} faster." if shared else ""
         ),

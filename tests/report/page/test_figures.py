@@ -167,7 +167,7 @@ def test_the_slow_rank_s_evidence_is_inside_its_finding(open_report, tmp_path):
     page = open_report(store(tmp_path, logged, world_size=4))
     finding = page.locator("#straggler")
 
-    assert "Slowest rank 2 in 90% of windows, rank 1 in 10%" in finding.inner_text()
+    assert "Slowest rank 2 in 90% of logging intervals, rank 1 in 10%" in finding.inner_text()
     assert cells(finding) == [
         ["between steps", "1.00 ms", "31.0 ms", "30.0 ms"],
         ["forward", "20.0 ms", "21.0 ms", "1.00 ms"],
