@@ -190,8 +190,8 @@ def bucket(tmp_path, monkeypatch):
     """The URL of `tmp_path`, to which every row is sent at once."""
     fsspec.register_implementation("bucket", Bucket, clobber=True)
     monkeypatch.setattr(Bucket, "failing_modes", "")
-    write = Writer._write
-    monkeypatch.setattr(Writer, "_write", lambda writer, *row: (write(writer, *row), writer.flush()))
+    write = Writer.write_window
+    monkeypatch.setattr(Writer, "write_window", lambda writer, *row: (write(writer, *row), writer.flush()))
     return f"bucket://{tmp_path}"
 
 

@@ -42,7 +42,8 @@ def test_a_wait_for_another_rank_is_not_loading(tmp_path, all_ranks):
         assert findings(report)["straggler"]["place"]["rank"] == 1
         assert "waiting for data" in findings(report)["straggler"]["advice"][0]
     else:
-        assert "wait for other ranks. GPUStatsMonitor(all_ranks=True)" in report.verdict
+        assert report.verdict.startswith("Rank 0 waits for the other ranks")
+        assert "GPUStatsMonitor(all_ranks=True)" in findings(report)["lost-time"]["advice"][0]
 
 
 @pytest.mark.slow

@@ -80,7 +80,7 @@ def test_each_bucket_gets_exactly_its_seconds(tmp_path, clock, steps_outside):
     planted = dict(zip(CALLS, (3, 5, 7, 40, 11, 13, 17, 19, 23), strict=True))
     _, wall_s = planted_loop(tmp_path, planted, steps_outside=steps_outside)
     budget = load_report(tmp_path).to_dict()["time_budget"]
-    empty = dict.fromkeys(("compilation", "restarts", "monitoring", "generation", "ranks"), 0)
+    empty = dict.fromkeys(("compilation", "restarts", "monitoring", "generation", "ranks", "stalled"), 0)
     assert budget["seconds"] == pytest.approx(empty | planted, abs=1e-4)
     assert budget["total_s"] == pytest.approx(wall_s, abs=1e-4)
     (hook,) = budget["hooks"]
