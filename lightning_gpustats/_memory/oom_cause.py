@@ -128,7 +128,7 @@ def _explain_growth(stage: str, gained: int, steps: int, wording: Wording) -> tu
     reset = "Reset metrics that collect their inputs, or give them `compute_on_cpu=True`."
     if stage == "train":
         look = f"Look for tensors kept from step to step, such as outputs or losses appended to a list: {keep_less}"
-        growth = f"{units.size(gained)} over {steps} steps, or {units.size(gained / steps)} a step"
+        growth = f"{units.size(gained)} over {steps} steps, or {units.size(gained / max(1, steps))} a step"
         return f"Memory held between steps grew by {growth}.", [look, reset]
     name = STAGE_NAMES[stage]
     why = f"Memory held between batches grew by {units.size(gained)} over {steps} {name} batches."
