@@ -26,7 +26,8 @@ from lightning_gpustats._format.keys import BUCKET_KEYS
 from tests.support import ROOT
 
 SIMULATOR = "tests/simgpu/run"
-#: What `tests/simgpu/run lightning-gpustats run --trace-time examples/slow_run.py NAME` wrote, without the raw trace.
+#: What `tests/simgpu/run lightning-gpustats run --trace-time examples/slow_run.py NAME` wrote, without the raw trace
+#: and with paths from the clone's root.
 #: Nothing in it is measured again, so the pages must give its figures exactly.
 STORED_RUN = "examples/simulated_run"
 _PATIENCE_S = 300

@@ -33,7 +33,7 @@ def report(path):
 
 
 def stored_report(name):
-    """The report that release 0.2.0 gave of a stored run. It could give less memory as available than the run used."""
+    """The report that a release gave of a stored run. 0.2.0 could give less memory as available than the run used."""
     result = json.loads((STORED_RUN.parent / f"{name}.report.json").read_text())
     summary = result["summary"]
     summary["capacity_mib"] = max(summary["capacity_mib"], summary["peak_memory_mib"])

@@ -96,8 +96,9 @@ def test_a_leak_is_found_with_the_steps_left(tmp_path, on_small_card):
         assert (finding["id"], finding["severity"]) == ("memory-leak", "critical")
         assert finding["evidence"]["growth_mib_per_step"] == pytest.approx(40, rel=0.01)
         assert 30 + finding["evidence"]["steps_left"] == pytest.approx(survived, rel=0.03)
-    assert list(findings(tmp_path / "long"))[:2] == ["out-of-memory", "memory-leak"]
-    assert findings(tmp_path / "long")["out-of-memory"]["evidence"]["cause"] == "growth"
+    ending, *others = findings(tmp_path / "long").values()
+    assert (ending["id"], ending["evidence"]["cause"]) == ("out-of-memory", "growth")
+    assert "memory-leak" in {finding["id"] for finding in ending["includes"]} - {finding["id"] for finding in others}
 
 
 def held_by_step(mib_at, steps=60, every=2):

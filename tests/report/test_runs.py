@@ -196,7 +196,7 @@ def test_the_runs_of_earlier_releases_are_listed_as_their_reports_had_them():
         then = stored_report(run["name"])
         assert (run["status"], run["finding"]["id"]) == (then["run"]["status"], then["findings"][0]["id"])
         assert run["summary"] == pytest.approx(then["summary"])
-    assert len(names(STORED)) == 4
+    assert len(names(STORED)) == 6
 
 
 def test_hparams_yaml_gives_what_a_new_run_records(tmp_path):

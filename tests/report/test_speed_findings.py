@@ -69,7 +69,7 @@ def test_a_healthy_run_with_loading_hidden_behind_the_gpu_has_no_fault(tmp_path,
     result = report(tmp_path)
     assert [finding["id"] for finding in result["findings"] if finding["severity"] != "info"] == []
     assert result["unchecked"] == []
-    assert result["verdict"].endswith(" of the peak goes unused.")  # The simulator's matmuls reach 40% of it.
+    assert result["verdict"] == "Nothing needs changing."
     summary = result["summary"]
     assert summary["batch_ms"] == pytest.approx(100, rel=0.05)
     assert summary["mfu"] == pytest.approx(400 / 989.4, rel=0.05)

@@ -1,6 +1,6 @@
-"""Runs that earlier releases stored on the simulator. They are never regenerated.
+"""Runs that releases stored on the simulator. They are never regenerated.
 
-Beside each is the JSON report that release 0.2.0 gave for it.
+Beside each is the JSON report that its release gave for it, or that 0.2.0 gave for an older one.
 """
 
 from pathlib import Path
@@ -27,8 +27,10 @@ def figures_of(value, path=""):
     return {path: value} if is_figure else {}
 
 
-@pytest.mark.parametrize("name", ["format-1", "0.2.0-failed", "0.2.0-killed", "0.2.0-traced"])
-def test_a_stored_run_gives_the_figures_that_it_gave_in_0_2_0(name):
+@pytest.mark.parametrize(
+    "name", ["format-1", "0.2.0-failed", "0.2.0-killed", "0.2.0-traced", "0.2.0-example", "0.3.0-traced"]
+)
+def test_a_stored_run_gives_the_figures_that_its_release_gave(name):
     expected, found = stored_report(name), report(RUNS / name)
 
     # The same figures are now filed in other places: a stall has a bucket, and findings with one cause are nested.
