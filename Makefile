@@ -72,12 +72,13 @@ bench: .venv/installed
 	$(IN_VENV) OMP_NUM_THREADS=1 MALLOC_ARENA_MAX=1 SIMGPU_COUNT=8 \
 		$(SIMULATE) --if-no-gpu python -m benchmarks.overhead $(ARGS)
 
+# A missed target fails the run, but only once the other benchmarks have had their turn.
 bench-all: bench
-	for name in short_run sampling watching flop_counts memory_trace ranks rank_times soak report_scale many_runs trace_files \
+	status=0; for name in short_run sampling watching flop_counts memory_trace ranks rank_times soak report_scale many_runs trace_files \
 			after_trace estimate_accuracy estimate_plain estimate_sweep estimate_published estimate_scale \
 			tensorboard_view hugging_face; do \
-		$(IN_VENV) $(SIMULATE) --if-no-gpu python -m benchmarks.$$name || exit; done
-	$(IN_VENV) python -m benchmarks.healthy
+		$(IN_VENV) $(SIMULATE) --if-no-gpu python -m benchmarks.$$name || status=1; done; \
+	$(IN_VENV) python -m benchmarks.healthy && exit $$status
 
 # Installs nothing: it uses the packages that PYTHON already has. It ends within 8 minutes.
 gpu-check:
