@@ -64,7 +64,7 @@ def test_a_sweep_gives_each_notice_and_each_warning_once(tmp_path, messages):
 def test_a_warning_comes_again_in_a_later_run_if_it_says_something_new(tmp_path, messages):
     for trial, fault in enumerate([lambda batch: 1 / 0, lambda batch: -1]):
         make_trainer(tmp_path / str(trial), [MFUMonitor(tokens_fn=fault)]).fit(Model(), data())
-    assert len(messages.containing("depends on tokens_fn")) == 2
+    assert len(messages.containing("lack the metrics that need it")) == 2
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import pytest
 from lightning_gpustats._format import codec, schema
 
 RECORD_BY_NAME = {
+    "stacks": schema.SampledStack,
     "run": schema.RunFile,
     "metrics": schema.Row,
     "memory": schema.MemoryTrace,

@@ -122,7 +122,7 @@ def test_a_bare_csv_asks_only_for_what_the_user_has_not_done(open_report, traine
 
     text = page.locator("main").inner_text()
     assert not re.search(r"[Aa]dd (GPUStatsMonitor|MFUMonitor|MemoryTracerCallback)", text)
-    assert ("Give its folder to use gpustats/" in text) == has_folder
+    assert ("Give the folder, and not this file" in text) == has_folder
     assert ("copy it beside this file" in text) != has_folder
     assert "This list is partial" in page.locator("#modules").inner_text()
     assert page.locator("#module-table tbody tr").count() == 2
