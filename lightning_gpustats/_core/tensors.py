@@ -286,6 +286,7 @@ class BatchSizes:
         #: The index, into `ways` in `_samples`, of the way of counting that fits this run. The first batch decides.
         self._way: int | None = None
         self._samples_a_row = 1.0
+        self._with_labels: list[int] | None = None
 
     def of(self, batch: Any, shapes: Shapes, loaders: Sequence[Any] = ()) -> tuple[int | None, int | None]:
         tensors = [
@@ -313,8 +314,15 @@ class BatchSizes:
             except Exception:  # PyTorch Geometric's dense batches raise. Their first dimension is the graphs.
                 pass
         if is_graph:  # The rows are nodes. PyTorch Geometric's `ptr` holds each graph's start, and the last one's end.
-            return by_name["ptr"][0] - 1 if by_name.get("ptr") else None, tokens
+            return by_name["ptr"][0] - 1 if by_name.get("ptr") else self._labels(tensors, shapes, loaders), tokens
         return self._samples(batch, shapes, ids, loaders), tokens
+
+    def _labels(self, tensors: list[tuple[int, str, bool]], shapes: Shapes, loaders: Sequence[Any]) -> int | None:
+        """The rows of a tensor that has one for each graph. The first batch shows which, by the loader's size."""
+        rows = {at: shapes[at][0] for at, name, _ in tensors if shapes[at] and name != "edge_index"}
+        if self._with_labels is None:
+            self._with_labels = [at for at in rows if rows[at] == _stated_size(loaders)]
+        return _commonest_length(tuple((rows[at],) for at in self._with_labels if at in rows))
 
     def _find_token_ids(self, tensors: list[tuple[int, str, bool]], shapes: Shapes, is_graph: bool) -> list[int]:
         named = [position for position, name, has_ids in tensors if has_ids and _names_tokens(name)]
@@ -324,7 +332,9 @@ class BatchSizes:
             return named
         for position, name, has_ids in tensors:
             if not _NOT_AN_INPUT.search(name):
-                return [position] if has_ids and len(shapes[position]) == 2 else []
+                # A single column holds a category of each sample, and no sequence.
+                is_sequence = len(shape := shapes[position]) == 2 and (shape[1] > 1 or self._has_seen_tokens)
+                return [position] if has_ids and is_sequence else []
         return []
 
     def _samples(self, batch: Any, shapes: Shapes, ids: list[tuple[int, ...]], loaders: Sequence[Any]) -> int | None:
@@ -336,12 +346,17 @@ class BatchSizes:
         in_each_field = _commonest_length(tuple((len(elements),) for elements in lists))
         ways = [usual, after_time, in_each_field, len(elements_of(batch)) or None]
         if self._way is None:
-            stated = attributes_of(loaders[0]).get("batch_size") if len(loaders) == 1 else None
-            self._way = ways.index(stated) if type(stated) is int and stated in ways else 0
+            stated = _stated_size(loaders)
+            self._way = ways.index(stated) if stated and stated in ways else 0
             # Hugging Face's collators may join all the samples into one row, or give each several, as DPO's does.
             if stated and type(loaders[0]) is Loader and usual and (usual == 1 or usual % stated == 0):
                 self._way, self._samples_a_row = 0, stated / usual
         return (rows := ways[self._way]) and round(rows * self._samples_a_row)
+
+
+def _stated_size(loaders: Sequence[Any]) -> int | None:
+    size = attributes_of(loaders[0]).get("batch_size") if len(loaders) == 1 else None
+    return size if type(size) is int else None
 
 
 def _is_graph_batch(value: object) -> bool:

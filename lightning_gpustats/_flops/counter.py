@@ -6,8 +6,8 @@ import importlib.machinery
 import sys
 import time
 import weakref
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
@@ -21,13 +21,16 @@ from lightning_gpustats._core.stacks import is_users_module
 from lightning_gpustats._core.tensors import attributes_of, is_a
 from lightning_gpustats._flops.formulas import FormulaError, counted_operators, operator_flops
 from lightning_gpustats._flops.recorder import (
+    LINEAR,
+    PLAIN,
+    Layout,
     Matmul,
     MatmulRecorder,
     Origin,
     is_fused,
+    layout_of,
     rebuilt,
     specs_in,
-    telltale_layout,
     unnested,
 )
 from lightning_gpustats._torch import autograd, patch, private
@@ -210,7 +213,7 @@ class FlopCounter:
             return None
         count, in_graphs = Count(uncounted=self._unseen | generated_matmul_kernels()), _CompiledRecomputation()
         with_formula, matmuls = counted_operators(), self._recorder.of_the_step()
-        with own_operators():
+        with own_operators(), torch.no_grad():
             for matmul, times in matmuls.items():
                 if matmul[0].name in with_formula:
                     self._add(matmul, times, count, in_graphs)
@@ -244,7 +247,7 @@ class FlopCounter:
                 work.recomputed += flops * times
             elif flops:
                 work.by_dtype[arithmetic] = work.by_dtype.get(arithmetic, 0.0) + flops * times
-                layout = telltale_layout(name, specs_in(args))
+                layout = layout_of(name, specs_in(args))
                 if origin is Origin.FORWARD:
                     in_graphs.forward_ran(name, layout, arithmetic, flops, times)
                 elif origin is Origin.GRADIENT_IN_GRAPH:
@@ -261,39 +264,50 @@ class _CompiledRecomputation:
     """Finds recomputation in compiled backward graphs, by comparing their matmuls with those of the forward pass.
 
     A forward matmul has one gradient matmul of equal FLOPs for each operand, so any further ones are recomputation. So
-    is a forward attention or convolution kernel. Once either shows that the graph recomputes, a matmul with the shapes
-    and strides of a forward linear layer counts too, which catches layers with fewer gradients, such as frozen ones.
+    is a forward attention or convolution kernel, and a matmul with the shapes and strides of a forward one. That
+    catches layers with fewer gradients, such as frozen ones. But where forward has matmuls of one size in two forms, as
+    a tied weight does, the gradient of one looks like the other, so only their number tells.
     """
 
     def __init__(self) -> None:
         self._gradients: Counter[_Size] = Counter()
         self._backward: Counter[_Size] = Counter()
-        self._forward_layouts: Counter[Hashable] = Counter()
-        self._repeated: Counter[_Size] = Counter()
-        self._repeats_a_fused_kernel = False
+        self._forward_layouts: Counter[Layout] = Counter()
+        self._forms: defaultdict[_Size, set[str]] = defaultdict(set)
+        self._backward_forms: defaultdict[_Size, set[str]] = defaultdict(set)
+        self._repeated: Counter[tuple[_Size, str]] = Counter()
 
-    def forward_ran(self, name: str, layout: Hashable, dtype: str, flops: float, times: int) -> None:
+    def forward_ran(self, name: str, layout: Layout, dtype: str, flops: float, times: int) -> None:
         self._gradients[dtype, flops] += times * (3 if name == "aten::_trilinear" else 2)
-        if layout:
+        if layout.form:
             self._forward_layouts[layout] += times
+        if name in ("aten::mm", "aten::addmm"):
+            self._forms[dtype, flops].add(layout.form)
 
-    def backward_ran(self, name: str, layout: Hashable, dtype: str, flops: float, times: int) -> None:
+    def backward_ran(self, name: str, layout: Layout, dtype: str, flops: float, times: int) -> None:
         if "backward" in name:
             return
         self._backward[dtype, flops] += times
+        self._backward_forms[dtype, flops].add(layout.form)
         if repeats := min(times, self._forward_layouts[layout]):
             self._forward_layouts[layout] -= repeats
-            self._repeated[dtype, flops] += repeats
-            self._repeats_a_fused_kernel |= is_fused(name)
+            self._repeated[(dtype, flops), layout.form] += repeats
+
+    def _is_telling(self, size: _Size, form: str) -> bool:
+        # Inductor's padding copies operands, which gives forward and its gradient alike the plain form.
+        may_be_padded = form == PLAIN and LINEAR not in self._backward_forms[size]
+        return is_fused(form) or (self._forms[size] == {form} and not may_be_padded)
 
     def move_out_of_model(self, work: Work) -> None:
+        repeated: Counter[_Size] = Counter()
+        for (size, form), times in self._repeated.items():
+            repeated[size] += times * self._is_telling(size, form)
         surplus = Counter(
             {size: n - self._gradients[size] for size, n in self._backward.items() if self._gradients[size]}
         )
-        if self._repeats_a_fused_kernel or +surplus:
-            for (dtype, flops), times in (surplus | self._repeated).items():
-                work.by_dtype[dtype] -= flops * times
-                work.recomputed += flops * times
+        for (dtype, flops), times in (surplus | repeated).items():
+            work.by_dtype[dtype] -= flops * times
+            work.recomputed += flops * times
 
 
 # Kernels that bypass the dispatcher, which can be named but not counted

@@ -239,13 +239,13 @@ class StepCounting:
 
     @never_raises
     def _start_count(self, step: Step) -> None:
+        self._schedule.claim(step)
         if self._trainable.has_changed():
             self._model_changed()
         else:  # A new watch also covers any parameters that were added since the last was made.
             self._trainable = TrainableWatch(self._loop.module)
         self.counter.start()
         self.is_counting = True
-        self._schedule.claim(step)
 
     @never_raises
     def _finish_count(self, shapes: Shapes, passes: int, nodes: int) -> Work | None:

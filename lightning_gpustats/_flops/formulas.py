@@ -281,8 +281,10 @@ def _cpu_lstm_layer(call: Arguments, result: Any) -> OperatorFlops:
 
 @_formula("mkldnn_rnn_layer_backward")
 def _cpu_lstm_layer_backward(call: Arguments, result: Any) -> OperatorFlops:
-    # The kernel has no mask of wanted gradients: it works out those of the input, the state and both weights.
-    return OperatorFlops(2 * _rnn_flops(call["input"], [call["weight1"], call["weight2"]]), call["input"].dtype, "rnn")
+    """The kernel works out every gradient, but as for cuDNN only the wanted ones count. The state's always is."""
+    inputs, on_inputs, on_state = call["input"], call["weight1"], call["weight2"]
+    wanted = [on_inputs] * (inputs.requires_grad + on_inputs.requires_grad) + [on_state] * (1 + on_state.requires_grad)
+    return OperatorFlops(_rnn_flops(inputs, wanted), inputs.dtype, "rnn")
 
 
 # Finding an operator's formula

@@ -40,6 +40,7 @@ class TensorSpec(NamedTuple):
     stored: int | None = None
     #: The shapes of a nested tensor's parts.
     parts: tuple[tuple[int, ...], ...] | None = None
+    requires_grad: bool = False
 
 
 def _without_data(values: Iterable[Any]) -> tuple[Hashable, ...]:
@@ -59,7 +60,7 @@ def _spec_of(tensor: Any) -> TensorSpec:
     if private.has_symbolic_sizes(tensor):  # The compiler is tracing it, and its sizes cannot be compared or hashed.
         return TensorSpec(torch.device("meta"), dtype, ())
     if layout is torch.strided and not tensor.is_nested:
-        return TensorSpec(device, dtype, tensor.shape, tensor.stride())
+        return TensorSpec(device, dtype, tensor.shape, tensor.stride(), requires_grad=tensor.requires_grad)
     with own_operators():
         if tensor.is_nested:
             parts = tuple(map(tuple, private.nested_sizes(tensor).tolist()))
@@ -105,7 +106,7 @@ def rebuilt(value: Any) -> Any:
     strides = value.strides or [math.prod(value.shape[axis + 1 :]) for axis in range(len(value.shape))]
     # `empty_strided` cannot make a quantized tensor. Every quantized dtype holds integers, so uint8 stands in.
     dtype = torch.uint8 if str(value.dtype).startswith("torch.q") else value.dtype
-    return torch.empty_strided(value.shape, strides, dtype=dtype, device="meta")
+    return torch.empty_strided(value.shape, strides, dtype=dtype, device="meta", requires_grad=value.requires_grad)
 
 
 # Why a matmul ran
@@ -202,17 +203,26 @@ def is_fused(name: str) -> bool:
     return "attention" in name or "convolution" in name
 
 
-def telltale_layout(name: str, operands: list[TensorSpec]) -> Hashable:
-    """A key that matches this forward matmul and its recomputation, but never its gradients. None if there is none."""
-    if len(operands) < 2:
-        return None
-    if is_fused(name):
-        return name, operands[0].shape, operands[1].shape
-    if name in ("aten::mm", "aten::addmm"):
+class Layout(NamedTuple):
+    """What a forward matmul shares with its recomputation, but not with its own gradients."""
+
+    #: A fused kernel's name, "x @ weight.T" as in a linear layer, "x @ weight", or "" for any other matmul.
+    form: str
+    shapes: tuple[tuple[int, ...], ...] = ()
+
+
+#: The gradient of a matmul in one of these forms has the other form.
+LINEAR, PLAIN = "x @ weight.T", "x @ weight"
+
+
+def layout_of(name: str, operands: list[TensorSpec]) -> Layout:
+    if len(operands) >= 2 and is_fused(name):
+        return Layout(name, (operands[0].shape, operands[1].shape))
+    if len(operands) >= 2 and name in ("aten::mm", "aten::addmm"):
         inputs, weight = operands[:2] if name == "aten::mm" else operands[1:3]
-        if inputs.strides and weight.strides and inputs.strides[1] == 1 == weight.strides[0] < weight.strides[1]:
-            return inputs.shape, weight.shape
-    return None
+        if inputs.strides and weight.strides and inputs.strides[1] == 1 == min(weight.strides) < max(weight.strides):
+            return Layout(LINEAR if weight.strides[0] == 1 else PLAIN, (inputs.shape, weight.shape))
+    return Layout("")
 
 
 # Operators that have no formula
@@ -293,7 +303,7 @@ class MatmulRecorder:
         self._calls: dict[Hashable, RecordedCall | None] = {}
         self._causal_calls: list[Hashable] = []
         self._causal_nodes: set[tuple[int, int]] = set()
-        #: The forward matmuls that made no node, by the latest node's number and their telltale layout.
+        #: The forward matmuls that made no node, by the latest node's number and their layout.
         self._inside_nodes: Counter[Hashable] = Counter()
 
     def wants(self, name: str) -> bool:
@@ -338,10 +348,11 @@ class MatmulRecorder:
     def _unless_repeated(self, origin: Origin, call: RecordedCall, node: Any, number: int) -> Origin:
         """An `autograd.Function` may run its forward's matmuls again in backward, as fused losses do with logits."""
         if origin is Origin.FORWARD and not torch.is_grad_enabled():
-            self._inside_nodes[number, telltale_layout(call.name, specs_in(call.args))] += 1
+            self._inside_nodes[number, layout_of(call.name, specs_in(call.args))] += 1
         elif origin is Origin.GRADIENT and isinstance(node, torch.autograd.function.BackwardCFunction):
-            layout = None if "backward" in call.name else telltale_layout(call.name, specs_in(call.args))
-            if layout and self._inside_nodes[number, layout]:
+            layout = layout_of(call.name, specs_in(call.args))
+            # A fused loss or attention runs `x @ weight` in forward too, which its gradients look like.
+            if layout.form not in ("", PLAIN) and "backward" not in call.name and self._inside_nodes[number, layout]:
                 self._inside_nodes[number, layout] -= 1
                 return Origin.RECOMPUTATION
         return origin

@@ -53,6 +53,22 @@ def test_the_samples_of_a_graph_batch_are_its_graphs():
         assert BatchSizes(model_embeds_ids=True).of(batch, shapes_of(batch)) == (samples, None)
 
 
+@pytest.mark.parametrize(("size", "samples"), [(4, [4, 4, 2]), (2, [2] * 5)])
+def test_graphs_that_state_no_number_are_counted_by_their_labels(size, samples):
+    def collate(labels):
+        return {"x": torch.zeros(30, 9), "edge_index": torch.zeros(2, 50, dtype=torch.long)}, torch.stack(labels)
+
+    loader, sizes = DataLoader(torch.ones(10, 1), size, collate_fn=collate), BatchSizes(model_embeds_ids=False)
+    assert [sizes.of(batch, shapes_of(batch), [loader])[0] for batch in loader] == samples
+
+
+@pytest.mark.parametrize(("widths", "tokens"), [([1, 1], [None, None]), ([2, 1], [16, 8])])
+def test_a_column_of_categories_is_no_tokens(widths, tokens):
+    sizes = BatchSizes(model_embeds_ids=True)
+    batches = [(torch.zeros(8, width, dtype=torch.long), torch.ones(8, 20)) for width in widths]
+    assert [sizes.of(batch, shapes_of(batch)) for batch in batches] == [(8, count) for count in tokens]
+
+
 class Graphs:
     """Thirty nodes in any number of graphs, so that the shapes never change."""
 

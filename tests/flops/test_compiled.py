@@ -6,6 +6,7 @@ from torch import nn
 from torch._dynamo.utils import counters
 from torch._inductor.codecache import PyCodeCache
 from torch.nn.attention.flex_attention import flex_attention
+from torch.utils.checkpoint import checkpoint
 
 from lightning_gpustats import MemoryTracerCallback, MFUMonitor
 from tests.flops.cases import CASES, Case
@@ -153,6 +154,74 @@ def test_recomputation_of_frozen_layers_in_compiled_code():
         return fit(task, Repeat(ids(2, 24), 5)).flops
 
     assert flops(reentrant=False, compiled=True) == flops(reentrant=None, compiled=False)
+
+
+class Checkpointed(nn.Sequential):
+    def forward(self, x):
+        for layer in self:
+            x = checkpoint(lambda x, layer=layer: layer(x).sin(), x, use_reentrant=False)
+        return x
+
+
+class Untransposed(nn.Linear):
+    """As GPT-2's layers are."""
+
+    def forward(self, x):
+        return x @ self.weight
+
+
+@pytest.mark.parametrize(
+    ("layer", "backend"), [(nn.Linear, "aot_eager"), (nn.Linear, "inductor"), (Untransposed, "aot_eager")]
+)
+def test_recomputation_in_a_frozen_network_that_has_only_linear_layers(layer, backend):
+    frozen = [layer(64, 64).requires_grad_(False) for _ in range(3)]
+    network = nn.Sequential(nn.Linear(16, 64), Checkpointed(*frozen))
+
+    run = fit(submodule(Task(network), backend=backend), Repeat(torch.randn(32, 16), 5))
+
+    # The first layer has its weight's gradient, and each frozen one its input's.
+    assert run.flops == [2 * 2 * 32 * (16 * 64 + 3 * 64 * 64)]
+
+
+class Tied(nn.Module):
+    """The gradient of the second matmul has the shapes and strides of the first."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(24, 64))
+
+    def forward(self, x):
+        return (x @ self.weight.T).sin() @ self.weight
+
+
+class Copying(torch.autograd.Function):
+    """As Inductor's padding does, it copies the weight, so that forward and a gradient have the same strides."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x @ weight.T.contiguous()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, weight = ctx.saved_tensors
+        return gradient @ weight, gradient.T @ x
+
+
+class Padded(nn.Linear):
+    def forward(self, x):
+        return Copying.apply(x, self.weight)
+
+
+def test_the_gradient_of_a_copied_square_weight_is_no_recomputation():
+    network = nn.Sequential(nn.Linear(16, 64), Padded(64, 64, bias=False))
+    run = fit(submodule(Task(network), backend="aot_eager"), Repeat(torch.randn(32, 16), 5))
+    assert run.flops == [2 * 32 * (2 * 16 * 64 + 3 * 64 * 64)]
+
+
+def test_the_gradient_of_a_tied_weight_is_no_recomputation():
+    run = fit(submodule(Task(Tied()), backend="aot_eager"), Repeat(torch.randn(32, 64), 5))
+    assert run.flops == [5 * 2 * 32 * 24 * 64]
 
 
 def test_a_compiled_module_with_manual_optimization():

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend
 from lightning_gpustats import MFUMonitor
 from tests.flops import cases
 from tests.flops.cases import CASES, Case
-from tests.flops.models import GPT, Orthogonalising, ids, mlp, mlp_flops
+from tests.flops.models import GPT, FirstOutput, Orthogonalising, ids, mlp, mlp_flops
 from tests.flops.running import fit, fit_case
 from tests.support import Repeat, Task, make_trainer
 
@@ -33,6 +33,18 @@ def assert_counted(name, messages, **options):
     assert run.flops == [pytest.approx(case.flops, rel=0.003 if name in RECURRENT else 0.001)]
     assert run.description["uncounted_operators"] == []
     assert not messages.warnings
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_an_lstm_counts_only_the_gradients_that_are_wanted(is_frozen):
+    lstm = FirstOutput(nn.LSTM(200, 16, batch_first=True).requires_grad_(not is_frozen))
+    network = nn.Sequential(nn.Linear(200, 200), lstm) if is_frozen else lstm
+
+    run = fit(Task(network), Repeat(torch.randn(2, 64, 200), 5))
+
+    on_inputs, on_state, linear = (2 * 2 * 64 * weights for weights in (4 * 16 * 200, 4 * 16 * 16, 200 * 200))
+    expected = 2 * (linear + on_inputs + on_state) if is_frozen else 2 * on_inputs + 3 * on_state
+    assert run.flops == [pytest.approx(expected, rel=0.003)]
 
 
 def hardware_over_model(run):
