@@ -92,11 +92,12 @@ class TimeProbe(Probe):
     def _start_recording(self, step: Step) -> None:
         if self._analysis is not None:  # Analyses run one at a time, so that they cannot pile up.
             self._plan(step.group + self._steps + 2)
-        elif not profiler_is_free():
+            return
+        self._schedule.claim(step)  # The search for another profiler is slow too, whatever it finds.
+        if not profiler_is_free():
             self._give_up(step.group, _GAVE_WAY)
         else:
             self._problem = self._problem and "tracing failed, as a warning in the run's output says"
-            self._schedule.claim(step)
             self._plan(step.group)
             self._first_logger_step = self._loop.logger_step
             self._recording = Recording(self._loop.device, find_modules(self._loop.module, None))

@@ -1,5 +1,6 @@
 """TimeTracerCallback in a run: its schedule and files, and that it takes no part."""
 
+import gc
 import gzip
 import importlib
 import json
@@ -14,7 +15,7 @@ from lightning.pytorch import Callback
 from torch import nn
 from torch.profiler import ProfilerActivity
 
-from lightning_gpustats import TimeTracerCallback, monitor
+from lightning_gpustats import GPUStatsMonitor, TimeTracerCallback, monitor
 from lightning_gpustats._timing import tracing
 from tests.every_callback.kit import Model, assert_logged, assert_nothing_attached, assert_same_weights, data, monitors
 from tests.report.support import command, report
@@ -64,6 +65,18 @@ def test_with_no_arguments_it_traces_once_beside_the_other_monitors(tmp_path, me
     assert report(kept)["profile"]["kinds_ms"] == profile["kinds_ms"]
     assert command("report", tmp_path, "--html", tmp_path / "page.html").status == 0
     assert "network.3" in (tmp_path / "page.html").read_text(encoding="utf-8").partition('id="modules"')[2]
+
+
+def test_the_search_for_another_profiler_counts_as_our_time(tmp_path, monkeypatch):
+    """It walks the whole heap, which is slow in a process with many objects."""
+    search = gc.get_referrers
+    monkeypatch.setattr("gc.get_referrers", lambda kind: time.sleep(1) or search(kind))
+    monkeypatch.setattr("lightning_gpustats._torch.profiler._other_references", None)
+    make_trainer(tmp_path, [GPUStatsMonitor(), TimeTracerCallback()]).fit(Model(), data(20))
+
+    result = report(tmp_path)
+    assert result["time_budget"]["seconds"]["monitoring"] > 0.9
+    assert [line for line in result["hot_lines"] if line["inside"] == "time.sleep"] == []
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.physical)])
