@@ -106,6 +106,9 @@ class _Growth:
 
 
 def _fastest_growing(amounts: Sequence[Counter[Holder]], least: float) -> Holder | None:
+    # What two objects share counts for the one that is found first, so a holder can gain though nothing has grown.
+    if amounts[-1].total() - amounts[0].total() < least / 2:
+        return None
     gains = {holder: _steady_gain([amount[holder] for amount in amounts]) for holder in +amounts[-1]}
     return max((holder for holder in gains if gains[holder] >= least), key=gains.__getitem__, default=None)
 

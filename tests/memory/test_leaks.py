@@ -327,6 +327,17 @@ def test_a_graph_on_the_host_is_named_on_any_torch_and_runs_no_hook(tmp_path):
     assert leak.get("gained_bytes", 0) == leak["steps"] * 5 * MIB * shows_saved_tensors()
 
 
+def test_a_graph_that_only_changes_hands_is_not_blamed_for_another_leak(tmp_path):
+    def pass_on_a_graph(task, output):
+        task.outputs.append("x" * (4 * MIB + task.global_step))  # The search does not weigh text.
+        for _ in range(50):
+            output = output[:1].sin()
+        task.state, task.total = (output, 0) if task.global_step < 20 else (None, output)
+
+    fit(tmp_path, Keeping(pass_on_a_graph), device="cpu", steps=40)
+    assert stored(tmp_path, "cpu") is None
+
+
 def test_the_search_runs_none_of_the_users_code(tmp_path):
     called = []
 
