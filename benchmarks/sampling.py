@@ -1,9 +1,11 @@
 """The stack sampler: whether planted shares of time come back, and what it costs a host-bound run.
 
-python -m benchmarks.sampling [--device cpu] [--only shares|cost]
+python -m benchmarks.sampling [--device cpu] [--only shares|threads|cost]
 """
 
 import argparse
+import hashlib
+import json
 import multiprocessing
 import statistics
 import sys
@@ -80,18 +82,23 @@ class Working(MLP):
         return super().training_step(batch, batch_idx)
 
 
-def planted_shares(place: str, count: int) -> dict[str, tuple[float, float]]:
-    """Each part's true and reported share of the three. `place` is "step", "loader" or "workers"."""
-    data = Planted(count)
-    workers = {"num_workers": 2, "multiprocessing_context": "fork"} if place == "workers" else {}
-    loader = Workload("cpu", count, width=8) if place == "step" else DataLoader(data, batch_size=16, **workers)
+def reported(work: Callable[[], None], loader: Any) -> dict[str, Any]:
+    """The report of a run that does `work` in each step."""
     with tempfile.TemporaryDirectory() as folder:
         quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
         trainer = pl.Trainer(
             accelerator="cpu", logger=CSVLogger(folder), callbacks=[GPUStatsMonitor()], max_epochs=1, **quiet
         )
-        trainer.fit(Working(data.work if place == "step" else lambda: None), loader)
-        lines = load_report(trainer).to_dict()["hot_lines"]
+        trainer.fit(Working(work), loader)
+        return load_report(trainer).to_dict()
+
+
+def planted_shares(place: str, count: int) -> dict[str, tuple[float, float]]:
+    """Each part's true and reported share of the three. `place` is "step", "loader" or "workers"."""
+    data = Planted(count)
+    workers = {"num_workers": 2, "multiprocessing_context": "fork"} if place == "workers" else {}
+    loader = Workload("cpu", count, width=8) if place == "step" else DataLoader(data, batch_size=16, **workers)
+    lines = reported(data.work if place == "step" else lambda: None, loader)["hot_lines"]
     found = [sum(line["seconds"] for line in lines if line["function"] == part.__name__) for part in PARTS]
     return {
         part.__name__: (true_s / sum(data.seconds), found_s / sum(found))
@@ -106,6 +113,37 @@ def check_shares(count: int) -> float:
         for name, (true, found) in planted_shares(place, count * (2 if place == "workers" else 1)).items():
             worst = max(worst, 100 * abs(found - true))
             print(f"  {place:10}{name:12}true {true:6.1%}   found {found:6.1%}")
+    print(f"  The largest error is {worst:.1f} points  {verdict(Spread.of([worst]), TARGET_POINTS)}")
+    return worst
+
+
+def check_threads(count: int) -> float:
+    """Returns the largest error, in points, in the share of a batch that another thread is said to take."""
+    text, data, matrix = json.dumps([{"id": number} for number in range(50_000)]), bytes(10**7), torch.ones(400, 400)
+    rivals = {
+        "python": lambda: [in_python() for _ in range(10)],
+        "json": lambda: json.loads(text),
+        "no GIL": lambda: hashlib.sha256(data),
+    }
+
+    def run() -> dict[str, Any]:
+        return reported(lambda: [torch.mm(matrix, matrix) for _ in range(6)], Workload("cpu", count, width=8))
+
+    def repeat(work: Callable[[], object], done: threading.Event) -> None:
+        while not done.wait(0.01):
+            work()
+
+    worst = 0.0
+    for name, work in rivals.items():
+        alone_ms, done = run()["summary"]["batch_ms"], threading.Event()
+        (thread := threading.Thread(target=repeat, args=(work, done))).start()
+        report = run()
+        done.set()
+        thread.join()
+        true = 1 - alone_ms / report["summary"]["batch_ms"]
+        found = sum(finding["evidence"]["share"] for finding in report["findings"] if finding["id"] == "busy-thread")
+        worst = max(worst, 100 * abs(found - true))
+        print(f"  {'thread':10}{name:12}true {true:6.1%}   found {found:6.1%}")
     print(f"  The largest error is {worst:.1f} points  {verdict(Spread.of([worst]), TARGET_POINTS)}")
     return worst
 
@@ -136,7 +174,7 @@ def cost(device: str, turns: int) -> float:
     """The time of tiny steps under the sampler at its highest rate, over their time without it."""
     pacing, samples = Turns(), stack_sampler._samples
 
-    def in_turns(thread: int, period_s: Any, wait: Callable[[float], bool], *rest: Any) -> Any:
+    def in_turns(thread: threading.Thread, period_s: Any, wait: Callable[[float], bool], *rest: Any) -> Any:
         return samples(thread, period_s, lambda seconds: wait(seconds) and pacing.may_sample.wait(), *rest)
 
     with (
@@ -155,14 +193,15 @@ def share_of_highest_rate(seconds: int) -> float:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", choices=("cpu", "cuda"), default=default_device(), help="for the cost")
-    parser.add_argument("--only", choices=("shares", "cost"))
+    parser.add_argument("--only", choices=("shares", "threads", "cost"))
     parser.add_argument("--turns", type=int, default=100, help="in each of three rounds")
     arguments = parser.parse_args()
     keep_quiet()
     torch.set_num_threads(1)
     print(describe_machine(arguments.device))
-    error = 0.0 if arguments.only == "cost" else check_shares(5000)
-    if arguments.only != "shares":
+    error = check_shares(5000) if arguments.only in (None, "shares") else 0.0
+    error = max(error, check_threads(1000) if arguments.only in (None, "threads") else 0.0)
+    if arguments.only in (None, "cost"):
         ratio = Spread.of([cost(arguments.device, arguments.turns) for _ in range(3)])
         print("  A host-bound run, sampled over not sampled. The first is measured, and the others scale it by rate.")
         for seconds in (10, 60, 600):

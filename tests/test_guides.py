@@ -1,5 +1,7 @@
 """The README's report and the guides work as written: their commands run, and print what the pages show."""
 
+import sys
+
 import pytest
 
 from tests.console import SIMULATOR, Console, agrees, blocks, commands
@@ -11,6 +13,8 @@ GUIDES = sorted((ROOT / "docs" / "guides").glob("*.md"))
 
 def commands_of(page, *, simulated):
     chosen = [block for block in blocks(page, "console") if (SIMULATOR in block) == simulated]
+    if sys.version_info < (3, 11) and page in GUIDES:  # These run now, and its frames do not know their classes.
+        chosen = [block.replace("at RemoteTexts.", "at ") for block in chosen]
     return [command for block in chosen for command in commands(block)]
 
 

@@ -108,7 +108,7 @@ def _frame(code: CodeType, offset: int) -> _Frame:
 def read_stack(stack: Sequence[FrameCopy], bucket: Bucket) -> SampledStack:
     """`stack` has the innermost frame first, and `bucket` is what the loop was doing."""
     code, offset, names = stack[0]
-    instruction = _instruction_at(code, offset)
+    instruction = instruction_at(code, offset)
     callee = instruction.callee
     innermost_first = (_frame(code, offset) for code, offset, _ in stack)
     frames = list(itertools.takewhile(lambda frame: not frame.starts_loop, innermost_first))[::-1]
@@ -161,23 +161,40 @@ def _is_in_torch(frame: _Frame, instruction: _Instruction, names: dict[str, Any]
 
 
 @_cached
-def _instruction_at(code: CodeType, offset: int) -> _Instruction:
-    """A native function has no frame, so the source of its call is the only way to its name."""
+def instruction_at(code: CodeType, offset: int) -> _Instruction:
+    """A native function has no frame, so the code that calls it is the only way to its name."""
     names = (dis.opname[opcode] for opcode in code.co_code[max(0, offset) :: 2])
     name = next(names)
     if "CALL" not in name:
         return _Instruction(name)
     of_this_call = ("CACHE", "CALL") if name == "PRECALL" else ("CACHE",)
     following = next((later for later in names if later not in of_this_call), None)
-    if sys.version_info >= (3, 11):
+    return _Instruction(name, _callee(code, offset), drops_result=following == "POP_TOP")
+
+
+if sys.version_info >= (3, 11):
+
+    def _callee(code: CodeType, offset: int) -> str:
         first, last, start, end = next(itertools.islice(code.co_positions(), offset // 2, None))
-    else:
-        first = last = _frame(code, offset).line
-        start = end = None
-    lines = [linecache.getline(code.co_filename, number).encode() for number in range(first or 0, (last or 0) + 1)]
-    text = (b"".join(lines[:-1]) + lines[-1][:end])[start:].decode(errors="replace").rstrip()
-    removed = 1
-    while removed:  # `ast.parse` is not used, since on Python 3.11 it can make another thread's call of it fail.
-        text, removed = re.subn(r"\([^()]*\)", "\0", text)
-    match = re.search(r"(?<![\w.])([\w.]+)\0$", text)
-    return _Instruction(name, match[1] if match else "", drops_result=following == "POP_TOP")
+        lines = [linecache.getline(code.co_filename, number).encode() for number in range(first or 0, (last or 0) + 1)]
+        text = (b"".join(lines[:-1]) + lines[-1][:end])[start:].decode(errors="replace").rstrip()
+        removed = 1
+        while removed:  # `ast.parse` is not used, since on Python 3.11 it can make another thread's call of it fail.
+            text, removed = re.subn(r"\([^()]*\)", "\0", text)
+        match = re.search(r"(?<![\w.])([\w.]+)\0$", text)
+        return match[1] if match else ""
+
+else:
+
+    def _callee(code: CodeType, offset: int) -> str:
+        """Python 3.10 records no columns, so step back over the arguments' bytecode to the names that were loaded."""
+        *before, call = (at for at in dis.get_instructions(code) if at.offset <= offset and at.opname != "EXTENDED_ARG")
+        arguments = -dis.stack_effect(call.opcode, call.arg) - (call.opname == "CALL_METHOD")
+        while before and (arguments > 0 or "JUMP" in before[-1].opname):
+            at = before.pop()  # Only one branch of `a if test else b` runs, and a jump ends the first.
+            arguments -= dis.stack_effect(at.opcode, at.arg, jump=False) - (at.opname == "JUMP_FORWARD")
+        attributes = ""
+        while before and before[-1].opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            attributes = f".{before.pop().argval}{attributes}"
+        is_variable = before and before[-1].opname in ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME")
+        return f"{before[-1].argval}{attributes}" if is_variable else attributes

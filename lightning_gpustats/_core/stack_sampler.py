@@ -19,6 +19,7 @@ from torch.utils.data import get_worker_info
 
 from lightning_gpustats._core.background import Background
 from lightning_gpustats._core.garbage import Collections
+from lightning_gpustats._core.gil import GilMeter
 from lightning_gpustats._core.loop import Loop
 from lightning_gpustats._core.probe import Stage
 from lightning_gpustats._core.sampled_stack import read_stack
@@ -68,7 +69,7 @@ class StackSampler:
             self._began = time.monotonic()
             for stack in writer.keep_stacks(self.stacks):
                 self._add(stack)
-            self._thread.start(partial(self._run, threading.get_ident()))
+            self._thread.start(partial(self._run, threading.current_thread()))
 
     def stage_changed(self, stage: Stage) -> None:
         if self._workers is not None:
@@ -86,7 +87,7 @@ class StackSampler:
     def _period_s(self) -> float:
         return period_after(time.monotonic() - self._began)
 
-    def _run(self, training_thread: int) -> None:
+    def _run(self, training_thread: threading.Thread) -> None:
         step = self._loop.logger_step
         for stacks in _samples(training_thread, self._period_s, self._thread.sleep, self._read_state, _BUNCH_S):
             step_before, step = step, self._loop.logger_step
@@ -109,18 +110,22 @@ class StackSampler:
 
 
 def _samples(
-    thread: int, period_s: Callable[[], float], wait: Callable[[float], bool], read_state: ReadState, bunch_s: float
+    thread: threading.Thread,
+    period_s: Callable[[], float],
+    wait: Callable[[float], bool],
+    read_state: ReadState,
+    bunch_s: float,
 ) -> Iterator[list[SampledStack]]:
     """Samples of `thread`, until `wait` returns False. They are read in bunches, which halves their cost.
 
     The times are drawn at random, so that they cannot fall in step with the loop. Native code that holds the GIL delays
     a snapshot, which then stands for all the times that have passed.
     """
-    chance, threads = random.Random(), [thread]
+    chance, threads = random.Random(), [thread.ident or 0]
     due, is_running = time.monotonic(), True
-    with contextlib.closing(Collections()) as collections:
+    with contextlib.closing(Collections()) as collections, contextlib.closing(GilMeter(thread)) as gil:
         while is_running:
-            copier, mean_s, until = StackCopier(threads, read_state), period_s(), due + bunch_s
+            copier, mean_s, until = StackCopier(threads + gil.rivals, read_state, gil.probes), period_s(), due + bunch_s
             lead_s, taken = sys.getswitchinterval() + _WAKING_S, []
             while due <= until and (is_running := wait(max(0.0, due - lead_s - time.monotonic()))):
                 snapshot = copier.at(due)
@@ -128,16 +133,18 @@ def _samples(
                     taken.append((snapshot, due, gap_s := mean_s * (0.5 + chance.random())))
                     due += gap_s
             edges = [edge for span in collections.take() for edge in span]
-            yield [
-                _read(snapshot, gap_s, is_collection=bisect.bisect(edges, at) % 2 == 1)
+            own = [
+                _read(snapshot, len(threads), gap_s, is_collection=bisect.bisect(edges, at) % 2 == 1)
                 for snapshot, at, gap_s in taken
                 if snapshot.stacks[0]
             ]
-            threads[1:] = _autograd_threads(snapshot for snapshot, _, _ in taken) - {thread} or threads[1:]
+            snapshots = [snapshot for snapshot, _, _ in taken]
+            yield own + gil.take_waits(own, snapshots)
+            threads[1:] = _autograd_threads(snapshots) - {threads[0]} or threads[1:]
 
 
-def _read(snapshot: Snapshot, seconds: float, *, is_collection: bool) -> SampledStack:
-    stack, *others = snapshot.stacks
+def _read(snapshot: Snapshot, own_threads: int, seconds: float, *, is_collection: bool) -> SampledStack:
+    stack, *others = snapshot.stacks[:own_threads]
     if _is_in_backward(stack):
         stack = next(filter(None, others), []) + stack
     sample = read_stack(stack, bucket_of(*snapshot.also))
@@ -180,9 +187,9 @@ class _Workers:
 
     def _forked(self) -> None:
         if not self._is_closed[0] and is_called_from(lambda module, _: module.endswith("dataloader")):
-            threading.Thread(target=self._run, args=[threading.get_ident()], name=_THREAD, daemon=True).start()
+            threading.Thread(target=self._run, args=[threading.current_thread()], name=_THREAD, daemon=True).start()
 
-    def _run(self, thread: int) -> None:
+    def _run(self, thread: threading.Thread) -> None:
         def period_s() -> float:
             """All workers together take as many samples as the training thread."""
             return self._period_s() * getattr(get_worker_info(), "num_workers", 1)

@@ -55,6 +55,11 @@ def file_name(path: str) -> str:
     return ntpath.basename(path)
 
 
+def line_in_words(function: str, file: str, line: int | None) -> str:
+    """Such as "find_label (data.py:12)"."""
+    return f"{function} ({file}{'' if line is None else f':{line}'})"
+
+
 def shortened(module_name: str, length: int) -> str:
     """Cuts out the middle of a long name. The start keeps the module under its ancestors, and the end identifies it."""
     half = (length - 1) // 2

@@ -173,6 +173,12 @@ def short_name(key: str) -> str:
     return key.rpartition("/")[2]
 
 
+def across_ranks(key: str) -> tuple[str, str, str]:
+    """The keys of the lowest, the mean and the highest value that the ranks have for `key`."""
+    metric = short_name(key)
+    return RANKS_MIN.format(metric=metric), RANKS_MEAN.format(metric=metric), RANKS_MAX.format(metric=metric)
+
+
 def name_for_key(name: str) -> str:
     """A user's name in a form that every logger accepts. A checksum keeps altered names apart."""
     safe = re.sub(r"[^A-Za-z0-9_.-]", "_", name)[-_LONGEST_NAME:].strip(".")

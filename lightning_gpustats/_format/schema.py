@@ -648,7 +648,8 @@ class CardErrorRow(Struct, kw_only=True):
 
 #: What a sampled thread was doing. "model" is a call of a module, of backward or of the optimizer, and "operator" any
 #: other call of torch. "sync" is a call that would wait for a GPU, and "workers" the wait for the loader's workers.
-Doing = Literal["python", "operator", "model", "sync", "workers", "collection", "anomaly"]
+#: "thread" is the wait for another thread that holds the GIL, and the stack is then that thread's.
+Doing = Literal["python", "operator", "model", "sync", "workers", "collection", "anomaly", "thread"]
 Process = Literal["main", "worker"]
 
 

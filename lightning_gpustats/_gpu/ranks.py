@@ -29,10 +29,7 @@ _REPORT = np.dtype(
     [("rank", "<i8"), ("means", "<f8", len(keys.ACROSS_RANKS)), ("steps", "<f4", (MOST_STEPS, len(OwnStep._fields)))]
 )
 REPORT_BYTES = _REPORT.itemsize
-_SUMMARY_KEYS = {
-    key: [summary.format(metric=keys.short_name(key)) for summary in (keys.RANKS_MIN, keys.RANKS_MEAN, keys.RANKS_MAX)]
-    for key in keys.ACROSS_RANKS
-}
+_SUMMARY_KEYS = {key: keys.across_ranks(key) for key in keys.ACROSS_RANKS}
 
 _PATIENCE_S = 5.0
 _STOP_WITHIN_S = 1.2

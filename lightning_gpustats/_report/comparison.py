@@ -19,7 +19,7 @@ from lightning_gpustats._report.read.hparams_yaml import hyperparameters_of
 from lightning_gpustats._report.read.profile import Waterfall
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.read.spellings import recognise
-from lightning_gpustats._report.read.summary import ABOVE_PEAK, FIGURES, PHASES
+from lightning_gpustats._report.read.summary import ABOVE_PEAK, FIGURES, OF_THE_PEAK, PHASES, above_peak
 from lightning_gpustats._report.rules import RULES
 from lightning_gpustats._report.rules.lines import HotLine, idle_shares, lines_in, note_on_workers
 
@@ -205,8 +205,9 @@ class Comparison:
         steps = self._change("steps")
         if steps.a != steps.b:
             a_steps, b_steps = (units.counted(count or 0, "step") for count in (steps.a, steps.b))
-            took = f"B took {units.seconds(b_s)} for {b_steps}, and A {units.seconds(a_s)} for {a_steps}"
-        elif duration.judgement:
+            # The buckets then differ by the runs' lengths too, so they name no cause.
+            return f"B took {units.seconds(b_s)} for {b_steps}, and A {units.seconds(a_s)} for {a_steps}."
+        if duration.judgement:
             how = f"{units.speedup(b_s / a_s)} as long as" if b_s > a_s else f"{1 - b_s / a_s:.0%} less time than"
             took = f"B took {how} A, {units.seconds(b_s)} against {units.seconds(a_s)}"
         else:
@@ -284,7 +285,7 @@ def settings_of(run: Run) -> dict[str, Hyperparameter]:
 
 
 def _is_above_peak(side: Diagnosis, metric: str) -> bool:
-    return metric in ("mfu", "hfu", "tflops") and (side.run.highest_mfu or 0) > 1
+    return metric in OF_THE_PEAK and bool(above_peak(side.summary, side.run.highest_mfu))
 
 
 def _batch_size(run: Run) -> int | None:
@@ -473,7 +474,7 @@ def _check_gates(metrics: list[str], a: Diagnosis, b: Diagnosis) -> None:
                 has = ", ".join(name for name in side.summary if FIGURES[name].better) or "none"
                 raise ReportError(f"{side.run.path} has no {metric} to gate on. It has: {has}.")
             if metric != "tflops" and _is_above_peak(side, metric):  # A wrong peak does not touch the rate itself.
-                raise ReportError(f"{side.run.path} has an {metric} {ABOVE_PEAK}. Gate on tflops or a rate.")
+                raise ReportError(f"{side.run.path} has an MFU or HFU {ABOVE_PEAK}. Gate on tflops or a rate.")
 
 
 def _check_is_the_job_meant(a: Run, b: Run) -> None:

@@ -12,7 +12,7 @@ from lightning_gpustats._report.read.profile import Waterfall
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.read.summary import MOST_BLOCKS, heaviest_blocks, heaviest_modules, summarise
 from lightning_gpustats._report.rules import RULES
-from lightning_gpustats._report.rules.causes import join_by_cause
+from lightning_gpustats._report.rules.causes import join_by_cause, proved_by_the_end
 from lightning_gpustats._report.rules.finding import GPU_STATS, MEMORY_TRACER, TOO_SHORT, Finding, Unchecked
 from lightning_gpustats._report.rules.lines import HotLine, hot_lines, note_on_workers
 from lightning_gpustats._report.rules.waterfall import explained_waterfall
@@ -24,8 +24,6 @@ _NOTABLE_UNMARKED_SHARE = 0.2
 #: No run gets an all-clear unless these rules could be checked.
 _MAIN_RULES = ("input-bound", "straggler", "host-bound")
 _IDLE_PCT = 50
-#: The rule for each cause of running out of memory that has one.
-_PROVED_BY = {"growth": "memory-leak", "fragmentation": "fragmentation"}
 
 
 @dataclass
@@ -196,14 +194,7 @@ def diagnose(run: Run, *, without: Collection[str] = ()) -> Diagnosis:
         and not (rule.gpu_only and run.is_on_gpu is False)
     }
     findings = {rule: outcome for rule, outcome in outcomes.items() if isinstance(outcome, Finding)}
-    # After these faults the card's free memory is not really spare, or a larger batch would take scarce host memory.
-    if findings.keys() & {"memory-leak", "fragmentation", "host-memory", "killed", "failed"}:
-        findings.pop("memory-headroom", None)
-    # Any other fault already explains a low MFU.
-    if any(finding.severity != "info" for rule, finding in findings.items() if rule != "low-mfu"):
-        findings.pop("low-mfu", None)
-    # Too few rows may show a fault that the failed step has proved.
-    proved = {_PROVED_BY.get(report.cause or "") for report in run.oom_reports}
+    proved = proved_by_the_end(run)
     return Diagnosis(
         run,
         join_by_cause(run, dict(sorted(findings.items(), key=lambda entry: _urgency(*entry), reverse=True))),
@@ -271,7 +262,7 @@ def _notes_on_mfu(run: Run) -> list[str]:
     if (highest := run.highest_mfu or 0) <= 1:
         return []
     return [
-        f"One logged step shows {units.percent(highest)} of the peak, which cannot be right: the "
+        f"The highest row shows {units.percent(highest)} of the peak, which cannot be right: the "
         f"{run.description.flops.peak_source or 'logged'} peak is too low for this device, or the FLOPs are too high, "
         "as when kernels skip work that is counted."
     ]

@@ -1,7 +1,7 @@
 """Puts a leak's holder into words, for the report's findings and for the message at an out-of-memory error."""
 
 from lightning_gpustats._format import units
-from lightning_gpustats._format.blocks import file_name
+from lightning_gpustats._format.blocks import file_name, line_in_words
 from lightning_gpustats._format.schema import Leak
 
 
@@ -19,7 +19,7 @@ def describe(leak: Leak) -> str:
     file = file_name(leak.file)
     if not leak.holder:
         size = units.size(leak.gained_bytes)
-        return f"{leak.function} ({file}:{leak.line}) allocated {size} in one step that was never freed."
+        return f"{line_in_words(leak.function, file, leak.line)} allocated {size} in one step that was never freed."
     subject = f"The metric {_name(leak)}" if leak.kind == "metric" else _name(leak)
     if leak.function:
         subject += f", in {leak.function} ({file}),"

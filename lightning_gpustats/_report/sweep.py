@@ -5,6 +5,7 @@ import functools
 import os
 import re
 import signal
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
@@ -65,7 +66,7 @@ class Sweep:
         self._sort_rows()
 
         #: The names that differ between the runs.
-        self.hyperparameters = differing([row.hyperparameters for row in self.rows if row.hyperparameters is not None])
+        self.hyperparameters = _differing_hyperparameters(self.rows)
         self.settings = differing([row.settings for row in self.rows], absence_counts=False)
         for row in self.rows:
             row.hyperparameters = row.hyperparameters and _only(self.hyperparameters, row.hyperparameters)
@@ -128,6 +129,17 @@ class Sweep:
 
 def _sortable(row: Listed) -> dict[str, Hyperparameter]:
     return {**row.settings, **(row.hyperparameters or {}), **row.summary, "name": row.name, "status": row.status}
+
+
+def _differing_hyperparameters(rows: list[Listed]) -> list[str]:
+    """Unrelated models take different arguments, so a missing one is a difference only between runs of one model."""
+    by_model = defaultdict(list)
+    for row in rows:
+        if row.hyperparameters is not None:
+            by_model[row.settings.get("model")].append(row.hyperparameters)
+    every = [run for runs in by_model.values() for run in runs]
+    notable = set(differing(every, absence_counts=False)).union(*map(differing, by_model.values()))
+    return [name for name in differing(every) if name in notable]
 
 
 def _only(names: list[str], values: dict[str, Hyperparameter]) -> dict[str, Hyperparameter]:

@@ -108,6 +108,8 @@ class Snapshot(NamedTuple):
     also: Any
     #: The threads that were running Python code.
     threads: list[int]
+    #: What each of the `probes` returned.
+    probed: list[Any]
     #: A stack for each thread that was asked for, innermost first. It is empty if the thread ran no Python code.
     stacks: tuple[list[FrameCopy], ...]
 
@@ -115,12 +117,14 @@ class Snapshot(NamedTuple):
 class StackCopier:
     """Copies some threads' stacks at chosen times.
 
-    A copy is one step of iterators that run no bytecode, so no thread can move on meanwhile, provided that `also` runs
-    none either. No frame outlives that step, since a frame would keep the tensors of its function alive. An audit
-    hook that is written in Python does run in mid-step, which then is still safe, but less exact.
+    A copy is one step of iterators that run no bytecode, so no thread can move on meanwhile, provided that `also` and
+    the `probes` run none either. No frame outlives that step, since a frame would keep the tensors of its function
+    alive. An audit hook that is written in Python does run in mid-step, which then is still safe, but less exact.
     """
 
-    def __init__(self, threads: Sequence[int], also: Callable[[], Any]) -> None:
+    def __init__(
+        self, threads: Sequence[int], also: Callable[[], Any], probes: Sequence[Callable[[], Any]] = ()
+    ) -> None:
         repeat = itertools.repeat
 
         def calls(function: Callable[[], Any]) -> Iterator[Any]:
@@ -142,8 +146,11 @@ class StackCopier:
         # The sleep is part of the step too, or the training thread would take the GIL back before the copy began.
         self._waits: list[Callable[[], object]] = []
         wait = map(operator.methodcaller("__call__"), calls(self._waits.pop))
-        readings = (calls(time.monotonic), calls(also), map(list, calls(sys._current_frames)), *map(stacks, threads))
-        self._steps: Iterator[tuple[Any, ...]] = zip(wait, pause, *readings, self._resume, strict=False)
+        readings = (calls(time.monotonic), calls(also), map(list, calls(sys._current_frames)))
+        # Under the short switch interval, the probes would find a thread that waits for the GIL for ever waking.
+        probed = map(list, map(map, repeat(operator.methodcaller("__call__")), repeat(probes)))
+        parts: list[Iterator[Any]] = [wait, pause, *readings, _RESTORING, probed, *map(stacks, threads), self._resume]
+        self._steps = zip(*parts, strict=False)
 
     def at(self, due: float) -> Snapshot:
         """Sleep until `due`, by `time.monotonic`, and then copy. Call it at least a switch interval ahead.
@@ -158,10 +165,10 @@ class StackCopier:
         try:
             step = next(self._steps)
         finally:
-            _restore_switch_interval()
+            next(_RESTORING)
             if self._thresholds:  # An audit hook has refused to show the frames.
                 next(self._resume)
-        return Snapshot(step[2], step[3], step[4], step[5:-1])
+        return Snapshot(step[2], step[3], step[4], step[6], step[7:-1])
 
 
 def _shorten_switch_interval() -> None:
@@ -169,20 +176,22 @@ def _shorten_switch_interval() -> None:
         known = (short for short, theirs in _users_switch_us.copy().items() if theirs == users)
         short = next(known, _SHORT_SWITCH_US + len(_users_switch_us))
         _users_switch_us[short] = users
-        _set_switch_interval(short)
+        next(_setting_switch_interval([short]))
 
 
-def _restore_switch_interval() -> None:
-    if users := _users_switch_us.get(round(1e6 * sys.getswitchinterval())):
-        _set_switch_interval(users)
+def _setting_switch_interval(microseconds: Iterable[int]) -> Iterator[None]:
+    # Python rounds down to a whole microsecond.
+    return map(sys.setswitchinterval, map((1e-6).__mul__, map((0.5).__add__, microseconds)))
 
 
-def _set_switch_interval(microseconds: int) -> None:
-    sys.setswitchinterval((microseconds + 0.5) / 1e6)  # Python rounds down to a whole microsecond.
-
+_switch_us: Iterator[int] = map(
+    round, map((1e6).__mul__, itertools.starmap(sys.getswitchinterval, itertools.repeat(())))
+)
+#: Each step sets the user's switch interval again, and runs no bytecode to do so.
+_RESTORING = _setting_switch_interval(map(_users_switch_us.get, _switch_us, _switch_us))
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_restore_switch_interval)
+    os.register_at_fork(after_in_child=_RESTORING.__next__)
 
 
 #: The extra recursion depth: up to three frames for each observed module call, plus a listener's own frames.

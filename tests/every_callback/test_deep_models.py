@@ -75,6 +75,7 @@ def test_the_deepest_model_that_runs_without_us_runs_with_us(tmp_path, recurse, 
 
 
 @pytest.mark.slow
+@pytest.mark.skipif((3, 12) <= sys.version_info < (3, 14), reason="this Python cannot nest so many calls of modules")
 def test_the_stack_that_we_take_does_not_grow_with_a_models_depth(tmp_path):
     class Deep(Task):
         def loss(self, batch):

@@ -36,6 +36,7 @@ def test_a_healthy_fit_on_a_cpu_says_at_most_three_lines(tmp_path, messages, clo
     assert {finding["severity"] for finding in load_report(tmp_path).findings} == {"info"}
     took, suggestion, command = lines_of(messages)
     assert (took[:4], "low-mfu" in suggestion, command[:12]) == ("Took", True, "Full report:")
+    assert suggestion.startswith("Suggestion: ")
 
 
 @pytest.mark.simulator

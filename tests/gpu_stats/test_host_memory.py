@@ -208,8 +208,9 @@ def test_the_steps_and_seconds_left_follow_from_what_is_available(tmp_path, avai
     )
 
 
-def test_growth_with_room_for_hundreds_of_such_runs_is_only_a_suggestion(tmp_path):
-    assert write_growing(tmp_path, "host/private_mib", 10, 60_000)["host-memory"]["severity"] == "info"
+@pytest.mark.parametrize(("available", "severity"), [(37_000, "info"), (35_000, "warning")])
+def test_growth_is_only_a_suggestion_with_room_for_a_hundred_such_runs_and_an_hour(tmp_path, available, severity):
+    assert write_growing(tmp_path, "host/private_mib", 10, available)["host-memory"]["severity"] == severity
 
 
 def test_dev_shm_has_a_limit_of_its_own(tmp_path):

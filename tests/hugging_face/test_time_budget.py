@@ -113,10 +113,10 @@ def test_a_slow_line_of_a_loss_is_named_and_the_call_of_train_is_not(tmp_path):
     assert [line for line in report.to_dict()["hot_lines"] if line["function"] == "train"] == []
 
 
-def on_the_simulated_card(folder, width, load_s, callbacks=None, **options):
+def on_the_simulated_card(folder, width, load_s, callbacks=None, length=1024, **options):
     """At a width of 2048 a batch has 37 ms of kernels, of which the host needs a fraction to launch them."""
     plan = Plan(data=load_s / 16)
-    model, data = llama(width, 4 * width, vocabulary=4096), Texts(2000, 1024, lambda: plan.spend("data"))
+    model, data = llama(width, 4 * width, vocabulary=4096), Texts(2000, length, lambda: plan.spend("data"))
     settings = {"use_cpu": False, "bf16": True, "per_device_train_batch_size": 16, "dataloader_pin_memory": True}
     return train(
         make_trainer(folder, model, data, **settings, **{"logging_steps": 500, **options}), callbacks=callbacks
@@ -141,8 +141,9 @@ def test_the_trainers_syncs_are_named_with_their_switches_and_these_give_the_gai
 @pytest.mark.simulator
 @pytest.mark.parametrize("traces", [False, True])
 def test_the_trainers_syncs_are_not_mentioned_where_they_are_cheap(tmp_path, traces):
+    """A batch has 410 ms of kernels, so the syncs stay cheap on a busy machine, where each batch idles for 20 ms."""
     callbacks = [GPUStatsMonitor(), TimeTracerCallback()] if traces else None
-    report = on_the_simulated_card(tmp_path, 4096, 0, callbacks, max_steps=40)
+    report = on_the_simulated_card(tmp_path, 4096, 0, callbacks, length=3072, max_steps=25)
 
     assert "host-sync" not in json.dumps(report.to_dict())
     assert "logging_nan_inf_filter" not in str(report)

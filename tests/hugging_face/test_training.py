@@ -132,6 +132,7 @@ def test_early_stopping_and_the_best_model(tmp_path):
     assert stored(tmp_path)["status"] == "finished"
 
 
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="transformers refuses to load an optimizer with this torch")
 def test_a_resume_goes_on_in_its_run_and_skipping_batches_is_not_loading(tmp_path, clock):
     class Stream(torch.utils.data.IterableDataset):
         def __iter__(self):

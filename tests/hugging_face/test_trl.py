@@ -46,8 +46,9 @@ def online_trainer(folder, plan, kind=GRPOTrainer, config=GRPOConfig, **options)
 
 
 def trained_flops():
-    """The fused loss scores only the tokens that have a label after them."""
-    return llama_flops(length=PROMPT + COMPLETION) - 6 * BATCH * kit.WIDTH * kit.VOCABULARY
+    """The fused loss scores only tokens with a label after them. The TRL for torch 2.5 skips most of the prompt."""
+    unscored = PROMPT - 1 if torch.__version__ < "2.6" else 1
+    return llama_flops(length=PROMPT + COMPLETION) - 6 * BATCH * unscored * kit.WIDTH * kit.VOCABULARY
 
 
 @pytest.mark.parametrize(

@@ -42,6 +42,21 @@ def test_a_line_gains_no_more_than_its_own_time_and_the_gpus_idle_time(busy_pct,
         assert report(folder)["hot_lines"][0].items() >= {**PLACE, "inside": "time.sleep", "process": "main"}.items()
 
 
+def test_a_line_is_in_its_costliest_call_though_that_is_spread_over_a_librarys_stacks():
+    saving = [stack(1.5, 12, inside="PIL.Image.save") for _ in range(2)]
+    for line, each in enumerate(saving):
+        each.frames += (schema.StackFrame("PIL/ImageFile.py", line, "_save", True),)
+
+    [line] = report(in_steps("run", 20, stack(2, 12, inside="sorted"), *saving))["hot_lines"]
+    assert line["inside"] == "PIL.Image.save"
+
+
+@pytest.mark.parametrize(("logger", "way_out"), [("CSVLogger", "fewer values"), ("WandbLogger", "writes locally")])
+def test_only_a_logger_that_may_be_remote_is_told_to_write_locally(logger, way_out):
+    folder = store("run", rows(), time_budget=budget(training=10, logging=5), loggers=[schema.LoggerIdentity(logger)])
+    assert findings(folder)["slow-hook"]["advice"][0].endswith(f"{way_out}.")
+
+
 def test_a_loop_of_operators_gains_its_share_of_backward_too():
     phases = {"batch_time/forward_ms": 40, "batch_time/backward_ms": 60}
     found = findings(in_steps("run", 20, stack(3, 12, doing="operator"), metrics=phases))
@@ -50,6 +65,12 @@ def test_a_loop_of_operators_gains_its_share_of_backward_too():
 
 def test_a_pause_during_warm_up_is_no_cost_of_each_batch():
     assert_quiet(in_steps("run", 20, stack(5, 12, mean_step=3)), "slow-code")
+
+
+@pytest.mark.parametrize(("workers", "advice"), [(None, "The loader is no DataLoader"), (0, "Load in the background")])
+def test_only_a_data_loader_is_given_a_data_loaders_settings(workers, advice):
+    folder = loading("run", train_loaders=[schema.Loader(num_workers=workers)])
+    assert findings(folder)["input-bound"]["advice"][0].startswith(advice)
 
 
 def test_the_line_that_iterates_over_the_loader_is_not_blamed_for_it():

@@ -1,13 +1,16 @@
 """The sampler beside real runs: what it finds, and that it leaves the process as it was."""
 
 import _thread
+import contextlib
 import gc
+import hashlib
 import signal
 import subprocess
 import sys
 import threading
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -127,6 +130,85 @@ def test_collections_that_walk_a_large_heap_and_none_once_it_is_frozen(tmp_path,
         assert_quiet(tmp_path, "garbage-collection")
     else:
         assert findings(tmp_path)["garbage-collection"]["evidence"]["share"] > 0.3
+
+
+@contextlib.contextmanager
+def beside(work, times=sys.maxsize):
+    """Repeats `work` on another thread."""
+    done = threading.Event()
+
+    def repeat():
+        for _ in range(times):
+            if done.is_set():
+                return
+            work()
+
+    thread = threading.Thread(target=repeat)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def sleep_in_turns():
+    """Each turn gives up the GIL, as a call of torch does, though under no name of a wait."""
+    for _ in range(10):
+        signal.sigtimedwait([], 0.001)
+
+
+@pytest.mark.slow
+def test_a_thread_that_holds_the_gil_is_named_by_its_line(tmp_path):
+    """benchmarks/sampling.py judges the share, which depends on what else the machine runs."""
+    with beside(lambda: spin(0.1)):
+        fit(tmp_path, Doing(lambda _: sleep_in_turns()), loader(80), log_every_n_steps=4, limit_val_batches=0)
+
+    assert findings(tmp_path)["busy-thread"]["place"] == SPIN
+
+
+WORDS = ["word"] * 100_000
+
+
+def joins():
+    return " ".join(WORDS)
+
+
+@pytest.mark.slow
+def test_a_thread_is_named_though_its_call_has_the_name_of_a_wait(tmp_path):
+    with beside(joins):
+        fit(tmp_path, Doing(lambda _: sleep_in_turns()), loader(80), log_every_n_steps=4, limit_val_batches=0)
+
+    assert findings(tmp_path)["busy-thread"]["place"]["function"] == "joins"
+    assert {line["on_other_thread"] for line in report(tmp_path)["hot_lines"] if line["function"] == "joins"} == {True}
+
+
+@pytest.mark.slow
+def test_a_wait_for_a_threads_result_goes_to_that_threads_line(tmp_path):
+    with ThreadPoolExecutor(1) as pool:
+        fit(tmp_path, Doing(lambda _: pool.submit(spin, 0.05).result()), loader(80), limit_val_batches=0)
+
+    assert findings(tmp_path)["busy-thread"]["place"] == SPIN
+
+
+@pytest.mark.slow
+def test_a_thread_that_works_without_the_gil_is_not_blamed_for_the_steps_own_sleep(tmp_path):
+    data = bytes(20_000_000)
+    with beside(lambda: hashlib.sha256(data)):
+        fit(tmp_path, Doing(lambda _: sleep_in_turns()), loader(200), limit_val_batches=0)
+
+    assert_quiet(tmp_path, "busy-thread")
+    assert findings(tmp_path)["slow-code"]["place"]["function"] == "sleep_in_turns"
+
+
+@pytest.mark.slow
+def test_sampling_goes_on_once_a_busy_thread_has_ended(tmp_path, messages):
+    with beside(lambda: spin(1.3), times=1):
+        fit(tmp_path, Doing(lambda _: time.sleep(0.05)), loader(60), limit_val_batches=0)
+
+    sampled_s = sum(stack["seconds"] for stack in read_run_file(tmp_path, STACKS))
+    assert sampled_s == pytest.approx(report(tmp_path)["summary"]["duration_s"], rel=0.2)
+    assert not messages.warnings
 
 
 def on_the_card(folder, action, rows):

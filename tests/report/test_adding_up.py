@@ -63,6 +63,8 @@ class Planted(NamedTuple):
     #: The shares of the hooks' time that five hooks take, and of forward that five lines of plain Python take.
     weights: list
     busy_share: float
+    #: The share of each bucket of a batch that goes to a wait for another thread.
+    thread_share: float
     #: The MiB of each kind at the traced peak, and what the allocator's peak has on top.
     kinds: dict
     untraced_mib: int
@@ -97,6 +99,8 @@ class Planted(NamedTuple):
         stacks = [stack(share * forward_s, line, function=f"f{line}") for line, share in enumerate(shares, 1)]
         stacks.append(stack(seconds["training"] - forward_s, doing="model"))
         stacks += [stack(seconds[name], 20 + line, name) for line, name in enumerate(self.batch) if name in seconds]
+        waits = [stack(self.thread_share * own.seconds, 40, own.bucket, "thread", "poll") for own in stacks]
+        stacks = [structs.replace(own, seconds=(1 - self.thread_share) * own.seconds) for own in stacks] + waits
         hooks = [
             schema.HookTime(f"Hook{name}.on_train_batch_end", share * seconds["hooks"])
             for name, share in zip("ABCDE", shares, strict=True)
@@ -132,6 +136,7 @@ planted_runs = st.builds(
     ),
     st.lists(spread(1, 30), min_size=5, max_size=5),
     st.floats(0.05, 1),
+    st.sampled_from([0, 0, 0.2, 0.7]),
     st.fixed_dictionaries(
         {"parameters": st.just(1000), **dict.fromkeys(["activations", "gradients", "temporary"], st.integers(1, 9000))}
     ),
@@ -206,9 +211,12 @@ def test_the_parts_of_every_table_and_sentence_add_up():
         assert total(rf"\(train\.py:\d+\)  +({PERCENT})", text).low <= 1
         for finding in result["findings"]:
             checked.update(check_a_finding(finding, planted), [finding["id"]])
-        # No two of these findings claim the same seconds.
-        assert sum(finding["seconds_lost"] or 0 for finding in result["findings"]) <= spent["total_s"] * 1.000001
+        # No two findings claim the same seconds, but that a wait for a thread lies within the other findings' buckets.
+        lost = {finding["id"]: finding["seconds_lost"] or 0 for finding in result["findings"]}
+        assert lost.pop("busy-thread", 0) <= planted.thread_share * BATCHES * planted.batch_ms / 1e3 * 1.000001
+        assert sum(lost.values()) <= spent["total_s"] * 1.000001
 
     check()
     assert checked >= {"share", "wait", "hooks", "lines", "batch"}
     assert checked >= {"input-bound", "host-bound", "slow-code", "slow-hook", "slow-checkpoints", "lost-time"}
+    assert "busy-thread" in checked

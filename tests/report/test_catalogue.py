@@ -129,6 +129,11 @@ def garbage_collection(folder, seconds):
     return slow_code(folder, seconds, "collection")
 
 
+@case("busy-thread", fault=1.1, near_miss=0.9)
+def busy_thread(folder, seconds):
+    return slow_code(folder, seconds, "thread")
+
+
 @case("slowdown", fault=27, near_miss=23)
 def slowdown(folder, extra_ms):
     return store(folder, rows(lambda number: {"batch_time/intra_step_ms": 99 + extra_ms * (number > 10)}, count=21))

@@ -150,7 +150,7 @@ def test_a_shorter_run_is_not_a_faster_one():
     a = run("a", time_budget=budget(training=6))
     b = write_run("b", map(window, range(3)), time_budget=budget(training=3))
 
-    assert command("compare", a, b).out.startswith("B took 3.00 s for 30 steps, and A 6.00 s for 60 steps")
+    assert command("compare", a, b).out.startswith("B took 3.00 s for 30 steps, and A 6.00 s for 60 steps. ")
     assert "duration_s" not in judgements(a, b)
     assert "fewer steps" in refusal("compare", a, b, "--fail-below=duration_s=0.9")
 

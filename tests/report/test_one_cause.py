@@ -91,6 +91,33 @@ def workers_fill_the_cores(folder, is_one):
     return store(folder, logged, cpu_cores=2, core_use=use)
 
 
+@case("busy-thread", "input-bound")
+def a_thread_holds_up_the_loader_too(folder, is_one):
+    logged = rows({"batch_time/inter_step_ms": 50, "batch_time/intra_step_ms": 50, "gpu0/utilization.gpu_pct": 9})
+    in_loader = stack(5, 7, "data", "thread", "poll") if is_one else stack(5, 30, "data", function="load")
+    stacks = [stack(4, 7, doing="thread", function="poll"), stack(1, doing="model"), in_loader]
+    return store(folder, logged, stacks=stacks, time_budget=budget(training=5, data=5))
+
+
+def beside_a_writer(folder, is_one, bucket):
+    """A line takes 20% of each batch, and the wait for TensorBoard's thread 40%."""
+    writer = (schema.StackFrame("tensorboard/summary/writer/record_writer.py", 39, "RecordWriter.write", True),)
+    line = stack(2, 12, bucket, inside="torch.SummaryWriter.add_histogram" if is_one else "json.loads")
+    stacks = [line, stack(4, doing="thread", frames=writer), stack(4, doing="model")]
+    spent = budget(training=10) if bucket == "training" else budget(training=8, hooks=2)
+    return store(folder, rows(), stacks=stacks, time_budget=spent, accelerator="cpu", devices=[])
+
+
+@case("slow-code", "busy-thread")
+def the_step_logs_more_than_the_writer_can_take(folder, is_one):
+    return beside_a_writer(folder, is_one, "training")
+
+
+@case("slow-hook", "busy-thread")
+def a_hook_logs_more_than_the_writer_can_take(folder, is_one):
+    return beside_a_writer(folder, is_one, "hooks")
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_findings_with_one_cause_are_one_finding(name):
     write, kept, taken = CASES[name]
@@ -101,6 +128,15 @@ def test_findings_with_one_cause_are_one_finding(name):
     assert {kept, taken} <= two.keys()
 
 
+@pytest.mark.parametrize("bucket", ["training", "hooks"])
+def test_heavy_logging_is_told_to_log_less_and_gains_at_least_its_threads_time(bucket):
+    [finding] = findings(beside_a_writer("run", True, bucket)).values()
+
+    assert finding["advice"] == ["Log fewer values in step, or only every few steps."]
+    assert (finding["place"]["line"], finding["max_speedup"]) == (12, pytest.approx(1 / 0.6))
+    assert "own thread takes 40% of each batch" in finding["explanation"]
+
+
 def test_a_leak_that_ended_the_run_gives_the_advice_and_no_forecast():
     folder = a_leak_fills_the_card("run", True)
 
@@ -109,6 +145,13 @@ def test_a_leak_that_ended_the_run_gives_the_advice_and_no_forecast():
     assert "detach()" in finding["advice"][0]
     text = " ".join(command("report", folder).out.split())
     assert [words for words in ("will be full", "Lower the batch") if words in text] == []
+
+
+def test_a_failure_keeps_its_traceback_when_its_cause_gives_the_advice():
+    [finding] = findings(a_leak_fills_the_card_with_no_tracer("run", True)).values()
+
+    assert "detach()" in finding["advice"][0]
+    assert finding["advice"][-1] == "The traceback is in gpustats/failure-rank0.json."
 
 
 def test_a_leak_whose_holder_the_failed_step_found_is_said_once():

@@ -249,6 +249,25 @@ def test_dozens_of_hyperparameters_go_on_in_tables_that_fit_a_narrow_terminal(mo
         assert [cell for cell in cells if cell[0] == "v"] == [f"v{n}.{number}." for n in range(40)]
 
 
+def test_a_hyperparameter_that_only_another_model_takes_is_no_difference():
+    stored("logs/a", model="CNN", hyperparameters={"lr": 1, "channels": 8})
+    stored("logs/b", model="GPT", hyperparameters={"lr": 2, "heads": 4})
+    stored("logs/c", model="GPT", hyperparameters={"lr": 2, "heads": 4, "rank": 8})
+
+    assert [run["hyperparameters"] for run in listing("logs")["runs"]] == [{"lr": 1}, {"lr": 2}, {"lr": 2, "rank": 8}]
+
+
+def test_a_further_table_lists_only_the_runs_that_have_one_of_its_hyperparameters():
+    for model in ("cnn", "gpt", "rnn"):
+        stored(f"logs/{model}", hyperparameters={f"{model}_setting_{n}": f"{model}.{n}." for n in range(20)})
+
+    first, *further = (table.splitlines()[1:] for table in command("runs", "logs").out.split("\n\n"))
+    assert [row.split()[0] for row in first] == ["cnn", "gpt", "rnn"]
+    assert all("." in row for table in further for row in table)
+    cells = [cell for table in (first, *further) for row in table for cell in row.split() if cell.endswith(".")]
+    assert sorted(cells) == sorted(f"{model}.{n}." for model in ("cnn", "gpt", "rnn") for n in range(20))
+
+
 def test_long_names_are_given_once_and_further_tables_go_by_number():
     for number in range(2):
         stored(f"logs/{'trial_' * 12}{number}", hyperparameters={"lr": number})

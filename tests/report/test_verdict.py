@@ -28,10 +28,9 @@ ALL_CLEAR, AS_CHECKED = "Nothing needs changing.", "Nothing that could be checke
         ("finished", {"training": 810, "startup": 190}, ALL_CLEAR),
         (
             "finished",
-            {"training": 750, "startup": 250},
-            "Starting up takes much of the run: up to 1.33x faster if fixed.",
+            {"training": 400, "startup": 600},
+            "Starting up takes much of the run: up to 2.5x faster if fixed.",
         ),
-        ("finished", {"training": 90, "restarts": 90}, "Restarts take much of the run: up to 2.0x faster if fixed."),
         ("finished", {"training": 6, "ranks": 2}, "Rank 0 waits for the other ranks: up to 1.33x faster if fixed."),
         ("finished", None, AS_CHECKED),
         ("running", {"training": 100}, AS_CHECKED),
@@ -77,7 +76,9 @@ def test_idle_time_names_the_wait_for_other_ranks_that_it_leaves_out(tmp_path):
     store(tmp_path, rows({"gpu0/utilization.gpu_pct": 9, "ranks/slowest": 1, "ranks/slowest_lag_ms": 40}), world_size=2)
 
     explanation = findings(tmp_path)["host-bound"]["explanation"]
-    assert "50.0 ms of each 100 ms batch (50%) beyond 40.0 ms of waiting for other ranks" in explanation
+    assert explanation.startswith(
+        "Inside steps, beyond 40.0 ms of waiting for other ranks, it runs no kernel for 50.0 ms of each 100 ms batch"
+    )
 
 
 @pytest.mark.parametrize("mfu", [0.9, 3.7])
@@ -107,6 +108,48 @@ def test_a_row_above_the_peak_is_flagged_even_if_the_mean_is_below(tmp_path, key
         "130% of the peak" in note and "the measured peak is too low" in note for note in report(tmp_path)["notes"]
     )
     assert [ABOVE_PEAK in compute, noted] == [highest > 1] * 2
+
+
+@pytest.mark.parametrize(
+    ("metrics", "flag"),
+    [
+        ({"flops/tflops": 200, "flops/peak_tflops": 100}, f"100 TFLOP/s, {ABOVE_PEAK}"),
+        ({"flops/mfu": 0.9, "flops/hfu": 1.2}, f"MFU or HFU reached 120%: {ABOVE_PEAK}"),
+        ({"flops/tflops": 100, "flops/peak_tflops": 100}, None),
+    ],
+)
+def test_every_view_agrees_on_what_is_above_the_peak(tmp_path, metrics, flag):
+    run, other = store("run", rows(metrics)), store("other", rows(), run="other")
+
+    text = " ".join(command("report", run, "--html", "page.html").out.split())
+    views = [
+        text,
+        (tmp_path / "page.html").read_text().partition('id="summary"')[2].partition("</section>")[0],
+        command("compare", other, run).out,
+        " ".join(command("runs", run, "--sort", "mfu" if "flops/mfu" in metrics else "tflops").out.split()),
+    ]
+    assert [ABOVE_PEAK in view for view in views] == [flag is not None] * 4
+    assert ("which cannot be right" in text) == (flag is not None)
+    assert flag is None or flag in text
+
+
+@pytest.mark.parametrize(
+    ("seconds", "found"),
+    [
+        ({"training": 30, "ranks": 30, "startup": 40}, ("ranks", "warning")),
+        ({"training": 300, "ranks": 300, "startup": 400}, ("ranks", "warning")),
+        ({"training": 200, "compilation": 70}, ("compilation", "info")),
+        ({"training": 200, "compilation": 210}, ("compilation", "warning")),
+        ({"training": 200, "startup": 190}, ("startup", "info")),
+        ({"training": 200, "restarts": 3600}, ("restarts", "info")),
+    ],
+)
+def test_a_cost_that_is_paid_once_hides_no_fault_and_is_none_unless_it_is_most_of_the_run(tmp_path, seconds, found):
+    store(tmp_path, rows(count=8), time_budget=budget(**seconds))
+
+    finding = findings(tmp_path)["lost-time"]
+    assert (finding["evidence"]["bucket"], finding["severity"]) == found
+    assert report(tmp_path)["verdict"].startswith("Nothing") == (found[1] == "info")
 
 
 @pytest.mark.parametrize("fails", [False, True])

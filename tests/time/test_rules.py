@@ -242,7 +242,7 @@ def test_low_mfu_says_how_to_learn_more(tmp_path):
         return store(tmp_path / name, rows(changes, count=6), time_budget=budget(training=6))
 
     found = findings(run("low", **{"flops/mfu": 0.38}))["low-mfu"]
-    assert found["title"] == "MFU is only 38%"
+    assert found["title"] == "MFU is 38%"
     assert "TimeTracerCallback()" in found["advice"][0]
     assert_quiet(run("good", **{"flops/mfu": 0.52}), "low-mfu")
     assert "low-mfu" not in findings(run("starved", **{"flops/mfu": 0.2, "batch_time/inter_step_ms": 90}))
@@ -251,7 +251,7 @@ def test_low_mfu_says_how_to_learn_more(tmp_path):
 @pytest.mark.parametrize(
     ("ms", "verdict"),
     [
-        (86, "MFU is only 10%, since net.scan takes most of the step: up to 7.1x faster if fixed."),
+        (86, "MFU is 10%, since net.scan takes most of the step: up to 7.1x faster if fixed."),
         (49, "Nothing needs changing."),
     ],
 )
@@ -352,6 +352,20 @@ def test_compiled_code_is_not_told_to_compile_and_an_optimizer_is_told_to_fuse(t
     found = findings(planted_run(tmp_path / "b", lambda trace: plant(trace, "Optimizer.step#AdamW.step")))
     (advice,) = found["unfused-kernels"]["advice"]
     assert "fused=True" in advice
+
+
+@pytest.mark.parametrize(("in_loss_s", "line"), [(2.1, 12), (1.9, None)])
+def test_small_kernels_outside_modules_are_named_by_the_line_that_launches_most(tmp_path, in_loss_s, line):
+    trace = TraceWriter()
+    with trace.step(0):
+        trace.matmul(40)
+        for _ in range(11):
+            trace.small(2)
+    launching = [(in_loss_s, 12, "loss"), (1, 20, "metric"), (1, 21, "metric"), (9, 5, "Net.forward")]
+    stacks = [stack(seconds, at, doing="operator", function=function) for seconds, at, function in launching]
+
+    found = findings(traced_run(tmp_path, trace, stacks=stacks))["unfused-kernels"]
+    assert found["place"].get("line") == line
 
 
 def test_host_bound_names_the_modules_with_the_most_launches(tmp_path):

@@ -293,7 +293,7 @@ def test_another_kind_of_file_is_refused(tmp_path, content, words):
 def test_a_file_past_the_limit_is_refused_without_reading_it_all(tmp_path):
     # Gzip members may follow one another. The file is damaged from its 65th MiB on, where a reader would stumble.
     member = gzip.compress(b" " * 2**20)
-    (tmp_path / "packed.json.gz").write_bytes(gzip.compress(b"[") + member * 64 + b"x" * len(member) * 10_000)
+    (tmp_path / "packed.json.gz").write_bytes(gzip.compress(b"[") + member * 64 + b"x" * len(member) * 40_000)
     with open(tmp_path / "plain.json", "wb") as file:
         file.truncate(9 * 2**30)
     assert "GiB unpacked, and the limit is 8.00 GiB" in refusal("report", tmp_path / "packed.json.gz")

@@ -252,10 +252,17 @@ class Run:
         """Whether the time budget is that of the last logged row, and so lacks whatever the run did after it."""
         return self.time_budget is not None and StoredBudget.of(self.description.time_budget) is None
 
+    @property
+    def outlived_budget(self) -> bool:
+        """Whether the run went on for an unknown time, as a killed process does after its last heartbeat."""
+        return self.ending.status == "killed"
+
     @cached_property
     def highest_mfu(self) -> float | None:
-        """The highest MFU or HFU of any row. Above 1 it cannot be right, whatever the mean is."""
-        return max(self.windows.values(keys.MFU) + self.windows.values(keys.HFU), default=None)
+        """The highest share of the peak in any row. Above 1 it cannot be right, whatever the mean is."""
+        rows = (window.metrics for window in self.windows.all)
+        rates = (row.get(keys.TFLOPS, 0.0) / peak for row in rows if (peak := row.get(keys.PEAK_TFLOPS)))
+        return max([*(self.windows.values(keys.MFU) or rates), *self.windows.values(keys.HFU)], default=None)
 
     @cached_property
     def waterfall(self) -> Waterfall | None:

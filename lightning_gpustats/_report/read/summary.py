@@ -1,17 +1,23 @@
 """A run's headline figures. Their names are the `summary` of the JSON report, and what `compare` can gate on."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple
 
 from lightning_gpustats._format import keys, units
 from lightning_gpustats._format.blocks import BlockGroup, group_repeats, with_children_included
-from lightning_gpustats._format.schema import TRACED_KINDS, MemoryKind
+from lightning_gpustats._format.schema import TRACED_KINDS, MemoryKind, MemoryTrace
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.read.spellings import MACHINE_CPU, MACHINE_MEMORY, module_of
 
 MOST_BLOCKS = 100
 #: The words beside an MFU or a rate that is more than the device can do.
 ABOVE_PEAK = "above the peak, so not right"
+#: The figures that are in doubt once a run has gone above the peak.
+OF_THE_PEAK = ("mfu", "hfu", "tflops")
+_WORTH_SAYING = 0.005
+#: A smaller share of a whole is what adding floats leaves over.
+_ROUNDING = 1e-9
 
 
 class SummaryFigure(NamedTuple):
@@ -121,6 +127,35 @@ def _energy_figures(run: Run) -> dict[str, float | None]:
         for name, total in (("sample", totals.samples), ("token", totals.tokens)):
             figures[f"energy_per_{name}_j"] = training_j / (total * replicas) if total else None
     return figures
+
+
+def above_peak(summary: Mapping[str, float], highest_mfu: float | None) -> str:
+    """The words beside a run's mean MFU or FLOP/s if any row is above the peak. Otherwise empty."""
+    if highest_mfu is None or highest_mfu <= 1:
+        return ""
+    if summary.get("mfu", 0) > 1 or summary.get("tflops", 0) > summary.get("peak_tflops", math.inf):
+        return ABOVE_PEAK
+    return f"MFU or HFU reached {units.percent(highest_mfu)}: {ABOVE_PEAK}"
+
+
+def with_rest(
+    parts: Mapping[str, float], whole: float, rest: str = "other", *, least: float = _ROUNDING
+) -> dict[str, float]:
+    """The parts that are not empty. What they leave of the whole, if over the share `least`, is added to `rest`."""
+    filled = {name: size for name, size in parts.items() if size > 0}
+    if (left := whole - sum(filled.values())) > least * whole:
+        filled[rest] = filled.get(rest, 0) + left
+    return filled
+
+
+def with_notable_rest(parts: Mapping[str, float], whole: float, rest: str) -> dict[str, float]:
+    """For a sentence, which leaves out a rest that rounding would hide."""
+    return with_rest(parts, whole, rest, least=_WORTH_SAYING)
+
+
+def kinds_at_peak(trace: MemoryTrace) -> dict[str, float]:
+    """The bytes of each kind, which add up to the traced peak."""
+    return with_rest({kind: trace.at_peak.get(kind, 0) for kind in TRACED_KINDS}, trace.peak_bytes, "unknown")
 
 
 def memory_by_kind(summary: dict[str, float]) -> dict[MemoryKind, float]:

@@ -39,9 +39,8 @@ class Chart(NamedTuple):
 
 
 def _across_ranks(title: str, unit: str, key: str) -> Chart:
-    forms = {"highest": keys.RANKS_MAX, "mean": keys.RANKS_MEAN, "lowest": keys.RANKS_MIN}
-    lines = {name: form.format(metric=keys.short_name(key)) for name, form in forms.items()}
-    return Chart(title, unit, lines, whose="across ranks")
+    lowest, mean, highest = keys.across_ranks(key)
+    return Chart(title, unit, {"highest": highest, "mean": mean, "lowest": lowest}, whose="across ranks")
 
 
 def _of_cards(title: str, unit: str, key: str, *, keeps_highest: bool = False) -> Chart:

@@ -97,5 +97,6 @@ def _levels(run: Run, stack: SampledStack) -> list[tuple[object, str, str]]:
     """The key, label and kind of each of the stack's boxes. Files of one name in two folders have different keys."""
     event = "waiting for the GPU" if is_wait_for_gpu(run, stack) else _EVENTS.get(stack.doing, "")
     levels: list[tuple[object, str, str]] = [(stack.bucket, stack.bucket, "group")]
+    levels += [("thread", "waiting for another thread", "event")] * (stack.doing == "thread")
     levels += [(frame, name_of(frame), "frame") for frame in stack.frames[-_MOST_FRAMES:]]
     return levels + [(label, label, kind) for label, kind in [(stack.inside, "call"), (event, "event")] if label]

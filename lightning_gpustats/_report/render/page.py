@@ -3,25 +3,31 @@
 import functools
 import html
 import json
-import math
 import os
 import re
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from importlib import resources
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lightning_gpustats import __version__
 from lightning_gpustats._format import keys, units
-from lightning_gpustats._format.schema import TRACED_KINDS, MemoryTrace, OomReport, kind_label
+from lightning_gpustats._format.schema import TRACED_KINDS, OomReport, kind_label
 from lightning_gpustats._report import ReportError
 from lightning_gpustats._report.diagnosis import Diagnosis
 from lightning_gpustats._report.read.description import StoredBudget
 from lightning_gpustats._report.read.files import CSV, is_run_file
 from lightning_gpustats._report.read.run import Run
-from lightning_gpustats._report.read.summary import ABOVE_PEAK, FIGURES, memory_by_kind, time_split
+from lightning_gpustats._report.read.summary import (
+    FIGURES,
+    above_peak,
+    kinds_at_peak,
+    memory_by_kind,
+    time_split,
+    with_rest,
+)
 from lightning_gpustats._report.render.charts import LONGEST_NAME, NO_CHARTS, chart_data, has_charts
 from lightning_gpustats._report.render.flame import flame_graphs
 from lightning_gpustats._report.render.module_tree import module_table
@@ -39,8 +45,6 @@ _FRAME = 'title="lightning-gpustats report" sandbox="allow-scripts" style="width
 _MOST_RANKS, _MOST_HOOKS = 8, 3
 #: Of the run's time. Quicker hooks count as "other".
 _LEAST_HOOK_SHARE = 0.01
-#: A smaller share of a whole is what adding floats leaves over.
-_ROUNDING = 1e-9
 _RANK_PHASES = {
     "between steps": keys.INTER_STEP,
     "forward": keys.FORWARD,
@@ -79,7 +83,8 @@ def render_page(diagnosis: Diagnosis) -> str:
     charts = chart_data(diagnosis.run)
     # Plotly is nearly all of a page's size and of its time to load, so a page with no charts goes without.
     plotly = [get_plotlyjs()] if has_charts(charts) else []
-    return page.render(_content(diagnosis, MOST_ROWS), charts=charts, plotly=plotly, is_abridged=False)
+    content = _content(diagnosis) | _trees(diagnosis.run, MOST_ROWS)
+    return page.render(content, charts=charts, plotly=plotly, is_abridged=False)
 
 
 def render_for_notebook(diagnosis: Diagnosis) -> str | None:
@@ -88,8 +93,9 @@ def render_for_notebook(diagnosis: Diagnosis) -> str | None:
         page = template("report.html.j2")
     except ImportError:
         return None
+    content = _content(diagnosis)
     for most_rows in _NOTEBOOK_ROWS:
-        text = page.render(_content(diagnosis, most_rows), charts=NO_CHARTS, plotly=[], is_abridged=True)
+        text = page.render(content | _trees(diagnosis.run, most_rows), charts=NO_CHARTS, plotly=[], is_abridged=True)
         # The frame keeps the page's styles and scripts apart from the notebook's. In single quotes, the page's many
         # double quotes need no escaping.
         source = html.escape(text, quote=False).replace("'", "&#39;")
@@ -130,7 +136,12 @@ def asset(name: str) -> str:
     return (resources.files("lightning_gpustats._report.render") / "assets" / name).read_text(encoding="utf-8")
 
 
-def _content(diagnosis: Diagnosis, most_rows: int) -> dict[str, Any]:
+def _trees(run: Run, most_rows: int) -> dict[str, Any]:
+    """The parts of a page that grow with the model and the code."""
+    return {"flames": flame_graphs(run, most_rows), "modules": module_table(run, most_rows)}
+
+
+def _content(diagnosis: Diagnosis) -> dict[str, Any]:
     run, oom = diagnosis.run, out_of_memory(diagnosis)
     started, kinds = run.description.started, memory_by_kind(diagnosis.summary)
     budget = run.time_budget
@@ -150,14 +161,12 @@ def _content(diagnosis: Diagnosis, most_rows: int) -> dict[str, Any]:
         "budget": budget,
         "hooks": _hooks(budget) if budget else {},
         "top_lines": top_lines(diagnosis),
-        "flames": flame_graphs(run, most_rows),
         "split": time_split(diagnosis.summary),
         "waterfall": diagnosis.waterfall,
         "oom": oom,
         "kinds": kinds,
-        "at_peak": _kinds_at_peak(run.trace) if run.trace and run.trace.at_peak else {},
+        "at_peak": kinds_at_peak(run.trace) if run.trace and run.trace.at_peak else {},
         "trace": run.trace,
-        "modules": module_table(run, most_rows),
         "ranks": _rank_evidence(run),
         "style": asset("report.css"),
         "scripts": list(map(asset, _SCRIPTS)),
@@ -167,22 +176,10 @@ def _content(diagnosis: Diagnosis, most_rows: int) -> dict[str, Any]:
 # Wholes and their parts
 
 
-def _with_rest(parts: Mapping[str, float], whole: float, rest: str = "other") -> dict[str, float]:
-    """The parts that are not empty, with what they leave of the whole added to the part named `rest`."""
-    filled = {name: size for name, size in parts.items() if size > 0}
-    if (left := whole - sum(filled.values())) > _ROUNDING * whole:
-        filled[rest] = filled.get(rest, 0) + left
-    return filled
-
-
 def _hooks(budget: StoredBudget) -> dict[str, float]:
     least_s = _LEAST_HOOK_SHARE * budget.total_s
     slow = {hook.name: hook.seconds for hook in budget.hooks[:_MOST_HOOKS] if hook.seconds >= least_s}
-    return slow and _with_rest(slow, budget.seconds["hooks"])
-
-
-def _kinds_at_peak(trace: MemoryTrace) -> dict[str, float]:
-    return _with_rest({kind: trace.at_peak.get(kind, 0) for kind in TRACED_KINDS}, trace.peak_bytes, "unknown")
+    return slow and with_rest(slow, budget.seconds["hooks"])
 
 
 class RankEvidence(NamedTuple):
@@ -200,16 +197,14 @@ def _rank_evidence(run: Run) -> RankEvidence:
     shares = {f"rank {rank}": windows / slowest.total() for rank, windows in slowest.most_common(_MOST_RANKS)}
     phases = {}
     for phase, key in _RANK_PHASES.items():
-        lowest, highest = (
-            rows.per_batch(end.format(metric=keys.short_name(key))) for end in (keys.RANKS_MIN, keys.RANKS_MAX)
-        )
+        lowest, _, highest = map(rows.per_batch, keys.across_ranks(key))
         if lowest is not None and highest is not None and lowest <= highest:
             phases[phase] = (lowest, highest)
     causes = {_CAUSES[cause]: rows.per_batch(key) or 0.0 for cause, key in keys.IMBALANCE_BY.items()}
     return RankEvidence(
-        shares and _with_rest(shares, 1, "other ranks"),
+        shares and with_rest(shares, 1, "other ranks"),
         phases,
-        _with_rest(causes, rows.per_batch(keys.IMBALANCE) or 0.0),
+        with_rest(causes, rows.per_batch(keys.IMBALANCE) or 0.0),
     )
 
 
@@ -227,12 +222,12 @@ def out_of_memory(diagnosis: Diagnosis) -> OutOfMemory | None:
     if finding is None:
         return None
     step = next(report for report in diagnosis.run.oom_reports if report.rank == finding.evidence["rank"])
-    parts = _with_rest({kind: step.kinds.get(kind, 0) for kind in TRACED_KINDS}, step.allocated_bytes, "unknown")
+    parts = with_rest({kind: step.kinds.get(kind, 0) for kind in TRACED_KINDS}, step.allocated_bytes, "unknown")
     if step.allocated_bytes or step.total_bytes:
         parts["unused"] = step.reserved_bytes - step.allocated_bytes
     if step.total_bytes and step.free_bytes is not None:
         parts |= {"outside": step.total_bytes - step.free_bytes - step.reserved_bytes, "free": step.free_bytes}
-    return OutOfMemory(step, _with_rest(parts, step.total_bytes, "rest"), is_past=not diagnosis.ran_out_of_memory)
+    return OutOfMemory(step, with_rest(parts, step.total_bytes, "rest"), is_past=not diagnosis.ran_out_of_memory)
 
 
 # The top of the page: how the run ended, and its main figures
@@ -264,17 +259,8 @@ def _banner(diagnosis: Diagnosis) -> tuple[str, str]:
     return ending.in_words.capitalize(), "info" if ending.in_words == "running" else "warning"
 
 
-def above_peak(summary: Mapping[str, float], highest_mfu: float | None) -> str:
-    """The words beside a run's mean MFU or FLOP/s if that, or any one row, is above the peak. Otherwise empty."""
-    if summary.get("mfu", 0) > 1 or summary.get("tflops", 0) > (summary.get("peak_tflops") or math.inf):
-        return ABOVE_PEAK
-    if highest_mfu is not None and highest_mfu > 1:
-        return f"MFU or HFU reached {units.percent(highest_mfu)}: {ABOVE_PEAK}"
-    return ""
-
-
 def _tiles(diagnosis: Diagnosis, oom: OutOfMemory | None) -> list[Tile]:
-    summary = diagnosis.summary
+    run, summary = diagnosis.run, diagnosis.summary
     shown = {name: FIGURES[name].show(value) for name, value in summary.items()}
 
     def detail(**templates: str) -> str:
@@ -283,18 +269,18 @@ def _tiles(diagnosis: Diagnosis, oom: OutOfMemory | None) -> list[Tile]:
 
     tiles = []
     if "duration_s" in summary:
-        label = "Duration" + ", to the last row" * diagnosis.run.is_cut_at_last_row
+        label = "Duration" + (", to the last row" if run.is_cut_at_last_row else ", at least" * run.outlived_budget)
         tiles.append(Tile(label, shown["duration_s"], f"{shown['goodput']} training", summary["goodput"]))
     rates = [name for name in ("tokens_per_s", "samples_per_s", "batches_per_s") if name in summary]
     if rates:
         second = "".join(f"{shown[name]} {FIGURES[name].label.lower()}" for name in rates[1:2])
         tiles.append(Tile(FIGURES[rates[0]].label, shown[rates[0]], second))
-    of_peak, flag = detail(peak_tflops="{}"), above_peak(summary, diagnosis.run.highest_mfu)
+    of_peak, flag = detail(peak_tflops="{}"), above_peak(summary, run.highest_mfu)
     if "mfu" in summary:
         if of_peak and "tflops" in shown:
             number, unit = shown["tflops"].split()
             of_peak = f"{number} of {of_peak}" if of_peak.endswith(unit) else f"{number} {unit} of {of_peak}"
-        label = "MFU, measured peak" if diagnosis.run.description.flops.peak_source == "measured" else "MFU"
+        label = "MFU, measured peak" if run.description.flops.peak_source == "measured" else "MFU"
         tiles.append(Tile(label, shown["mfu"], of_peak, summary["mfu"], flag=flag))
     elif "tflops" in summary:
         tiles.append(Tile("Model compute", shown["tflops"], f"of {of_peak}" if of_peak else "no known peak", flag=flag))

@@ -6,15 +6,15 @@ from lightning_gpustats import __version__
 from lightning_gpustats._format import units
 from lightning_gpustats._format.schema import Hyperparameter
 from lightning_gpustats._report import ReportError
-from lightning_gpustats._report.read.summary import ABOVE_PEAK, FIGURES
-from lightning_gpustats._report.render.page import above_peak, asset, template
+from lightning_gpustats._report.read.summary import ABOVE_PEAK, FIGURES, OF_THE_PEAK, above_peak
+from lightning_gpustats._report.render.page import asset, template
 from lightning_gpustats._report.render.terminal import Screen, width_of
 from lightning_gpustats._report.render.text import show_setting
 from lightning_gpustats._report.sweep import UNREADABLE, Listed, Sweep
 
 _ABSENT = "-"
-#: It follows these figures in a run that went above its peak.
-_MARK, _MARKED = "(!)", ("mfu", "hfu", "tflops")
+#: It follows the figures that are in doubt in a run that went above its peak.
+_MARK = "(!)"
 _GAP = 2
 #: A terminal shows only the two ends of a longer value.
 _LONGEST_VALUE = 24
@@ -43,12 +43,12 @@ def _words(name: str, heading: str, cells: list[str]) -> Column:
     return Column(name, heading, cells, [None] * len(cells))
 
 
-def _is_above_peak(row: Listed) -> bool:
-    return bool(above_peak(row.summary, row.highest_mfu))
+def _is_marked(row: Listed, figure: str) -> bool:
+    return figure in OF_THE_PEAK and figure in row.summary and bool(above_peak(row.summary, row.highest_mfu))
 
 
 def _notes(sweep: Sweep) -> list[str]:
-    is_marked = any(_is_above_peak(row) and row.summary.keys() & _MARKED & set(sweep.figures) for row in sweep.rows)
+    is_marked = any(_is_marked(row, figure) for figure in sweep.figures for row in sweep.rows)
     return [f"{_MARK} At some or all of this run's logged steps, MFU or HFU is {ABOVE_PEAK}."] * is_marked + sweep.notes
 
 
@@ -57,7 +57,7 @@ def _main_columns(sweep: Sweep) -> list[Column]:
     columns = [_words("name", "Run", [row.name for row in sweep.rows]), _words("status", "Status", statuses)]
     for name in sweep.figures:
         figure, values = FIGURES[name], [row.summary.get(name) for row in sweep.rows]
-        marks = [f" {_MARK}" * (name in _MARKED and _is_above_peak(row)) for row in sweep.rows]
+        marks = [f" {_MARK}" * _is_marked(row, name) for row in sweep.rows]
         cells = [
             _ABSENT if value is None else figure.show(value) + mark for value, mark in zip(values, marks, strict=True)
         ]
@@ -116,8 +116,11 @@ def show_sweep(sweep: Sweep, screen: Screen) -> None:
     styles = ["critical" if _tone(row) == "critical" else "" for row in sweep.rows]
     for columns in tables:
         rows = list(zip(*(column.cells for column in columns), strict=True))
+        # Unrelated models have different hyperparameters, so a further table lists only the runs that have one of its.
+        shown = [index for index, row in enumerate(rows) if columns is tables[0] or set(row[1:]) != {_ABSENT}]
         right = [index for index, column in enumerate(columns) if column.is_numeric and column is not findings]
-        screen.table([column.heading for column in columns], rows, right=right, styles=styles)
+        headings = [column.heading for column in columns]
+        screen.table(headings, [rows[at] for at in shown], right=right, styles=[styles[at] for at in shown])
     screen.gap()
     for note in _notes(sweep):
         screen.paragraph(note, style="dim")

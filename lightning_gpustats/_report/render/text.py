@@ -18,10 +18,13 @@ from lightning_gpustats._report.read.summary import (
     ABOVE_PEAK,
     FIGURES,
     MOST_BLOCKS,
+    above_peak,
     heaviest_blocks,
     heaviest_modules,
+    kinds_at_peak,
     memory_by_kind,
     time_split,
+    with_notable_rest,
 )
 from lightning_gpustats._report.render.profile import show_profile
 from lightning_gpustats._report.render.terminal import LONGEST_CELL, TABLE_ROWS, Screen, printable, shortened
@@ -90,7 +93,7 @@ def _overview(diagnosis: Diagnosis) -> dict[str, list[str]]:
             *say(mfu="MFU {}"),
             *say(hfu="HFU {}") * recomputes,
             " of ".join(say(tflops="{}") + [f"a {source}peak of {rate}" for rate in say(peak_tflops="{}")]),
-            _above_peak(run, summary),
+            above_peak(summary, run.highest_mfu),
         ],
         "Batch time": [": ".join(say(batch_ms="{}") + [split] * bool(split))],
         "GPU": say(gpu_utilization_pct="{} utilisation", power_w="{}", temperature_c="{}", sm_clock_mhz="{}"),
@@ -111,29 +114,21 @@ def _where_time_went(run: Run) -> str:
     """Empty if the run has no time budget."""
     if (budget := run.time_budget) is None:
         return ""
-    shares = {str(bucket): share for bucket, share in budget.shares.items() if share >= _LEAST_BUCKET_SHARE}
-    if (rest := 1 - sum(shares.values())) >= _LEAST_BUCKET_SHARE / 2:
-        shares["the rest"] = rest
+    large = {str(bucket): share for bucket, share in budget.shares.items() if share >= _LEAST_BUCKET_SHARE}
+    shares = with_notable_rest(large, 1, "the rest")
     parts = ", ".join(f"{bucket} {units.percent(share)}" for bucket, share in shares.items())
-    # A killed process outlived its last heartbeat.
-    end = " up to the last logged row" if run.is_cut_at_last_row else " or more" * (run.ending.status == "killed")
+    end = " up to the last logged row" if run.is_cut_at_last_row else " or more" * run.outlived_budget
     return f"{units.seconds(budget.total_s)}{end}: {parts}"
-
-
-def _above_peak(run: Run, summary: dict[str, float]) -> str:
-    if (highest := run.highest_mfu or 0) <= 1:
-        return ""
-    return ABOVE_PEAK if summary.get("mfu", 0) > 1 else f"once {units.percent(highest)}: {ABOVE_PEAK}"
 
 
 def _kinds(run: Run, summary: dict[str, float]) -> str:
     """The parts of the traced peak. A CSV file has only each kind's own maximum, and those do not add up."""
     if (trace := run.trace) and trace.at_peak:
-        kinds = {kind: nbytes / units.MIB for kind, nbytes in trace.at_peak.items() if nbytes}
+        kinds = {kind: nbytes / units.MIB for kind, nbytes in kinds_at_peak(trace).items()}
         traced = units.memory(trace.peak_mib)
         whole = "" if traced == units.memory(run.peak_mib or 0) else f"of {traced} in the traced step: "
     else:
-        kinds, whole = memory_by_kind(summary), "each at its own highest: "
+        kinds, whole = {str(kind): mib for kind, mib in memory_by_kind(summary).items()}, "each at its own highest: "
     parts = [f"{kind_label(kind)} {units.memory(kinds[kind])}" for kind in sorted(kinds, key=lambda k: -kinds[k])]
     return whole + ", ".join(parts) if parts else ""
 
@@ -167,7 +162,8 @@ def lines_heading(run: Run) -> str:
 
 
 def bucket_of(line: HotLine) -> str:
-    return line.usual.bucket + ", in workers" * (line.usual.process == "worker")
+    whose = ", in workers" if line.usual.process == "worker" else ", other thread" * line.is_on_other_thread
+    return line.usual.bucket + whose
 
 
 def _show_lines(diagnosis: Diagnosis, screen: Screen) -> None:
@@ -281,7 +277,7 @@ def closing_lines(log_dir: str) -> str | None:
         rule, finding = next(iter(findings.items()))
         heading = f"{finding.title} ({rule}{finding.gain(', up to {} faster if fixed')})."
         if finding.severity == "info":  # A run with no fault ends in three lines.
-            lines.append(f"{heading} {finding.advice[0]}")
+            lines.append(f"Suggestion: {heading} {finding.advice[0]}")
         else:
             lines += [f"{heading} {finding.explanation}", finding.advice[0]]
     path = os.path.join(os.curdir, log_dir) if log_dir.startswith("-") else log_dir  # "-x" would parse as an option.

@@ -60,6 +60,7 @@ RULES = {
     "lost-time": Rule(wall_clock.lost_time),
     "slow-code": Rule(host.slow_code),
     "garbage-collection": Rule(host.garbage_collection),
+    "busy-thread": Rule(host.busy_thread),
     "host-sync": Rule(host.host_sync, gpu_only=True, reads_trace=True),
     "host-bound": Rule(host.host_bound, gpu_only=True, reads_trace=True),
     "slowdown": Rule(speed.slowdown),

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 
+from lightning_gpustats._format import runfiles, units
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.rules.finding import Finding
+from lightning_gpustats._report.rules.lines import is_logging
 
 #: Given a finding and another one, returns the one finding that stands for both, or None if their causes differ.
 _Join = Callable[[Run, Finding, Finding], Finding | None]
@@ -16,10 +18,11 @@ def _symptom(holds: Callable[[Finding, Finding], object] = lambda *_: True) -> _
 
 def _explained_by(ending: Finding, cause: Finding, title: str = "") -> Finding:
     """A run's end, with the explanation, advice and place of what led to it."""
+    pointers = [advice for advice in ending.advice if f"{runfiles.FOLDER}/" in advice]  # Such as to the traceback.
     return ending._replace(
         title=title or f"{ending.title}: {cause.title[0].lower()}{cause.title[1:]}",
         explanation=f"{cause.explanation} {ending.explanation}",
-        advice=cause.advice,
+        advice=[*cause.advice, *pointers],
         where=cause.where if any(cause.where) else ending.where,
     )
 
@@ -55,8 +58,20 @@ def _after_a_cards_error(run: Run, ending: Finding, error: Finding) -> Finding |
     return _explained_by(ending, error) if error.severity == "critical" else ending
 
 
-def _is_the_copy(wait: Finding) -> bool:
-    return float(wait.evidence.get("copying_ms") or 0) > float(wait.evidence.get("loading_ms") or 0)
+def _with_the_loggers_thread(_: Run, logging: Finding, thread: Finding) -> Finding | None:
+    """A logger hands what it gets to a thread of its own. The two losses may overlap, so the larger one stands."""
+    logs = logging.evidence.get("hook") == "logging" or is_logging(logging.evidence.get("inside"))
+    if not (logs and is_logging(thread.where.file)):
+        return None
+    share = units.percent(float(thread.evidence["share"] or 0))
+    return logging._replace(
+        explanation=f"{logging.explanation} The wait for the logger's own thread takes {share} of each batch.",
+        loss=max(logging.loss, thread.loss, key=lambda loss: loss.seconds or 0),
+    )
+
+
+def _share_a_function(first: Finding, second: Finding) -> bool:
+    return (first.where.file, first.where.function) == (second.where.file, second.where.function)
 
 
 def _share_a_line(first: Finding, second: Finding) -> bool:
@@ -76,6 +91,11 @@ _JOINS: dict[tuple[str, str], _Join] = {
     ("memory-leak", "host-memory"): _symptom(lambda card, host: any(card.where) and card.where == host.where),
     **{("debug-mode", symptom): _symptom() for symptom in ("host-bound", "host-sync", "slow-code")},
     **{("slowdown", rule): _symptom(_share_a_line) for rule in ("input-bound", "slow-code", "slow-hook")},
+    **{
+        ("busy-thread", rule): _symptom(_share_a_function)
+        for rule in ("input-bound", "slow-hook", "slow-evaluation", "slow-checkpoints", "lost-time", "slowdown")
+    },
+    **{(rule, "busy-thread"): _with_the_loggers_thread for rule in ("slow-code", "slow-hook")},
     ("slow-code", "host-bound"): _symptom(_share_a_line),
     ("slow-hook", "host-sync"): _symptom(_share_a_line),
     **{
@@ -89,13 +109,26 @@ _JOINS: dict[tuple[str, str], _Join] = {
     },
     # Workers that fill the cores and still fall behind need less work or more cores, and not fewer workers.
     ("input-bound", "thread-contention"): _symptom(lambda _, contention: "workers" in contention.evidence),
-    ("input-bound", "pageable-copy"): _symptom(lambda wait, _: _is_the_copy(wait)),
+    ("input-bound", "pageable-copy"): _symptom(lambda wait, _: wait.evidence.get("bucket") == "transfer"),
     ("slow-attention", "unfused-kernels"): _symptom(lambda attention, kernels: attention.where == kernels.where),
 }
+#: After these faults the card's free memory is not really spare, or a larger batch would take scarce host memory.
+_LEAVE_NO_HEADROOM = ("memory-leak", "fragmentation", "host-memory", "killed", "failed")
+#: The rule for each cause of running out of memory that has one.
+_PROVED_BY = {"growth": "memory-leak", "fragmentation": "fragmentation"}
+
+
+def proved_by_the_end(run: Run) -> set[str]:
+    """The rules whose fault a failed step has proved, though too few rows may show it."""
+    return {_PROVED_BY[report.cause] for report in run.oom_reports if report.cause in _PROVED_BY}
 
 
 def join_by_cause(run: Run, findings: dict[str, Finding]) -> dict[str, Finding]:
     joined = dict(findings)
+    if joined.keys() & _LEAVE_NO_HEADROOM:
+        joined.pop("memory-headroom", None)
+    if any(finding.severity != "info" for rule, finding in joined.items() if rule != "low-mfu"):
+        joined.pop("low-mfu", None)  # Any other fault already explains it.
     for (kept, taken), join in _JOINS.items():
         if kept in joined and taken in joined and (both := join(run, joined[kept], joined[taken])):
             other = joined.pop(taken)

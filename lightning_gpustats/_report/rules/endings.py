@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from lightning_gpustats._format import keys, runfiles, units
-from lightning_gpustats._format.blocks import file_name
+from lightning_gpustats._format.blocks import file_name, line_in_words
 from lightning_gpustats._format.schema import Failure, OomReport, RankEvent, Stall, SyncedMetric
 from lightning_gpustats._report import leaks
 from lightning_gpustats._report.advice import Wording
@@ -408,7 +408,7 @@ def _place_in_words(event: RankEvent) -> str:
     """Where the event was, as in "training_step (train.py:12)". In a library, the user's calling line is added."""
     lines = (event.place, event.place.caller) if event.place else ()
     return ", called from ".join(
-        f"{line.function} ({file}:{line.line})" for line in lines if line and (file := file_name(line.file))
+        line_in_words(line.function, file, line.line) for line in lines if line and (file := file_name(line.file))
     )
 
 

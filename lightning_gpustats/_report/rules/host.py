@@ -1,4 +1,4 @@
-"""Rules on a host that keeps the device waiting: a slow line, garbage collection, syncs and small kernels."""
+"""Rules on a host that keeps the device waiting: a slow line or thread, garbage collection, syncs, small kernels."""
 
 import re
 from collections import defaultdict
@@ -29,15 +29,18 @@ from lightning_gpustats._report.rules.lines import (
     HotLine,
     PricedStack,
     holding_most,
+    is_logging,
     is_the_lines_own,
     is_wait_for_gpu,
     lead_with,
     library_advice,
     lines_in,
     lines_of,
+    logging_advice,
     ms_a_batch,
     name_of,
     priced_stacks,
+    thread_advice,
     waiting_share,
     where_of,
 )
@@ -145,12 +148,13 @@ def slow_code(run: Run) -> Outcome:
     backward_ms = _backward_ms(run, lines)
     idling = f" Its operators' backward may take {units.duration(backward_ms)} more." if backward_ms else ""
     idling += f" The GPU idles for {units.duration(idle_ms)}." if run.is_on_gpu else ""
+    evidence = {"host_ms": host_ms, "batch_ms": run.batch_ms, "idle_ms": idle_ms if run.is_on_gpu else None}
     return Finding(
         "warning",
         f"The step is slow at {first.name}",
         f"Of each {units.duration(run.batch_ms)} batch, the host spends a mean of {units.duration(host_ms)} in "
         f"slow code: {each}.{idling}",
-        {"host_ms": host_ms, "batch_ms": run.batch_ms, "idle_ms": idle_ms if run.is_on_gpu else None},
+        {**evidence, "inside": first.usual.inside or None},
         list(dict.fromkeys(_slow_code_advice(run, line) for line in named)),
         idle.loss(min(host_ms + backward_ms, idle_ms)),
         first.where,
@@ -165,8 +169,8 @@ def _slow_code_advice(run: Run, line: HotLine) -> str:
         return f"Take gc.collect() out of {function}, or call it only every few hundred steps."
     if stack.inside.startswith("torchmetrics."):
         return f"In {function}, only update() the metric, and compute() it once an epoch."
-    if stack.inside.endswith((".log", ".log_dict")) and "lightning" in stack.inside:
-        return f"Log fewer values in {function}, or only every few steps."
+    if is_logging(stack.inside):
+        return logging_advice(line)
     if stack.doing == "operator" and run.is_on_gpu:
         return (
             f"If {function} loops over that line, make it one call on whole tensors. If the line copies, or indexes "
@@ -217,6 +221,36 @@ def garbage_collection(run: Run) -> Outcome:
         return finding
     advice = [f"{lines[0].place.function} makes the objects that start them: make fewer there.", *finding.advice]
     return lead_with(lines, lost_s, finding, advice)
+
+
+def _is_other_threads(stack: SampledStack) -> bool:
+    return stack.doing == "thread"
+
+
+def busy_thread(run: Run) -> Outcome:
+    if not run.stacks:
+        return NOT_APPLICABLE
+    if isinstance(idle := _idle(run), Unchecked):
+        return idle
+    lines = lines_in(run, BATCH, _is_other_threads)
+    host_ms = _host_ms(run, lines)
+    lost_ms = min(host_ms, idle.in_steps_ms + idle.between_steps_ms)
+    share, loss = lost_ms / idle.batch_ms, idle.loss(lost_ms)
+    if share < SLOW_CODE_SHARE or (loss.seconds or 0) < SHORTEST_LOSS_S:
+        return None
+    if sum(line.samples for line in lines) < FEWEST_SAMPLES:
+        return None
+    first = lines[0]
+    return Finding(
+        "warning",
+        f"Training waits for another Python thread, at {first.name}",
+        f"The wait costs {units.part_of(lost_ms, idle.batch_ms, 'each {} batch')}. Training needs that thread's "
+        "result, or the interpreter's lock, which it gives up at each call of torch.",
+        {"host_ms": host_ms, "share": share},
+        [thread_advice(first)],
+        loss,
+        first.where,
+    )
 
 
 def host_sync(run: Run) -> Outcome:
@@ -354,9 +388,10 @@ def host_bound(run: Run) -> Outcome:
         "idle_share": idle.in_steps_ms / idle.batch_ms,
         "gpu_utilization_pct": idle.utilization_pct,
     }
-    idling = f"Inside steps it runs no kernel for {units.part_of(idle.in_steps_ms, idle.batch_ms, 'each {} batch')}"
+    when = "Inside steps"
     if idle.ranks_ms >= idle.batch_ms / 20:
-        idling += f" beyond {units.duration(idle.ranks_ms)} of waiting for other ranks"
+        when += f", beyond {units.duration(idle.ranks_ms)} of waiting for other ranks,"
+    idling = f"{when} it runs no kernel for {units.part_of(idle.in_steps_ms, idle.batch_ms, 'each {} batch')}"
     if lost_ms < 0.95 * idle.in_steps_ms:
         idling += f", of which {units.duration(lost_ms)} has no other known cause"
     if place := _place_of_host_work(run):
@@ -394,10 +429,11 @@ def host_bound(run: Run) -> Outcome:
 
 
 def _explained_ms(run: Run, idle: GpuIdle) -> float:
-    """The idle time in a batch that `slow-code`, `garbage-collection` and sampled syncs account for."""
+    """The idle time in a batch that `slow-code`, `garbage-collection`, `busy-thread` and syncs account for."""
     lines = _slow_lines(run, idle.in_steps_ms)
     syncs_ms = sum(place.wait_ms for place, _ in _sampled_syncs(run))
     slow_ms = _host_ms(run, lines) + _backward_ms(run, lines) + _collections_ms(run)
+    slow_ms += _host_ms(run, lines_in(run, ["training"], _is_other_threads))
     return max(slow_ms, syncs_ms if syncs_ms >= SYNC_SHARE * idle.batch_ms else 0.0)
 
 

@@ -8,10 +8,11 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from lightning_gpustats._format import keys, units
-from lightning_gpustats._format.blocks import file_name
+from lightning_gpustats._format.blocks import file_name, line_in_words
 from lightning_gpustats._format.keys import Bucket
 from lightning_gpustats._format.schema import SampledStack, StackFrame
 from lightning_gpustats._report.read.run import Run, WindowSeries, once_a_run
@@ -31,6 +32,8 @@ _PRICED: tuple[Bucket, ...] = (*BATCH, "evaluation", "checkpoints")
 _TRIVIAL_CALLS = frozenset({"getattr", "hasattr", "isinstance", "len", "range", "super"})
 _LEAST_LINE_SHARE = 0.1
 _MOST_HOT_LINES = 20
+#: A call that logs, or a file of a logger's package.
+_LOGS = re.compile(r"lightning.*\.log(_dict)?$|(Logger|SummaryWriter)\.|^(tensorboardX?|wandb|mlflow)[./]")
 
 
 class PricedStack(NamedTuple):
@@ -53,9 +56,17 @@ class HotLine:
     def samples(self) -> int:
         return sum(stack.samples for stack, _ in self.stacks)
 
-    @property
+    @cached_property
     def usual(self) -> SampledStack:
-        return self.stacks[0].stack
+        """A stack of the line's costliest call, whose time may be spread over many stacks in a library."""
+        calls: defaultdict[tuple[str, str], float] = defaultdict(float)
+        for stack, seconds in self.stacks:
+            calls[stack.doing, stack.inside] += seconds
+        return max((stack for stack, _ in self.stacks), key=lambda stack: calls[stack.doing, stack.inside])
+
+    @property
+    def is_on_other_thread(self) -> bool:
+        return self.usual.doing == "thread"
 
     @property
     def name(self) -> str:
@@ -74,17 +85,21 @@ class HotLine:
     def as_json(self) -> dict[str, Any]:
         place, stack = self.place, self.usual
         where = {"file": place.file, "line": place.line, "function": place.function, "inside": stack.inside or None}
-        return {**where, "bucket": stack.bucket, "process": stack.process, "seconds": self.seconds}
+        whose = {"process": stack.process, "on_other_thread": self.is_on_other_thread}
+        return {**where, "bucket": stack.bucket, **whose, "seconds": self.seconds}
 
 
 def name_of(frame: StackFrame) -> str:
-    """Such as "find_label (data.py:12)"."""
     file = re.sub("/.*/", "/.../", frame.file) if frame.is_library else file_name(frame.file)
-    return f"{frame.function} ({file}{'' if frame.line is None else f':{frame.line}'})"
+    return line_in_words(frame.function, file, frame.line)
 
 
 def where_of(frame: StackFrame) -> Where:
     return Where(frame.file, frame.line, frame.function)
+
+
+def is_logging(call_or_file: object) -> bool:
+    return bool(_LOGS.search(str(call_or_file)))
 
 
 def is_wait_for_gpu(run: Run, stack: SampledStack) -> bool:
@@ -218,14 +233,29 @@ def lead_with(lines: list[HotLine], lost_s: float, finding: Finding, advice: lis
     first, *others = lines
     each = (f"{line.name_and_call}, {units.percent(min(1.0, line.seconds / lost_s))} of it" for line in lines)
     whose = "The loader's workers spend" if first.usual.process == "worker" else "The host spends"
+    if first.is_on_other_thread:
+        whose, advice = "Another Python thread takes", [thread_advice(first)]
+    elif first.place.is_library:
+        advice = [library_advice(first), *finding.advice]
     name = first.name.removeprefix(first.place.function).strip(" ()") if first.place.function in finding.title else ""
     more = f" and {units.counted(len(others), 'more line')}" if others else ""
     return finding._replace(
         title=f"{finding.title}, at {name or first.name}{more}",
         explanation=f"{finding.explanation} {whose} that time at {'; '.join(each)}.",
-        advice=[library_advice(first), *finding.advice] if first.place.is_library else advice,
+        evidence={**finding.evidence, "inside": first.usual.inside or None},
+        advice=advice,
         where=first.where,
     )
+
+
+def thread_advice(line: HotLine) -> str:
+    if line.place.is_library:
+        return f"That thread runs {line.place.file.partition('/')[0]}: give it less to do, as by logging less often."
+    return f"Python runs one thread at a time: move {line.place.function} to another process, or do less in it."
+
+
+def logging_advice(line: HotLine) -> str:
+    return f"Log fewer values in {line.place.function}, or only every few steps."
 
 
 def library_advice(line: HotLine) -> str:

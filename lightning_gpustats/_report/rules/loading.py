@@ -5,6 +5,7 @@ from functools import partial
 
 from lightning_gpustats._format import keys, units
 from lightning_gpustats._format.schema import TRAINERS
+from lightning_gpustats._report.read.profile import scale_to_fit
 from lightning_gpustats._report.read.run import Run
 from lightning_gpustats._report.rules.finding import (
     FEWEST_BATCHES,
@@ -12,6 +13,7 @@ from lightning_gpustats._report.rules.finding import (
     INPUT_WAIT_MS,
     INPUT_WAIT_SHARE,
     TOO_SHORT,
+    Evidence,
     Finding,
     Loss,
     Outcome,
@@ -49,7 +51,7 @@ def input_bound(run: Run) -> Outcome:
         loading_ms, copying_ms = outside_ms, 0.0
         waits = [window.batches * window.metrics.get(keys.INTER_STEP, 0) for window in windows.all]
     # The budget also has the few waits that follow a slow batch, which are no part of an ordinary batch's time.
-    scale = min(1.0, outside_ms / (loading_ms + copying_ms or 1.0))
+    scale = scale_to_fit(loading_ms + copying_ms, outside_ms)
     loading_ms, copying_ms, batch_ms = scale * loading_ms, scale * copying_ms, step_ms + outside_ms
     wait_ms = loading_ms + copying_ms
     share = wait_ms / batch_ms
@@ -60,7 +62,8 @@ def input_bound(run: Run) -> Outcome:
     device, wording = "GPU" if run.is_on_gpu else "model", run.description.wording
     is_the_copy = copying_ms > loading_ms
     parts = f": {units.duration(loading_ms)} for loading and {units.duration(copying_ms)} for copying"
-    split = {"loading_ms": loading_ms, "copying_ms": copying_ms} if training_s else {}
+    bucket = "transfer" if is_the_copy else "data"
+    split: Evidence = {"loading_ms": loading_ms, "copying_ms": copying_ms, "bucket": bucket} if training_s else {}
     explanation = (
         f"It waits for {units.part_of(wait_ms, batch_ms, 'each {} batch')}{parts if copying_ms > wait_ms / 10 else ''}."
     )
@@ -168,6 +171,8 @@ def _workers_advice(run: Run, free: int | None) -> str:
         first = f"Raise {wording.the_loaders('num_workers')} from {workers} while cores are free{keep}."
     elif run.description.loop not in TRAINERS:  # We do not see such a loop's loader, which may have workers already.
         first = "Give the DataLoader more num_workers while cores are free, with persistent_workers=True."
+    elif workers is None and run.description.train_loaders:
+        first = "The loader is no DataLoader: have it use other processes, or wrap its data in one with num_workers."
     else:
         now = f" It has {name}=0 now." if workers == 0 else ""
         settings = wording.loader_with(num_workers=min(4, free or 4, shards or 4), persistent_workers=True)

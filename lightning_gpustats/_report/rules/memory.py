@@ -39,8 +39,9 @@ AT_LIMIT_ROWS = 2
 
 # The C library's heap and Python's caches grow by less than this as a run settles.
 HOST_GROWTH_MIB = 128.0
-# Host growth is only "info" if memory will last for this many times the run's length so far.
+# Host growth is only "info" if memory will last for this many times the run's length so far, and this long.
 HOST_HARMLESS_LENGTHS = 100
+HOST_HARMLESS_S = 3600
 HOST_FULL_SHARE = 0.95
 # Batches pass through /dev/shm in bursts that the samples may miss, so it counts as full sooner.
 SHM_FULL_SHARE = 0.8
@@ -343,8 +344,9 @@ def _forecast(
     lengths, is_at_limit = steps_left / max(1, step - windows.all[0].step), _is_at_limit(run, steps_left)
     when = units.counted(steps_left, "step") + ("" if seconds_left is None else f", or {units.seconds(seconds_left)}")
     outlook = "has all but been reached" if is_at_limit else f"will be reached in about {when}"
+    is_soon = lengths < HOST_HARMLESS_LENGTHS or (seconds_left is not None and seconds_left < HOST_HARMLESS_S)
     finding = Finding(
-        "critical" if lengths < CRITICAL_LENGTHS else "warning" if lengths < HOST_HARMLESS_LENGTHS else "info",
+        "critical" if lengths < CRITICAL_LENGTHS else "warning" if is_soon else "info",
         f"Host memory keeps growing in {holder.name}",
         f"Memory in use rose from {units.memory(growth.start.held_mib)} to "
         f"{units.memory(windows.last(holder.key) or 0.0)} between steps {growth.start.step:,} and {step:,}, by "

@@ -40,7 +40,7 @@ class _Compared(NamedTuple):
 
     @property
     def no_finding(self) -> Unchecked | None:
-        if self.rows.values(_across_ranks(keys.RANKS_MAX, keys.OWN_BACKWARD)):
+        if self.rows.values(keys.across_ranks(keys.OWN_BACKWARD)[-1]):
             return None
         return Unchecked("no rank lags before backward, but this run cannot tell a slow backward from the wait for one")
 
@@ -91,13 +91,9 @@ def straggler(run: Run) -> Outcome:
     )
 
 
-def _across_ranks(summary: str, key: str) -> str:
-    return summary.format(metric=keys.short_name(key))
-
-
 def _straggler_advice(run: Run, rank: int, rows: WindowSeries, lag_ms: float) -> list[str]:
     def holds_the_lag(key: str) -> bool:
-        longest, shortest = (rows.per_batch(_across_ranks(end, key)) or 0 for end in (keys.RANKS_MAX, keys.RANKS_MIN))
+        shortest, _, longest = (rows.per_batch(summary) or 0 for summary in keys.across_ranks(key))
         return longest - shortest >= lag_ms / 2
 
     check_card = f"check rank {rank}'s card for throttling and other processes"

@@ -273,13 +273,13 @@ def _share_saved_by_tensor_cores(run: Run) -> float | None:
 
 
 def low_mfu(run: Run) -> Outcome:
-    """Reports that most of the peak FLOP/s goes unused. `diagnose` drops this finding if another rule finds a fault."""
+    """Reports that most of the peak FLOP/s goes unused. It is dropped if another rule finds a fault."""
     mfu = run.settled.over_time(keys.MFU)
     if mfu is None or run.settled.batches < FEWEST_BATCHES:
         return NOT_APPLICABLE  # The report's notes say what is missing.
     if mfu >= GOOD_MFU:
         return None
-    title = f"MFU is only {units.percent(mfu)}"
+    title = f"MFU is {units.percent(mfu)}"
     waterfall = run.waterfall
     if waterfall is not None and waterfall.rest.name == "mfu":
         return _low_mfu_from_trace(run, title, mfu, waterfall)

@@ -1,5 +1,6 @@
 """Rules on what a profiler's trace shows: pageable copies, exposed communication, unfused kernels and the loader."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from lightning_gpustats._format.blocks import BETWEEN_STEPS, ELSEWHERE, OPTIMIZE
 from lightning_gpustats._format.schema import Cause
 from lightning_gpustats._report.read.profile import Waterfall
 from lightning_gpustats._report.read.run import Run
+from lightning_gpustats._report.read.summary import with_notable_rest
 from lightning_gpustats._report.rules.finding import (
     INPUT_WAIT_MS,
     INPUT_WAIT_SHARE,
@@ -22,6 +24,7 @@ from lightning_gpustats._report.rules.finding import (
     all_ranks,
 )
 from lightning_gpustats._report.rules.idle import traced_seconds
+from lightning_gpustats._report.rules.lines import HotLine, PricedStack, holding_most, lines_of
 
 # A cause is reported if its fix could save this share of a batch.
 PAGEABLE_SHARE = 0.05
@@ -30,8 +33,6 @@ UNFUSED_SHARE = 0.15
 ATTENTION_SHARE = 0.05
 
 _MOST_PLACES = 3
-# A smaller share of a total is lost in its rounding.
-_LEAST_REST = 0.005
 
 
 def in_module(module: str) -> str:
@@ -75,10 +76,11 @@ class _CauseInTrace(NamedTuple):
 
     def places(self, describe: Callable[[Cause], str]) -> str:
         """The worst places and the rest, with the avoidable time of each."""
-        places = [(describe(cause), self.avoidable_at(cause)) for cause in self.notable]
-        if (rest_ms := self.avoidable_ms - sum(ms for _, ms in places)) >= _LEAST_REST * self.avoidable_ms:
-            places.append(("elsewhere", rest_ms))
-        return ", ".join(f"{name} ({units.duration(ms)})" for name, ms in places)
+        worst: defaultdict[str, float] = defaultdict(float)
+        for cause in self.notable:
+            worst[describe(cause)] += self.avoidable_at(cause)
+        places = with_notable_rest(worst, self.avoidable_ms, "elsewhere")
+        return ", ".join(f"{name} ({units.duration(ms)})" for name, ms in places.items())
 
     def finding(self, title: str, explanation: str, advice: list[str], **evidence: float | str) -> Finding:
         figures = {"ms": self.ms, "avoidable_ms": self.avoidable_ms, "share": self.share}
@@ -177,7 +179,7 @@ def unfused_kernels(run: Run) -> Outcome:
     fusing = f"Use {wording.fusing}."
     if run.description.fused_optimizer:
         fusing = "The optimizer is fused, so look at what runs beside it, such as clipping or an average of weights."
-    return found.finding(
+    finding = found.finding(
         "Small kernels are not fused",
         f"{units.count(kernels)} elementwise, reduction and normalisation kernels take {units.duration(found.ms)} of "
         f"{_each_batch(waterfall)}. Merging neighbours could save {units.duration(found.avoidable_ms)}: "
@@ -185,6 +187,22 @@ def unfused_kernels(run: Run) -> Outcome:
         list(dict.fromkeys(fusing if cause.module == OPTIMIZER else compiling for cause in found.notable)),
         kernels=kernels,
     )
+    if found.notable[0].module != OUTSIDE_MODULES or (line := _busiest_line_outside_modules(run)) is None:
+        return finding
+    first = f"If {line.place.function} loops over that line, make it one call on whole tensors. Or compile it."
+    others = [advice for advice in finding.advice if advice != compiling]
+    return finding._replace(title=f"{finding.title}, at {line.name}", advice=[first, *others], where=line.where)
+
+
+def _busiest_line_outside_modules(run: Run) -> HotLine | None:
+    """A trace has no lines. Launching takes the host's time, so the samples show which one launches most."""
+    launching = [
+        PricedStack(stack, stack.seconds)
+        for stack in run.stacks
+        if stack.bucket == "training" and stack.doing == "operator"
+        if not any(frame.function.endswith("forward") for frame in stack.frames)
+    ]
+    return next(iter(holding_most(lines_of(launching)[:1], sum(seconds for _, seconds in launching))), None)
 
 
 def slow_attention(run: Run) -> Outcome:

@@ -1,6 +1,7 @@
 """Rules on the time budget: wall-clock time that goes to other work than training steps."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from lightning_gpustats._format.keys import Bucket
 from lightning_gpustats._format.schema import TRAINERS, HookTime, SampledStack
 from lightning_gpustats._report.read.description import StoredBudget
 from lightning_gpustats._report.read.run import Run
+from lightning_gpustats._report.read.summary import with_notable_rest
 from lightning_gpustats._report.rules.finding import (
     NEEDS_RUN_FILES,
     NOT_APPLICABLE,
@@ -21,7 +23,7 @@ from lightning_gpustats._report.rules.finding import (
     all_ranks,
     speedup_without,
 )
-from lightning_gpustats._report.rules.lines import HotLine, with_lines
+from lightning_gpustats._report.rules.lines import HotLine, is_logging, logging_advice, with_lines
 
 CHECKPOINT_SHARE = 0.10
 # Validation is work that the user asked for, so it may take a larger share.
@@ -35,6 +37,8 @@ FEWEST_RECOMPILATIONS = 5
 LOST_SHARE = 0.20
 # Starting up takes seconds however well a run is written, and is no fault in a short one.
 LOST_S = 60.0
+# A cost that a run pays once is a fault only if it outweighs the rest of the run.
+ONE_OFF_SHARE = 0.50
 
 _LOGGING = "logging"
 _HOOKS_NAMED = 3
@@ -94,6 +98,8 @@ def _is_users(stack: SampledStack) -> bool:
 def _do_less(line: HotLine) -> str:
     if line.usual.inside == "gc.collect" or line.usual.inside.endswith("empty_cache"):
         return f"Take that call out of {line.place.function}: memory is freed and reused without it."
+    if is_logging(line.usual.inside):
+        return logging_advice(line)
     return f"Make that line of {line.place.function} cheaper, run it less often, or hand it to another process."
 
 
@@ -156,14 +162,10 @@ def slow_hook(run: Run, budget: StoredBudget) -> Outcome:
     parts = [*(budget.hooks or [HookTime("", in_hooks)]), HookTime(_LOGGING, in_logging)]
     slowest, *others = sorted(parts, key=lambda part: -part.seconds)[:_HOOKS_NAMED]
     named = [slowest, *(part for part in others if part.seconds >= seconds / 10)]
-    # The loggers of Hugging Face's Trainer are its callbacks, which the run files do not list.
-    loggers = " and ".join(
-        each.class_name for each in run.description.loggers if run.description.loop != "transformers"
-    )
+    loggers = " and ".join(_loggers(run))
     labels = {"": "hooks", _LOGGING: f"logging to {loggers}" if loggers else _LOGGING}
-    each = ", ".join(f"{labels.get(part.name, part.name)} {units.seconds(part.seconds)}" for part in named)
-    if (rest_s := seconds - sum(part.seconds for part in named)) >= seconds / 200:
-        each += f", others {units.seconds(rest_s)}"
+    shown = with_notable_rest({part.name: part.seconds for part in named}, seconds, "others")
+    each = ", ".join(f"{labels.get(name, name)} {units.seconds(part_s)}" for name, part_s in shown.items())
     finding = _finding(
         f"{'Logging' if slowest.name == _LOGGING else slowest.name or 'A hook'} holds training up",
         f"Hooks and logging took {_of_the_run(seconds, budget)}: {each}.",
@@ -173,13 +175,18 @@ def slow_hook(run: Run, budget: StoredBudget) -> Outcome:
         hook=slowest.name or None,
         hook_seconds=slowest.seconds,
     )
-    is_logging = slowest.name == _LOGGING
+    is_logger = slowest.name == _LOGGING
     where = (
-        Where(setting=run.description.wording.logging_interval) if is_logging else Where(function=slowest.name or None)
+        Where(setting=run.description.wording.logging_interval) if is_logger else Where(function=slowest.name or None)
     )
     # The user cannot change the lines of a logger or a progress bar, so their settings say more.
-    counts = _is_users if is_logging or "Progress" in slowest.name else lambda _: True
+    counts = _is_users if is_logger or "Progress" in slowest.name else lambda _: True
     return with_lines(finding._replace(where=where), run, ["hooks", "logging"], lambda line: [_do_less(line)], counts)
+
+
+def _loggers(run: Run) -> list[str]:
+    """The loggers of Hugging Face's Trainer are its callbacks, which the run files do not list."""
+    return [each.class_name for each in run.description.loggers if run.description.loop != "transformers"]
 
 
 def _hook_advice(name: str, run: Run) -> str:
@@ -189,7 +196,9 @@ def _hook_advice(name: str, run: Run) -> str:
     if name == _LOGGING:
         setting = run.description.wording.logging_interval
         every = run.description.setting(setting) or run.description.log_every_n_steps
-        return f"Raise {setting}{f' from {every}' if every else ''}, or use a logger that writes locally."
+        may_be_remote = not _loggers(run) or set(_loggers(run)) - {"CSVLogger", "TensorBoardLogger"}
+        otherwise = "use a logger that writes locally" if may_be_remote else "log fewer values"
+        return f"Raise {setting}{f' from {every}' if every else ''}, or {otherwise}."
     if not name:
         return "Only gpustats/run.json names the hook."
     if "ProgressBar" in owner:
@@ -237,14 +246,19 @@ def recompilation(run: Run, budget: StoredBudget) -> Outcome:
 @_on_the_budget
 def lost_time(run: Run, budget: StoredBudget) -> Outcome:
     """The largest loss that no other rule covers. Its share is of the whole run, with any wait for a restart."""
-    losses = _uncovered_losses(run, budget)
-    name = max(losses, key=lambda name: losses[name].seconds)
-    seconds, title, advice = losses[name]
-    share = min(1.0, seconds / budget.total_s)
-    if share < LOST_SHARE or seconds < (SHORTEST_LOSS_S if name in ("ranks", "stalled") else LOST_S):
+    losses = {
+        name: lost
+        for name, lost in _uncovered_losses(run, budget).items()
+        if lost.seconds >= max(lost.least_s, LOST_SHARE * budget.total_s)
+    }
+    if not losses:
         return None
+    faults = {name: lost for name, lost in losses.items() if lost.seconds >= lost.fault_share * budget.total_s}
+    name = max(faults or losses, key=lambda name: losses[name].seconds)
+    seconds, title, advice, *_ = losses[name]
+    share = min(1.0, seconds / budget.total_s)
     finding = Finding(
-        "warning",
+        "warning" if faults else "info",
         title,
         f"That took {units.part_of(1e3 * share * budget.total_s, 1e3 * budget.total_s, 'the whole {}')}.",
         {"bucket": name, "seconds": seconds, "share": share},
@@ -258,6 +272,9 @@ class _Lost(NamedTuple):
     seconds: float
     title: str
     advice: str
+    least_s: float = LOST_S
+    #: A smaller share of the run is only a suggestion.
+    fault_share: float = LOST_SHARE
 
 
 def _uncovered_losses(run: Run, budget: StoredBudget) -> dict[Bucket, _Lost]:
@@ -268,16 +285,19 @@ def _uncovered_losses(run: Run, budget: StoredBudget) -> dict[Bucket, _Lost]:
             seconds["startup"],
             "Starting up takes much of the run",
             "Prepare data once, and keep weights on a local disk. The flame graph of --html shows the lines.",
+            fault_share=ONE_OFF_SHARE,
         ),
         "compilation": _Lost(
             seconds["compilation"] - budget.recompilation_s,
             "Compiling takes much of the run",
             "Keep TORCHINDUCTOR_CACHE_DIR from run to run, or compile only the repeated block.",
+            fault_share=ONE_OFF_SHARE,
         ),
         "restarts": _Lost(
             seconds["restarts"],
             "Restarts take much of the run",
             "That is the wait for each resume and the steps that it repeats: requeue at once, and save more often.",
+            fault_share=math.inf,  # The files do not say whether the user meant to pause.
         ),
         "monitoring": _Lost(
             seconds["monitoring"],
@@ -290,6 +310,7 @@ def _uncovered_losses(run: Run, budget: StoredBudget) -> dict[Bucket, _Lost]:
             seconds["ranks"],
             "Rank 0 waits for the other ranks",
             "Gather values from other ranks less often." if run.log.ranks else f"{all_ranks(run)} names a slow rank.",
+            least_s=SHORTEST_LOSS_S,
         ),
         "other": _Lost(
             seconds["other"],
@@ -304,5 +325,6 @@ def _uncovered_losses(run: Run, budget: StoredBudget) -> dict[Bucket, _Lost]:
                 stall.passed_after_s,
                 f"The run stood still at step {stall.step:,}, in {stall.phase}",
                 f"Read the stacks in {runfiles.FOLDER}/{runfiles.STALL.format(rank=stall.rank)}.",
+                least_s=SHORTEST_LOSS_S,
             )
     return losses

@@ -101,6 +101,23 @@ def test_a_bare_csv_says_that_its_duration_ends_at_its_last_row(open_report, tmp
     assert "last" not in whole.locator("#summary").inner_text() + whole.locator("#budget").inner_text()
 
 
+def test_a_killed_run_says_that_it_lasted_at_least_as_long(open_report, tmp_path):
+    heartbeat = schema.Heartbeat(time=1030, every_s=5)
+    run = store(tmp_path, rows(), heartbeat, status="running", time_budget=budget(training=20))
+
+    assert open_report(run, **WITHOUT_CHARTS).locator(".tile").first.inner_text().startswith("Duration, at least")
+
+
+@pytest.mark.parametrize(
+    ("seconds", "heading"),
+    [({}, "Checks"), ({"compilation": 70}, "Suggestions"), ({"compilation": 210}, "What to change")],
+)
+def test_only_a_fault_stands_under_what_to_change(open_report, tmp_path, seconds, heading):
+    run = store(tmp_path, rows(count=8), time_budget=budget(training=200, **seconds))
+
+    assert open_report(run, **WITHOUT_CHARTS).locator("#findings h2").inner_text() == heading
+
+
 # Above the peak
 
 
