@@ -21,13 +21,13 @@ from lightning_gpustats._core.stacks import is_users_module
 from lightning_gpustats._core.tensors import attributes_of, is_a
 from lightning_gpustats._flops.formulas import FormulaError, counted_operators, operator_flops
 from lightning_gpustats._flops.recorder import (
+    BATCHED,
     LINEAR,
     PLAIN,
     Layout,
     Matmul,
     MatmulRecorder,
     Origin,
-    is_fused,
     layout_of,
     rebuilt,
     specs_in,
@@ -260,54 +260,59 @@ class FlopCounter:
 _Size = tuple[str, float]
 
 
-class _CompiledRecomputation:
-    """Finds recomputation in compiled backward graphs, by comparing their matmuls with those of the forward pass.
+@dataclass
+class _OfOneSize:
+    """The matmuls of one size that ran in the forward pass and in compiled backward graphs."""
 
-    A forward matmul has one gradient matmul of equal FLOPs for each operand, so any further ones are recomputation. So
-    is a forward attention or convolution kernel, and a matmul with the shapes and strides of a forward one. That
-    catches layers with fewer gradients, such as frozen ones. But where forward has matmuls of one size in two forms, as
-    a tied weight does, the gradient of one looks like the other, so only their number tells.
-    """
+    forward: Counter[Layout] = field(default_factory=Counter)
+    backward: Counter[Layout] = field(default_factory=Counter)
+    #: The most gradient matmuls that the forward ones can have: one for each operand.
+    gradients: int = 0
+
+    @property
+    def recomputed(self) -> int:
+        """Each test gives a lower bound. The first is enough unless gradients are missing, as frozen layers' are."""
+        if not self.forward:
+            return 0
+        by_form = sum(map(self._by_form, {layout.form for layout in self.forward} - {""}))
+        return max(self.backward.total() - self.gradients, self._by_sides(), by_form)
+
+    def _by_sides(self) -> int:
+        """A matmul's gradients sum over its rows and its columns, whatever their strides are."""
+        summed = Counter(layout.sides[1] for layout in self.backward.elements() if layout.sides)
+        summed -= Counter(side for layout in self.forward.elements() for side in layout.sides[::2])
+        return summed.total() if all(layout.sides for layout in self.forward) else 0
+
+    def _by_form(self, form: str) -> int:
+        """Where sides are equal, strides tell: a repeat has the layout of a forward matmul. So do some gradients."""
+        forward, backward = (Counter(each.form for each in ran.elements()) for ran in (self.forward, self.backward))
+        # Inductor's padding copies operands, which can give forward and its gradient alike the plain form.
+        copied = max(0, forward[PLAIN] - backward[LINEAR])
+        of_forms = {LINEAR: forward[PLAIN], PLAIN: forward[LINEAR] + copied, BATCHED: forward[BATCHED]}
+        gradients = of_forms.get(form, 0) + 2 * forward[""]
+        layouts = [layout for layout in self.forward if layout.form == form]
+        repeats = sum(min(self.forward[layout], self.backward[layout]) for layout in layouts)
+        return max(0, min(repeats, sum(self.backward[layout] for layout in layouts) - gradients))
+
+
+class _CompiledRecomputation:
+    """Finds recomputation in compiled backward graphs: the matmuls that cannot be gradients of the forward pass's."""
 
     def __init__(self) -> None:
-        self._gradients: Counter[_Size] = Counter()
-        self._backward: Counter[_Size] = Counter()
-        self._forward_layouts: Counter[Layout] = Counter()
-        self._forms: defaultdict[_Size, set[str]] = defaultdict(set)
-        self._backward_forms: defaultdict[_Size, set[str]] = defaultdict(set)
-        self._repeated: Counter[tuple[_Size, str]] = Counter()
+        self._sizes: defaultdict[_Size, _OfOneSize] = defaultdict(_OfOneSize)
 
     def forward_ran(self, name: str, layout: Layout, dtype: str, flops: float, times: int) -> None:
-        self._gradients[dtype, flops] += times * (3 if name == "aten::_trilinear" else 2)
-        if layout.form:
-            self._forward_layouts[layout] += times
-        if name in ("aten::mm", "aten::addmm"):
-            self._forms[dtype, flops].add(layout.form)
+        self._sizes[dtype, flops].forward[layout] += times
+        self._sizes[dtype, flops].gradients += times * (3 if name == "aten::_trilinear" else 2)
 
     def backward_ran(self, name: str, layout: Layout, dtype: str, flops: float, times: int) -> None:
-        if "backward" in name:
-            return
-        self._backward[dtype, flops] += times
-        self._backward_forms[dtype, flops].add(layout.form)
-        if repeats := min(times, self._forward_layouts[layout]):
-            self._forward_layouts[layout] -= repeats
-            self._repeated[(dtype, flops), layout.form] += repeats
-
-    def _is_telling(self, size: _Size, form: str) -> bool:
-        # Inductor's padding copies operands, which gives forward and its gradient alike the plain form.
-        may_be_padded = form == PLAIN and LINEAR not in self._backward_forms[size]
-        return is_fused(form) or (self._forms[size] == {form} and not may_be_padded)
+        if "backward" not in name:
+            self._sizes[dtype, flops].backward[layout] += times
 
     def move_out_of_model(self, work: Work) -> None:
-        repeated: Counter[_Size] = Counter()
-        for (size, form), times in self._repeated.items():
-            repeated[size] += times * self._is_telling(size, form)
-        surplus = Counter(
-            {size: n - self._gradients[size] for size, n in self._backward.items() if self._gradients[size]}
-        )
-        for (dtype, flops), times in (surplus | repeated).items():
-            work.by_dtype[dtype] -= flops * times
-            work.recomputed += flops * times
+        for (dtype, flops), matmuls in self._sizes.items():
+            work.by_dtype[dtype] -= (recomputed := flops * matmuls.recomputed)
+            work.recomputed += recomputed
 
 
 # Kernels that bypass the dispatcher, which can be named but not counted

@@ -199,30 +199,35 @@ def _makes_node(call: Call) -> bool:
     return torch.is_grad_enabled() and any(bare(tensor).requires_grad for tensor in tensors_in(call.args))
 
 
-def is_fused(name: str) -> bool:
-    return "attention" in name or "convolution" in name
-
-
 class Layout(NamedTuple):
-    """What a forward matmul shares with its recomputation, but not with its own gradients."""
+    """What a forward matmul shares with its recomputation."""
 
-    #: A fused kernel's name, "x @ weight.T" as in a linear layer, "x @ weight", or "" for any other matmul.
+    #: A fused kernel's name, one of the forms below if the first factor is stored row by row, or else "".
     form: str
     shapes: tuple[tuple[int, ...], ...] = ()
+    #: The rows, the length that is summed over and the columns, if it is a product of two matrices or of two batches.
+    sides: tuple[int, ...] = ()
 
 
 #: The gradient of a matmul in one of these forms has the other form.
 LINEAR, PLAIN = "x @ weight.T", "x @ weight"
+#: Inductor chooses the strides of a batch of matrices anew in each graph, so it has only one form.
+BATCHED = "batched"
+_FIRST_FACTOR = {"aten::mm": 0, "aten::bmm": 0, "aten::addmm": 1, "aten::baddbmm": 1}
 
 
 def layout_of(name: str, operands: list[TensorSpec]) -> Layout:
-    if len(operands) >= 2 and is_fused(name):
+    if len(operands) >= 2 and ("attention" in name or "convolution" in name):
         return Layout(name, (operands[0].shape, operands[1].shape))
-    if len(operands) >= 2 and name in ("aten::mm", "aten::addmm"):
-        inputs, weight = operands[:2] if name == "aten::mm" else operands[1:3]
-        if inputs.strides and weight.strides and inputs.strides[1] == 1 == min(weight.strides) < max(weight.strides):
-            return Layout(LINEAR if weight.strides[0] == 1 else PLAIN, (inputs.shape, weight.shape))
-    return Layout("")
+    if name not in _FIRST_FACTOR:
+        return Layout("")
+    inputs, weight = operands[_FIRST_FACTOR[name] :][:2]
+    if not (inputs.strides and weight.strides):
+        return Layout("")
+    form = ""
+    if inputs.strides[-1] == 1 == min(weight.strides[-2:]) < max(weight.strides[-2:]):
+        form = BATCHED if name.endswith("bmm") else LINEAR if weight.strides[0] == 1 else PLAIN
+    return Layout(form, (inputs.shape, weight.shape), (*inputs.shape[-2:], weight.shape[-1]))
 
 
 # Operators that have no formula
@@ -351,8 +356,9 @@ class MatmulRecorder:
             self._inside_nodes[number, layout_of(call.name, specs_in(call.args))] += 1
         elif origin is Origin.GRADIENT and isinstance(node, torch.autograd.function.BackwardCFunction):
             layout = layout_of(call.name, specs_in(call.args))
-            # A fused loss or attention runs `x @ weight` in forward too, which its gradients look like.
-            if layout.form not in ("", PLAIN) and "backward" not in call.name and self._inside_nodes[number, layout]:
+            # A fused loss or attention runs the other forms in forward too, and its gradients look like them.
+            is_telling = layout.form not in ("", PLAIN, BATCHED) and "backward" not in call.name
+            if is_telling and self._inside_nodes[number, layout]:
                 self._inside_nodes[number, layout] -= 1
                 return Origin.RECOMPUTATION
         return origin

@@ -186,9 +186,9 @@ def test_recomputation_in_a_frozen_network_that_has_only_linear_layers(layer, ba
 class Tied(nn.Module):
     """The gradient of the second matmul has the shapes and strides of the first."""
 
-    def __init__(self):
+    def __init__(self, hidden=24, width=64):
         super().__init__()
-        self.weight = nn.Parameter(torch.randn(24, 64))
+        self.weight = nn.Parameter(torch.randn(hidden, width))
 
     def forward(self, x):
         return (x @ self.weight.T).sin() @ self.weight
@@ -213,15 +213,47 @@ class Padded(nn.Linear):
         return Copying.apply(x, self.weight)
 
 
-def test_the_gradient_of_a_copied_square_weight_is_no_recomputation():
-    network = nn.Sequential(nn.Linear(16, 64), Padded(64, 64, bias=False))
+@pytest.mark.parametrize("layers", [[Padded], [Padded, Untransposed], [Padded, Untransposed, nn.Linear]], ids=len)
+def test_the_gradient_of_a_copied_square_weight_is_no_recomputation(layers):
+    network = nn.Sequential(nn.Linear(16, 64), *(layer(64, 64, bias=False) for layer in layers))
     run = fit(submodule(Task(network), backend="aot_eager"), Repeat(torch.randn(32, 16), 5))
-    assert run.flops == [2 * 32 * (2 * 16 * 64 + 3 * 64 * 64)]
+    assert run.flops == [2 * 32 * (2 * 16 * 64 + 3 * len(layers) * 64 * 64)]
+
+
+@pytest.mark.cuda
+def test_inductors_own_padding_is_no_recomputation():
+    network = nn.Sequential(nn.Linear(16, 62), Untransposed(62, 62), nn.Tanh(), Tied(62, 62))
+    with torch._inductor.config.patch(force_shape_pad=True):
+        run = fit(submodule(Task(network)), Repeat(torch.randn(32, 16), 5), accelerator="cuda")
+    assert run.flops == [2 * 32 * (2 * 16 * 64 + 3 * 3 * 64 * 64)]  # Padding rounds 62 up to 64.
 
 
 def test_the_gradient_of_a_tied_weight_is_no_recomputation():
     run = fit(submodule(Task(Tied()), backend="aot_eager"), Repeat(torch.randn(32, 64), 5))
     assert run.flops == [5 * 2 * 32 * 24 * 64]
+
+
+class Experts(nn.Module):
+    """Splits the rows between two experts, which run in one batched matmul."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(2, 64, 64))
+
+    def forward(self, x):
+        return torch.bmm(x.view(2, -1, 64), self.weight).flatten(0, 1)
+
+
+@pytest.mark.parametrize(("layer", "weights"), [(Experts, 64 * 64), (Tied, 2 * 24 * 64)], ids=["batched", "tied"])
+@pytest.mark.parametrize("rows", [24, 32, 64, 128], ids="{} rows".format)  # Some equal a side of a weight.
+@pytest.mark.parametrize("is_frozen", [True, False], ids=["frozen", "trained"])
+@pytest.mark.parametrize("stack", [Checkpointed, nn.Sequential])
+def test_recomputation_with_batched_and_tied_weights(layer, weights, rows, is_frozen, stack):
+    network = nn.Sequential(nn.Linear(16, 64), stack(layer(), layer()).requires_grad_(not is_frozen))
+
+    run = fit(submodule(Task(network), backend="aot_eager"), Repeat(torch.randn(rows, 16), 5))
+
+    assert run.flops == [2 * rows * (2 * 16 * 64 + (2 if is_frozen else 3) * 2 * weights)]
 
 
 def test_a_compiled_module_with_manual_optimization():
