@@ -277,6 +277,7 @@ class RecordedCall:
     result: Any
     schema: str
     operand_sizes: list[int]
+    layout: Layout
 
 
 #: A call, why it ran, and whether it was part of causal attention.
@@ -353,13 +354,12 @@ class MatmulRecorder:
     def _unless_repeated(self, origin: Origin, call: RecordedCall, node: Any, number: int) -> Origin:
         """An `autograd.Function` may run its forward's matmuls again in backward, as fused losses do with logits."""
         if origin is Origin.FORWARD and not torch.is_grad_enabled():
-            self._inside_nodes[number, layout_of(call.name, specs_in(call.args))] += 1
+            self._inside_nodes[number, call.layout] += 1
         elif origin is Origin.GRADIENT and isinstance(node, torch.autograd.function.BackwardCFunction):
-            layout = layout_of(call.name, specs_in(call.args))
             # A fused loss or attention runs the other forms in forward too, and its gradients look like them.
-            is_telling = layout.form not in ("", PLAIN, BATCHED) and "backward" not in call.name
-            if is_telling and self._inside_nodes[number, layout]:
-                self._inside_nodes[number, layout] -= 1
+            is_telling = call.layout.form not in ("", PLAIN, BATCHED) and "backward" not in call.name
+            if is_telling and self._inside_nodes[number, call.layout]:
+                self._inside_nodes[number, call.layout] -= 1
                 return Origin.RECOMPUTATION
         return origin
 
@@ -370,7 +370,8 @@ class MatmulRecorder:
         if call.name not in self._counted and not _is_heavy(call.name, operands):
             return None
         (result,), sizes = _without_data([call.result]), [math.prod(operand.shape) for operand in operands]
-        return RecordedCall(call.name, args, kwargs, result, str(call.operator.schema()), sizes)
+        layout = layout_of(call.name, operands)
+        return RecordedCall(call.name, args, kwargs, result, str(call.operator.schema()), sizes, layout)
 
     def _is_causal(self, call: Call, ties: list[tuple[int, int]], node: Any) -> bool:
         """Whether a `bmm` ran in the same Python call that made a causal mask, or is a gradient of one that did."""
