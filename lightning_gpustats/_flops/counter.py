@@ -28,7 +28,6 @@ from lightning_gpustats._flops.recorder import (
     Matmul,
     MatmulRecorder,
     Origin,
-    layout_of,
     rebuilt,
     specs_in,
     unnested,
@@ -247,11 +246,10 @@ class FlopCounter:
                 work.recomputed += flops * times
             elif flops:
                 work.by_dtype[arithmetic] = work.by_dtype.get(arithmetic, 0.0) + flops * times
-                layout = layout_of(name, specs_in(args))
                 if origin is Origin.FORWARD:
-                    in_graphs.forward_ran(name, layout, arithmetic, flops, times)
+                    in_graphs.forward_ran(name, call.layout, arithmetic, flops, times)
                 elif origin is Origin.GRADIENT_IN_GRAPH:
-                    in_graphs.backward_ran(name, layout, arithmetic, flops, times)
+                    in_graphs.backward_ran(name, call.layout, arithmetic, flops, times)
 
 
 # Recomputation inside compiled backward graphs, where nothing marks it

@@ -216,7 +216,7 @@ BATCHED = "batched"
 _FIRST_FACTOR = {"aten::mm": 0, "aten::bmm": 0, "aten::addmm": 1, "aten::baddbmm": 1}
 
 
-def layout_of(name: str, operands: list[TensorSpec]) -> Layout:
+def _layout_of(name: str, operands: list[TensorSpec]) -> Layout:
     if len(operands) >= 2 and ("attention" in name or "convolution" in name):
         return Layout(name, (operands[0].shape, operands[1].shape))
     if name not in _FIRST_FACTOR:
@@ -370,7 +370,7 @@ class MatmulRecorder:
         if call.name not in self._counted and not _is_heavy(call.name, operands):
             return None
         (result,), sizes = _without_data([call.result]), [math.prod(operand.shape) for operand in operands]
-        layout = layout_of(call.name, operands)
+        layout = _layout_of(call.name, operands)
         return RecordedCall(call.name, args, kwargs, result, str(call.operator.schema()), sizes, layout)
 
     def _is_causal(self, call: Call, ties: list[tuple[int, int]], node: Any) -> bool:
