@@ -254,8 +254,8 @@ class FlopCounter:
 
 # Recomputation inside compiled backward graphs, where nothing marks it
 
-#: A matmul's dtype, such as "tf32", and its FLOPs.
-_Size = tuple[str, float]
+#: A matmul's dtype, such as "tf32", its FLOPs, and whether it is a fused kernel, whose gradients are not matmuls.
+_Size = tuple[str, float, bool]
 
 
 @dataclass
@@ -300,15 +300,16 @@ class _CompiledRecomputation:
         self._sizes: defaultdict[_Size, _OfOneSize] = defaultdict(_OfOneSize)
 
     def forward_ran(self, name: str, layout: Layout, dtype: str, flops: float, times: int) -> None:
-        self._sizes[dtype, flops].forward[layout] += times
-        self._sizes[dtype, flops].gradients += times * (3 if name == "aten::_trilinear" else 2)
+        matmuls = self._sizes[dtype, flops, layout.is_fused]
+        matmuls.forward[layout] += times
+        matmuls.gradients += times * (3 if name == "aten::_trilinear" else 2)
 
     def backward_ran(self, name: str, layout: Layout, dtype: str, flops: float, times: int) -> None:
         if "backward" not in name:
-            self._sizes[dtype, flops].backward[layout] += times
+            self._sizes[dtype, flops, layout.is_fused].backward[layout] += times
 
     def move_out_of_model(self, work: Work) -> None:
-        for (dtype, flops), matmuls in self._sizes.items():
+        for (dtype, flops, _), matmuls in self._sizes.items():
             work.by_dtype[dtype] -= (recomputed := flops * matmuls.recomputed)
             work.recomputed += recomputed
 

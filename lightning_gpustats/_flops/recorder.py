@@ -208,6 +208,10 @@ class Layout(NamedTuple):
     #: The rows, the length that is summed over and the columns, if it is a product of two matrices or of two batches.
     sides: tuple[int, ...] = ()
 
+    @property
+    def is_fused(self) -> bool:
+        return bool(self.form) and not self.sides
+
 
 #: The gradient of a matmul in one of these forms has the other form.
 LINEAR, PLAIN = "x @ weight.T", "x @ weight"
@@ -357,7 +361,7 @@ class MatmulRecorder:
             self._inside_nodes[number, call.layout] += 1
         elif origin is Origin.GRADIENT and isinstance(node, torch.autograd.function.BackwardCFunction):
             # A fused loss or attention runs the other forms in forward too, and its gradients look like them.
-            is_telling = call.layout.form not in ("", PLAIN, BATCHED) and "backward" not in call.name
+            is_telling = (call.layout.is_fused or call.layout.form == LINEAR) and "backward" not in call.name
             if is_telling and self._inside_nodes[number, call.layout]:
                 self._inside_nodes[number, call.layout] -= 1
                 return Origin.RECOMPUTATION

@@ -256,6 +256,24 @@ def test_recomputation_with_batched_and_tied_weights(layer, weights, rows, is_fr
     assert run.flops == [2 * rows * (2 * 16 * 64 + (2 if is_frozen else 3) * 2 * weights)]
 
 
+class Attending(nn.Module):
+    def forward(self, x):
+        heads = x.view(1, 1, *x.shape)
+        return nn.functional.scaled_dot_product_attention(heads, heads, heads).view_as(x)
+
+
+class OnTheLeft(nn.Linear):
+    def forward(self, x):
+        return torch.bmm(self.weight[None], x.T[None])[0].T.contiguous()
+
+
+@pytest.mark.parametrize("stack", [Checkpointed, nn.Sequential])
+def test_fused_attention_hides_no_recomputed_matmul_of_its_own_size(stack):
+    network = nn.Sequential(nn.Linear(16, 64), stack(OnTheLeft(64, 64, bias=False), Attending()))
+    run = fit(submodule(Task(network), backend="aot_eager"), Repeat(torch.randn(32, 16), 5))
+    assert run.flops == [2 * 32 * (2 * 16 * 64 + 3 * 64 * 64 + 3 * 2 * 32 * 64)]
+
+
 def test_a_compiled_module_with_manual_optimization():
     class Toggling(GAN):  # Torch 2.5 cannot compile these two of Lightning's methods.
         toggle_optimizer = torch.compiler.disable(GAN.toggle_optimizer)
