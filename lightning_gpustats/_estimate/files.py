@@ -6,7 +6,6 @@ but it cannot be lifted, so a library's thread pool that started under the sandb
 """
 
 import contextlib
-import functools
 import os
 import re
 import sys
@@ -72,7 +71,6 @@ def read_only(open_files: list[Any]) -> Iterator[Guard]:
         if (guard := running_guard()) is not None:
             yield guard
             return
-        _install_hook()
         tempfile.gettempdir()  # Its first call tries out folders by writing to them.
         guard = Guard()
         try:
@@ -134,17 +132,15 @@ def _authorize(action: int, *_: Any) -> int:
     return 0
 
 
-@functools.cache
-def _install_hook() -> None:
-    """Python cannot remove an audit hook, so it stays, and does nothing outside an estimate."""
-    # The hook outlives this module's globals, which Python sets to None as it exits.
+def _switch_hook_on() -> patch.Cancel:
+    # A daemon's estimate may outlive this module's globals, which Python sets to None as it exits.
     events, this_thread, audit = _EVENTS, _this_thread, _audit
 
     def hook(event: str, args: tuple[Any, ...]) -> None:
         if event in events and this_thread.__dict__.get("guard") is not None:
             audit(event, args)
 
-    sys.addaudithook(hook)
+    return patch.on_audit_event(hook)
 
 
 def _audit(event: str, args: tuple[Any, ...]) -> None:
@@ -195,10 +191,13 @@ def _is_a_library_starting() -> bool:
 def _under(guard: Guard | None, *, may_outlive: bool = False) -> Iterator[None]:
     """Puts the running thread under `guard`. A thread that `may_outlive` the estimate is free once that is over."""
     before = dict(vars(_this_thread))
+    # For a thread that may outlive the estimate, the estimate's own thread keeps the hook on.
+    switch_off = _switch_hook_on() if guard is not None and not may_outlive else lambda: None
     _this_thread.guard, _this_thread.may_outlive = guard, may_outlive
     try:
         yield
     finally:
+        switch_off()
         vars(_this_thread).update({"guard": None, **before})
 
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, get_args
@@ -155,6 +156,22 @@ def before_compiling(listener: Callable[[], None]) -> Cancel:
     return lambda: setattr(callbacks, "start_callbacks", [c for c in callbacks.start_callbacks if c is not announce])
 
 
+def on_audit_event(listener: Callable[[str, tuple[Any, ...]], None]) -> Cancel:
+    """Send every audit event to `listener`. If there are several, only the latest is called."""
+    return wrap_attribute(_audit_hook(), "__call__", lambda _, event, args: listener(event, args))
+
+
+@functools.cache
+def _audit_hook() -> type:
+    """Python cannot remove an audit hook, so it stays.
+
+    With no listener it is built in: Python may switch threads in any bytecode, even while the sampler holds a frame.
+    """
+    hook = type("AuditHook", (), {"__call__": staticmethod({}.get)})
+    sys.addaudithook(hook())
+    return hook
+
+
 def before_fork(listener: Callable[[], None]) -> Cancel:
     """Call `listener` before each fork. A forked loader worker would otherwise inherit a running profiler for good."""
     _fork_listeners[key := object()] = listener
@@ -171,6 +188,8 @@ def _announce_fork() -> None:
 
 
 if hasattr(os, "register_at_fork"):  # One handler serves all listeners, since Python cannot unregister a handler.
+    # A child could never patch again if another thread held the lock as it was forked.
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
     os.register_at_fork(before=_announce_fork)
 
 

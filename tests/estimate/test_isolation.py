@@ -15,6 +15,7 @@ import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import numpy
 import pytest
@@ -27,6 +28,7 @@ from lightning_gpustats import estimate_memory
 from lightning_gpustats._estimate.files import read_only
 from lightning_gpustats._estimate.isolation import SharedState
 from tests.estimate.support import DEPTH, WEIGHT, WIDTH, WORKSPACES, Stack, near, peak, rows, with_hook
+from tests.support import in_new_process
 
 REFUSAL = "An estimate leaves your files alone"
 
@@ -265,6 +267,24 @@ def test_the_audit_hook_needs_no_global_once_python_has_begun_to_exit(monkeypatc
     for name in ("_EVENTS", "_this_thread", "_audit", "running_guard"):
         monkeypatch.setattr(f"lightning_gpustats._estimate.files.{name}", None)
     Path("late").write_text("written")
+
+
+def test_the_audit_hook_runs_no_python_after_an_estimate():
+    """Python could switch threads in it, while the stack sampler holds a frame and so the tensors of a step."""
+    assert in_new_process(calls_for_an_audit_event)[0] == []
+
+
+def calls_for_an_audit_event():
+    over, calls = threading.Event(), []
+    with mock.patch("sys.addaudithook", wraps=sys.addaudithook) as added, guarded(), ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        threading.Thread(target=over.wait, daemon=True).start()
+    [hook] = added.call_args.args
+    sys.setprofile(lambda frame, event, _: calls.append(frame) if event == "call" else None)
+    hook("object.__getattr__", ())  # Python's own calls of a hook are hidden from a profiler.
+    sys.setprofile(None)
+    over.set()
+    return [frame.f_code.co_name for frame in calls]
 
 
 TABLE, TABLES, HISTORY = None, {"real": torch.ones(2)}, [1]
