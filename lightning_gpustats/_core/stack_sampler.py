@@ -2,12 +2,15 @@
 
 import bisect
 import contextlib
+import ctypes
 import io
 import itertools
 import mmap
 import multiprocessing.util
 import os
+import platform
 import random
+import struct
 import sys
 import threading
 import time
@@ -40,6 +43,10 @@ _WAKING_S = 0.001
 _JOIN_S = 1.0
 _PIPE_BYTES = 2**16
 _THREAD = "gpustats-stacks"
+
+#: The number of Linux's `sched_setattr` by processor. Python has no function for it.
+_SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}
+_KEEP_POLICY, _SHORTEST_SLICE_NS = 0x08, 100_000
 
 #: Returns the arguments of `bucket_of`. It must be made of built-in functions, as `StackCopier` needs.
 ReadState = Callable[[], tuple[Any, ...]]
@@ -121,6 +128,7 @@ def _samples(
     The times are drawn at random, so that they cannot fall in step with the loop. Native code that holds the GIL delays
     a snapshot, which then stands for all the times that have passed.
     """
+    _ask_to_wake_promptly()
     chance, threads = random.Random(), [thread.ident or 0]
     due, is_running = time.monotonic(), True
     with contextlib.closing(Collections()) as collections, contextlib.closing(GilMeter(thread)) as gil:
@@ -141,6 +149,17 @@ def _samples(
             snapshots = [snapshot for snapshot, _, _ in taken]
             yield own + gil.take_waits(own, snapshots)
             threads[1:] = _autograd_threads(snapshots) - {threads[0]} or threads[1:]
+
+
+def _ask_to_wake_promptly() -> None:
+    """On full cores a sampler would wait for a core until training sleeps, and so find too little Python.
+
+    From 6.12, Linux lets a thread with a short time slice go first, for the same share of a core.
+    """
+    if sys.platform == "linux" and (number := _SCHED_SETATTR.get(platform.machine())):
+        nice = os.getpriority(os.PRIO_PROCESS, 0)  # Here and below, 0 is the calling thread.
+        attributes = struct.pack("IIQiIQQQ", 48, 0, _KEEP_POLICY, nice, 0, _SHORTEST_SLICE_NS, 0, 0)
+        ctypes.CDLL(None).syscall(ctypes.c_long(number), ctypes.c_long(0), attributes, ctypes.c_long(0))
 
 
 def _read(snapshot: Snapshot, own_threads: int, seconds: float, *, is_collection: bool) -> SampledStack:
